@@ -1,0 +1,1 @@
+"""What things are and what they cost: pure functions over frozen values."""

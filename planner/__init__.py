@@ -1,0 +1,1 @@
+"""Searches, sweeps, calibration, the command line and the service."""

@@ -1,0 +1,1 @@
+"""The plan store: records in, records out."""
