@@ -1,0 +1,1 @@
+"""What kernels and collectives cost, from datasheets and from measurements."""

@@ -1,0 +1,25 @@
+"""The distinct pieces that a model is made of. Everything is priced once per block, then counted."""
+
+from typing import Literal, NamedTuple
+
+from ..architecture import Architecture
+
+
+class Block(NamedTuple):
+    role: Literal["embedding", "layer", "mtp", "head"]
+    moe: bool = False
+    window: int | None = None
+
+
+EMBEDDING = Block("embedding")
+HEAD = Block("head")
+
+
+def layer_blocks(model: Architecture) -> list[Block]:
+    """One block for each layer, in model order."""
+    return [Block("layer", layer.moe, layer.window) for layer in model.layers]
+
+
+def mtp_block(model: Architecture) -> Block:
+    """A multi-token prediction module: a layer like the last, with its own pass through the shared head."""
+    return Block("mtp", model.layers[-1].moe, model.layers[-1].window)
