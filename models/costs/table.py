@@ -1,0 +1,165 @@
+"""Cost tables: measured kernel times, as corrections to the analytic model.
+
+A table keeps raw times. A lookup takes what the table beneath it would say (the built-in table, and beneath that the
+analytic model) and multiplies it by the ratio of measured to said, interpolated between the nearest measurements.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cache, cached_property
+from math import exp, log
+from pathlib import Path
+from typing import Any
+
+from ..hardware import Gpu
+from .interpolation import Family, Surface, families, position
+from .kernels import Collective, Kernel, Timing
+from .measurements import LAUNCH_OP, kernel_of, mean_times_s
+from .rooflines import analytic_time_s, floor_time_s
+
+BUILTIN_FOLDER = Path(__file__).parent / "data"
+MAX_CACHED_TIMINGS = 200_000
+MAX_CACHED_GPUS = 64
+
+
+class CostTable:
+    """What `times_s` measured on `card` say about any kernel. With no arguments, the analytic model alone."""
+
+    def __init__(
+        self,
+        card: Gpu | None = None,
+        times_s: Mapping[Kernel, float] | None = None,
+        *,
+        fallback: CostTable | None = None,
+        cost_table_id: int | None = None,
+        factors: Mapping[str, Mapping[str, float]] | None = None,
+        launch_s: float | None = None,
+    ) -> None:
+        self.card = card
+        self.times_s = dict(times_s or {})
+        self.fallback = fallback
+        self.cost_table_id = cost_table_id
+        self.factors = {framework: dict(values) for framework, values in (factors or {}).items()}
+        self.launch_s: float | None = launch_s or (fallback.launch_s if fallback else None)
+        self.clear_caches()
+
+    def timing(self, gpu: Gpu, kernel: Kernel) -> Timing:
+        """The kernel's time on `gpu`, never below its roofline, and what that time rests on."""
+        latest_gpu, timings = self._latest
+        if gpu is not latest_gpu:  # hashing a GPU costs more than a cached lookup
+            if len(self._timings) > MAX_CACHED_GPUS:
+                self.clear_caches()
+            timings = self._timings.setdefault(gpu, {})
+            self._latest = gpu, timings
+        timing = timings.get(kernel)
+        if timing is None:
+            if len(timings) > MAX_CACHED_TIMINGS:
+                timings.clear()
+            timing = timings[kernel] = self._look_up(gpu, kernel)
+        return timing
+
+    def site_factors(self, framework: str) -> Mapping[str, float]:
+        """The factors that the site's own runs fitted for a framework. One that is absent is 1."""
+        return self.factors.get(framework, {})
+
+    def with_factors(self, framework: str, factors: Mapping[str, float]) -> CostTable:
+        """The same kernel times, under other site factors."""
+        others = {**self.factors, framework: factors}
+        return CostTable(fallback=self, cost_table_id=self.cost_table_id, factors=others)
+
+    def clear_caches(self) -> None:
+        """Forget all that was derived from the analytic model."""
+        self._timings: dict[Gpu, dict[Kernel, Timing]] = {}
+        self._latest: tuple[Gpu | None, dict[Kernel, Timing]] = None, {}
+        self._surfaces: dict[tuple[Family, Gpu | None], Surface] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_timings": {}, "_latest": (None, {}), "_surfaces": {}}
+
+    def _look_up(self, gpu: Gpu, kernel: Kernel) -> Timing:
+        if kernel in self.times_s and (isinstance(kernel, Collective) or self._is_card(gpu)):
+            return Timing(max(self.times_s[kernel], floor_time_s(gpu, kernel)), "measured")
+        beneath = self._beneath(gpu, kernel)
+        if beneath.time_s <= 0 or not self.times_s:
+            return beneath
+        log_ratio, unexplained = 0.0, 1.0
+        for family in families(kernel):
+            if family in self._members and unexplained:
+                value, trust = self._surface(family, gpu, kernel).at(position(gpu, kernel))
+                log_ratio += unexplained * trust * value
+                unexplained *= 1 - trust
+        time_s = max(beneath.time_s * exp(log_ratio), floor_time_s(gpu, kernel))
+        return Timing(time_s, "interpolated" if unexplained < 0.5 else beneath.basis)
+
+    def _beneath(self, gpu: Gpu, kernel: Kernel) -> Timing:
+        if self.fallback:
+            return self.fallback.timing(gpu, kernel)
+        return Timing(analytic_time_s(gpu, kernel), "datasheet")
+
+    def _is_card(self, gpu: Gpu) -> bool:
+        card = self.card
+        return card is not None and _die(gpu) == _die(card) and gpu.name == card.name
+
+    @cached_property
+    def _members(self) -> dict[Family, list[Kernel]]:
+        members = defaultdict(list)
+        for kernel in self.times_s:
+            # Every collective also speaks for its link as a whole.
+            for family in families(kernel)[: 2 if isinstance(kernel, Collective) else 1]:
+                members[family].append(kernel)
+        return dict(members)
+
+    def _surface(self, family: Family, gpu: Gpu, like: Kernel) -> Surface:
+        # A measured network is the site's network, whatever a job says of its links: correcting for both would
+        # count a slow fabric twice.
+        networked = isinstance(like, Collective)
+        key = family, gpu if networked else None
+        surface = self._surfaces.get(key)
+        if surface is None:
+            card = gpu if networked else self.card or gpu
+            kernels = self._members[family]
+            log_ratios = [log(self.times_s[kernel] / self._beneath(card, kernel).time_s) for kernel in kernels]
+            if len(family) == 1:
+                # A slow link slows every collective, but trees and in-switch reduction speed up only their own.
+                log_ratios = [max(log_ratio, 0.0) for log_ratio in log_ratios]
+            surface = self._surfaces[key] = Surface([position(card, kernel) for kernel in kernels], log_ratios)
+        return surface
+
+
+def _die(gpu: Gpu) -> tuple[object, ...]:
+    return gpu.generation, gpu.bf16_tflops, gpu.fp8_tflops, gpu.hbm_gb_per_s
+
+
+ANALYTIC_TABLE = CostTable()
+
+
+def builtin_table(gpu: Gpu) -> CostTable:
+    """The table that ships for this GPU or for another with its die, else the analytic model."""
+    return _builtin_table(gpu.base or gpu.name)
+
+
+@cache
+def _builtin_table(name: str) -> CostTable:
+    from ..catalogue import builtin_gpus
+
+    catalogue = {gpu.name: gpu for gpu in builtin_gpus()}
+    gpu = catalogue.get(name)
+    cards = [catalogue[path.stem] for path in sorted(BUILTIN_FOLDER.glob("*.json"))]
+    same_die = [card for card in cards if gpu and _die(card)[:3] == _die(gpu)[:3]]
+    if gpu is None or not same_die:
+        return ANALYTIC_TABLE
+    return _read_builtin(min(same_die, key=lambda card: abs(card.hbm_gb_per_s - gpu.hbm_gb_per_s)))
+
+
+@cache
+def _read_builtin(card: Gpu) -> CostTable:
+    rows = json.loads((BUILTIN_FOLDER / f"{card.name}.json").read_bytes())["rows"]
+    timed = [(kernel_of(op, dtype, shape), time_us * 1e-6) for op, dtype, shape, time_us, _ in rows]
+    launches_s = [
+        time_us * 1e-6 for op, _, shape, time_us, _ in rows if (op, shape) == (LAUNCH_OP, {"variant": "eager"})
+    ]
+    times_s = mean_times_s((kernel, time_s) for kernel, time_s in timed if kernel)
+    return CostTable(card, times_s, launch_s=launches_s[0] if launches_s else None)
