@@ -1,3 +1,55 @@
-"""meshplan: plans LLM training runs."""
+"""meshplan: plans LLM training runs.
+
+job = meshplan.load_job("job.yaml")
+meshplan.search(job).plans[0].step_time_s
+meshplan.estimate(job).peak_memory_gib
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .models.errors import InputError, MeshplanError
+    from .models.inputs.jobs import load_job
+    from .models.job import Job
+    from .models.layout import Layout
+    from .models.results import Estimate, Plan, SearchResult
+    from .planner.api import estimate, search
 
 __version__ = "0.1.0"
+__all__ = [
+    "Estimate",
+    "InputError",
+    "Job",
+    "Layout",
+    "MeshplanError",
+    "Plan",
+    "SearchResult",
+    "estimate",
+    "load_job",
+    "search",
+]
+
+# Imported on first use: `import meshplan` stays instant, and the kernels run where only torch is installed.
+_MODULES = {
+    "Estimate": "models.results",
+    "InputError": "models.errors",
+    "Job": "models.job",
+    "Layout": "models.layout",
+    "MeshplanError": "models.errors",
+    "Plan": "models.results",
+    "SearchResult": "models.results",
+    "estimate": "planner.api",
+    "load_job": "models.inputs.jobs",
+    "search": "planner.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

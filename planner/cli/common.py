@@ -1,0 +1,187 @@
+"""What all commands share: options, exit codes, and one look.
+
+Results go to stdout; progress, notes and errors to stderr. Text is never read as Rich markup.
+"""
+
+import csv
+import io
+import json
+import os
+import re
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import zip_longest
+from typing import Annotated, Any
+
+import typer
+from rich.cells import cell_len
+from rich.console import Console
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_NOTHING_FITS = 3
+MISSING = "-"
+
+DbOption = Annotated[
+    str | None,
+    typer.Option(
+        "--db",
+        metavar="PATH_OR_URL",
+        help="An SQLite file or a postgresql:// URL. Default: MESHPLAN_DB, else your data folder.",
+        show_default=False,
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+
+_COLUMN_GAP = "  "
+_NARROWEST_WRAPPED_COLUMN = 16
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+
+
+def write(text: str) -> None:
+    """To stdout, at once. When the reader has left, as `head` does, the program ends quietly."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's own last flush fails again
+        if isinstance(error, BrokenPipeError):
+            sys.exit(0)
+        print_error(f"cannot write the output: {error.strerror}")
+        sys.exit(EXIT_FAILED)
+
+
+def print_json(document: Any, *, one_line: bool = False) -> None:
+    """Pydantic values and times may stand anywhere in `document`."""
+    write(json.dumps(document, indent=None if one_line else 2, allow_nan=False, default=_as_json) + "\n")
+
+
+def csv_text(rows: Iterable[Sequence[Any]]) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front. Numbers stay numbers."""
+    text = io.StringIO()
+    defused = ([f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\r\n").writerows(defused)
+    return text.getvalue()
+
+
+def print_text(text: str = "", style: str | None = None) -> None:
+    """Prose on stdout, wrapped to the terminal."""
+    width = Console().width
+    lines = (textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False) for line in text.split("\n"))
+    write(_styled(Console(), "\n".join(lines), style) + "\n")
+
+
+def print_heading(text: str) -> None:
+    print_text(text, "bold")
+
+
+def print_note(text: str) -> None:
+    _to_stderr("note:", "cyan", text)
+
+
+def print_warning(text: str) -> None:
+    _to_stderr("warning:", "yellow", text)
+
+
+def print_error(text: str) -> None:
+    _to_stderr("error:", "bold red", text)
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: Sequence[int] = (0,), wrap: int | None = None
+) -> None:
+    """Columns are right-aligned but for those in `left`. A header may hold a newline; there may be no headers.
+
+    No cell is ever cut, as Rich's tables would: column `wrap` folds at spaces, and past that the table runs wide.
+    """
+    console = Console()
+    head = [header.split("\n") for header in headers]
+    body = [[_printable(cell).split("\n") for cell in row] for row in rows]
+    if wrap is not None:
+        widths = _widths([head, *body])
+        spare = console.width - sum(widths) - len(_COLUMN_GAP) * (len(widths) - 1)
+        for row in body if spare < 0 else ():
+            room = max(widths[wrap] + spare, _NARROWEST_WRAPPED_COLUMN)
+            row[wrap] = textwrap.wrap(" ".join(row[wrap]), room, break_long_words=False, break_on_hyphens=False)
+    widths = _widths([head, *body])
+    if head:
+        write(_styled(console, _aligned(head, widths, left), "bold") + "\n")
+    write("".join(_aligned(row, widths, left) + "\n" for row in body))
+
+
+def print_facts(facts: Iterable[tuple[str, str]]) -> None:
+    """Names beside their values."""
+    print_table([], facts, left=(0, 1), wrap=1)
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    """At least `digits` significant digits, with thousands separators: 0.0123, 12.3, 1,234,567."""
+    if value is None:
+        return MISSING
+    exponent = int(f"{value:.{digits - 1}e}".partition("e")[2] or 0)
+    return f"{value:,.{max(digits - 1 - exponent, 0)}f}" if value else "0"
+
+
+def percent(fraction: float | None) -> str:
+    return MISSING if fraction is None else f"{fraction:.1%}"
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """Yields `update(phase, done, total)`. It draws on stderr, with the time left, and only on a terminal."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda phase, done, total: None
+        return
+    from rich import progress
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda phase, done, total: bar.update(task, description=phase, completed=done, total=total or None)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return value.model_dump(mode="json")
+
+
+def _printable(text: str) -> str:
+    """A name must not be able to send the terminal commands."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def _styled(console: Console, text: str, style: str | None) -> str:
+    with console.capture() as captured:
+        console.out(_printable(text), style=style, highlight=False, end="")
+    return captured.get()
+
+
+def _to_stderr(label: str, style: str, text: str) -> None:
+    print(_styled(Console(stderr=True), label, style), _printable(text), file=sys.stderr, flush=True)
+
+
+def _widths(rows: Iterable[list[list[str]]]) -> list[int]:
+    columns = zip_longest(*rows, fillvalue=[""])
+    return [max((cell_len(line) for cell in column for line in cell), default=0) for column in columns]
+
+
+def _aligned(row: list[list[str]], widths: list[int], left: Sequence[int]) -> str:
+    def pad(index: int, text: str) -> str:
+        space = " " * (widths[index] - cell_len(text))
+        return text + space if index in left else space + text
+
+    lines = zip_longest(*row, fillvalue="")
+    return "\n".join(_COLUMN_GAP.join(pad(*cell) for cell in enumerate(line)).rstrip() for line in lines)

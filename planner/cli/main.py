@@ -1,0 +1,81 @@
+"""The `meshplan` program. It imports only the command that was asked for."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from ... import __version__
+from ...models.errors import InputError, MeshplanError
+from .common import EXIT_BAD_INPUT, EXIT_FAILED, print_error, write
+
+# Each name is a file in this folder that defines `command`: a function, or a typer.Typer of subcommands.
+COMMANDS = {
+    "Plan": {
+        "search": "Rank the layouts that fit, and store the best.",
+        "estimate": "Memory, time and cost of one layout.",
+    },
+    "Stored results": {
+        "plans": "List stored plans.",
+        "show": "Explain a stored plan: where its memory and time go.",
+        "sql": "Run a read-only SQL query on the stored results.",
+    },
+    "Catalogues": {
+        "model": "Parameters, FLOPs and shapes of one model.",
+        "models": "List the built-in models.",
+        "gpus": "List the built-in GPUs.",
+    },
+}
+
+
+def main(args: Sequence[str] | None = None) -> NoReturn:
+    args = list(sys.argv[1:] if args is None else args) or ["--help"]
+    try:
+        build_app(args[:1])(args, prog_name="meshplan")
+    except MeshplanError as error:
+        print_error(str(error))
+        sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
+    sys.exit(0)
+
+
+def build_app(loaded: Sequence[str]) -> typer.Typer:
+    """Commands outside `loaded` are only listed."""
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_program)
+    for panel, summaries in COMMANDS.items():
+        for name, summary in summaries.items():
+            command = import_module(f".{name}", __package__).command if name in loaded else _not_loaded
+            if isinstance(command, typer.Typer):
+                app.add_typer(command, name=name, short_help=summary, rich_help_panel=panel)
+            else:
+                app.command(name, short_help=summary, rich_help_panel=panel)(command)
+    return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        write(f"meshplan {__version__}\n")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Plans LLM training: which parallel layouts fit, which is fastest, and what the run will cost.
+
+    Exit codes: 0 done, 2 bad input, 3 nothing fits, 1 anything else.
+    """
+
+
+def _not_loaded() -> None:
+    raise InputError("the command must come first", fix="Write: meshplan COMMAND [OPTIONS].")
+
+
+if __name__ == "__main__":
+    main()

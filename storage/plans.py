@@ -1,0 +1,105 @@
+"""Stored plans: whole, or as rows of the `plans` view."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+from sqlalchemy import Boolean, ColumnElement, column, false, func, insert, select, table
+
+from ..models.results import Plan
+from .rows import LARGEST_ID, find_row
+from .schema import plan_details, plan_records
+from .store import Store
+
+PlanOrder = Literal["newest", "step_time_s", "train_days", "gpu_hours", "cost", "mfu"]
+
+_view = table("plans", *(column(c.name, c.type) for c in plan_records.c), column("stale", Boolean))
+
+
+class PlanFilter(NamedTuple):
+    """Columns of the `plans` view, and the value that each must have; None takes any."""
+
+    search_id: int | None = None
+    model: str | None = None
+    gpu: str | None = None
+    num_gpus: int | None = None
+    framework: str | None = None
+    stale: bool | None = None
+
+
+class StoredPlan(NamedTuple):
+    plan: Plan
+    search_id: int
+    created_at: datetime
+    stale: bool
+
+
+def insert_plans(
+    store: Store, search_id: int, created_at: datetime, total_tokens: int | None, plans: Sequence[Plan]
+) -> tuple[Plan, ...]:
+    """Returns them with their ids."""
+    if not plans:
+        return ()
+    shared = {"search_id": search_id, "created_at": created_at, "total_tokens": total_tokens}
+    names = [name for name in plan_records.c.keys() if name != "plan_id"]  # noqa: SIM118 - it iterates over columns
+    values = (dict(plan) | dict(plan.layout) | shared for plan in plans)
+    rows = [{name: value[name] for name in names} for value in values]
+    with store.writing() as connection:
+        inserted = connection.execute(insert(plan_records).returning(plan_records.c.rank, plan_records.c.plan_id), rows)
+        ids = {rank: plan_id for rank, plan_id in inserted}  # noqa: C416 - dict() takes a result for a mapping
+        stored = tuple(plan.model_copy(update={"plan_id": ids[plan.rank]}) for plan in plans)
+        details = [{"plan_id": plan.plan_id, "estimate_json": plan.model_dump_json()} for plan in stored]
+        connection.execute(insert(plan_details), details)
+    return stored
+
+
+def load_plan(store: Store, plan_id: int) -> StoredPlan:
+    with store.reading():
+        row = find_row(store, _view.c.plan_id, plan_id, "plan", fix="`meshplan plans` lists the stored ones.")
+        details = find_row(store, plan_details.c.plan_id, plan_id, "plan")
+    return StoredPlan(Plan.model_validate_json(details.estimate_json), row.search_id, row.created_at, row.stale)
+
+
+def plans_of_search(store: Store, search_id: int) -> tuple[Plan, ...]:
+    query = (
+        select(plan_details.c.estimate_json)
+        .join(plan_records)
+        .where(plan_records.c.search_id == search_id)
+        .order_by(plan_records.c.rank)
+    )
+    with store.reading() as connection:
+        return tuple(Plan.model_validate_json(text) for text in connection.scalars(query))
+
+
+def list_plans(
+    store: Store, where: PlanFilter | None = None, *, order: PlanOrder = "newest", limit: int = 50, offset: int = 0
+) -> list[dict[str, Any]]:
+    """Rows of the `plans` view, best or newest first."""
+    query = select(_view).where(*_conditions(where)).order_by(*_ordering(order))
+    with store.reading() as connection:
+        rows = connection.execute(query.limit(min(limit, LARGEST_ID)).offset(min(offset, LARGEST_ID)))
+        return [dict(row) for row in rows.mappings()]
+
+
+def count_plans(store: Store, where: PlanFilter | None = None) -> int:
+    with store.reading() as connection:
+        return connection.execute(select(func.count()).select_from(_view).where(*_conditions(where))).scalar_one()
+
+
+def _conditions(where: PlanFilter | None) -> list[ColumnElement[bool]]:
+    wanted = (where or PlanFilter())._asdict().items()
+    return [_view.c[name] == value if _storable(value) else false() for name, value in wanted if value is not None]
+
+
+def _storable(value: int | str) -> bool:
+    """The drivers raise on a value that no column could hold; such a filter simply matches nothing."""
+    if isinstance(value, int):
+        return 0 <= value <= LARGEST_ID
+    return not any(character == "\0" or "\ud800" <= character <= "\udfff" for character in value)
+
+
+def _ordering(order: PlanOrder) -> list[ColumnElement[Any]]:
+    if order == "newest":
+        return [_view.c.search_id.desc(), _view.c.rank]
+    best_first = _view.c.mfu.desc() if order == "mfu" else _view.c[order].asc().nulls_last()
+    return [best_first, _view.c.plan_id]

@@ -1,0 +1,19 @@
+"""Looking a row up by an id that a user typed."""
+
+from typing import Any
+
+from sqlalchemy import ColumnClause, Row, select
+
+from .errors import NotFoundError
+from .store import Store
+
+LARGEST_ID = 2**31 - 1  # the drivers raise on an integer that overflows its column
+
+
+def find_row(store: Store, id_column: ColumnClause[Any], row_id: int, noun: str, fix: str | None = None) -> Row[Any]:
+    assert id_column.table is not None
+    if 0 < row_id <= LARGEST_ID:
+        with store.reading() as connection:
+            if row := connection.execute(select(id_column.table).where(id_column == row_id)).first():
+                return row
+    raise NotFoundError(f"there is no {noun} {row_id} in the database", field=id_column.name, fix=fix)
