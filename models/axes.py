@@ -1,0 +1,50 @@
+"""A layout's choices other than its pipeline: of one layout, of an array of layouts, or as solver variables."""
+
+from typing import NamedTuple, get_args
+
+from .arithmetic import Arithmetic, Value
+from .layout import Layout
+from .values import Recompute
+
+RECOMPUTE_MODES: tuple[Recompute, ...] = get_args(Recompute)  # each holds no more memory than the one before
+NO_RECOMPUTE, SELECTIVE_RECOMPUTE, FULL_RECOMPUTE = range(3)
+ZERO_STAGES = (0, 1, 2, 3)
+
+
+class Axes(NamedTuple):
+    dp: Value
+    tp: Value
+    cp: Value
+    ep: Value
+    etp: Value
+    zero: Value
+    shard_size: Value
+    sequence_parallel: Value  # 0 or 1
+    micro_batch_size: Value
+    recompute: Value  # an index into RECOMPUTE_MODES
+
+    @property
+    def stage_gpus(self) -> Value:
+        return self.dp * self.cp * self.tp
+
+    def micro_batches(self, global_batch_size: int) -> Value:
+        return global_batch_size // (self.dp * self.micro_batch_size)
+
+    def expert_shard_size(self, math: Arithmetic) -> Value:
+        """The ranks that ZeRO shards an expert over: those among the sharding group's GPUs that hold the same one."""
+        return math.maximum(self.shard_size * self.tp // (self.ep * self.etp), 1)
+
+
+def axes_of(layout: Layout) -> Axes:
+    return Axes(
+        layout.dp,
+        layout.tp,
+        layout.cp,
+        layout.ep,
+        layout.etp,
+        layout.zero,
+        layout.shard_size,
+        int(layout.sequence_parallel),
+        layout.micro_batch_size,
+        RECOMPUTE_MODES.index(layout.recompute),
+    )

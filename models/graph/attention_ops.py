@@ -1,0 +1,126 @@
+"""The attention half of a layer, from its projections to its output."""
+
+from ..architecture import Architecture, LatentAttention
+from .common_ops import FP32, bias_gradient, enter_tp, leave_tp, linear, norm
+from .ops import CoreAttention, Elementwise, Module, Op, Share, Style, Tensor
+
+
+def attention_ops(model: Architecture, style: Style, seq_len: int, window: int | None) -> list[Op]:
+    attention = model.attention
+    masked = style.masks_windows and window is not None and window < seq_len
+    # PyTorch's fused attention has no sinks, so model code that has them falls back to stored scores.
+    fused = style.fused_attention and not (attention.sinks and not style.fused_elementwise and style.masks_windows)
+    if attention.latent:
+        projections = _latent_projections(model, style, attention.latent)
+    else:
+        projections = _projections(model, style, repeats_kv=masked or not fused)
+    core = _fused_core(model, style, seq_len, window, masked) if fused else _unfused_core(model, style, seq_len)
+    output_width = attention.num_heads * attention.value_dim
+    output = linear(style, output_width, model.hidden_size, "row")
+    biases = [bias_gradient(style, model.hidden_size, Share.SEQUENCE)] if attention.output_bias else []
+    return [enter_tp(model, style), *projections, *core, *output, leave_tp(model, style), *biases]
+
+
+def _projections(model: Architecture, style: Style, repeats_kv: bool) -> list[Op]:
+    attention, size = model.attention, style.element_bytes
+    query, kv = attention.num_heads * attention.head_dim, attention.num_kv_heads * attention.head_dim
+    one_gemm = style.fused_projections or attention.fused_qkv
+    widths = [query + 2 * kv] if one_gemm else [query, kv, kv]
+    ops = [op for width in widths for op in linear(style, model.hidden_size, width, "column")]
+    # Three input gradients are summed, or three output gradients are joined.
+    joined = 2 * size * (query + 2 * kv) if one_gemm else 6 * size * model.hidden_size
+    ops.append(Op("projection", Elementwise(0, joined, Share.TENSOR if one_gemm else Share.WHOLE), (0, 2)))
+    if attention.qkv_bias:
+        ops.append(bias_gradient(style, query + 2 * kv, Share.TENSOR))
+    if attention.qk_norm != "none":
+        ops += norm(model, style, query, Share.TENSOR, feeds_matmul=False, module="projection")
+        ops += norm(model, style, kv, Share.KV, feeds_matmul=False, module="projection")
+    if attention.rotary:
+        ops.append(_rotary(style, query + kv, "projection"))
+    saved = [Tensor(size * query, Share.TENSOR)]
+    if repeats_kv and kv < query:
+        ops.append(Op("projection", Elementwise(2 * size * query, 2 * size * query, Share.TENSOR), (2, 2)))
+        saved.append(Tensor(2 * size * query, Share.TENSOR))
+    else:
+        saved.append(Tensor(2 * size * kv, Share.KV))
+        if attention.fused_qkv and attention.rotary and not style.fused_elementwise:
+            saved.append(Tensor(size * (query + kv), Share.TENSOR))  # the values are a view that pins all three
+    return [*ops, Op("projection", Elementwise(0, 0, Share.TENSOR), (0, 0), tuple(saved))]
+
+
+def _latent_projections(model: Architecture, style: Style, latent: LatentAttention) -> list[Op]:
+    attention, size, hidden = model.attention, style.element_bytes, model.hidden_size
+    heads = attention.num_heads
+    query = heads * attention.head_dim
+    kv_up = heads * (attention.head_dim - latent.rope_dim + latent.value_dim)
+    ops = []
+    if latent.query_rank:
+        ops += linear(style, hidden, latent.query_rank, "none")
+        ops += norm(model, style, latent.query_rank, Share.SEQUENCE, module="projection")
+    ops += linear(style, latent.query_rank or hidden, query, "column", module="latent_up")
+    ops += linear(style, hidden, latent.kv_rank + latent.rope_dim, "none")
+    ops += norm(model, style, latent.kv_rank, Share.SEQUENCE, module="projection")
+    ops += linear(style, latent.kv_rank, kv_up, "column", module="latent_up")
+    ops.append(_rotary(style, (heads + 1) * latent.rope_dim, "latent_up"))
+    # Queries and keys are each joined from two parts. Eager values are a view that pins the whole up-projection.
+    values = heads * latent.value_dim if style.fused_elementwise else kv_up
+    passes = 2 if style.fused_elementwise else 5
+    join = Elementwise(2 * size * (query + kv_up), passes * size * (query + kv_up), Share.TENSOR)
+    return [*ops, Op("latent_up", join, (4, 8), (Tensor(size * (2 * query + values), Share.TENSOR),))]
+
+
+def _rotary(style: Style, width: int, module: Module) -> Op:
+    size = style.element_bytes
+    if style.fused_elementwise:
+        return Op(module, Elementwise(2 * size * width, 2 * size * width, Share.TENSOR), (2, 2))
+    return Op(module, Elementwise(10 * size * width, 15 * size * width, Share.TENSOR), (10, 18))
+
+
+def _output(model: Architecture, style: Style, fused: bool) -> Op:
+    """Fused attention needs its own output in backward; the projection needs it too, in its own precision."""
+    width = model.attention.num_heads * model.attention.value_dim
+    saved = [Tensor(style.matmul_input_bytes * width, Share.TENSOR)]
+    if fused:
+        saved.append(Tensor(style.element_bytes * width, Share.RING))
+        if style.precision == "fp8":
+            saved.append(Tensor(style.element_bytes * width, Share.TENSOR))
+        return Op("projection", Elementwise(0, 0, Share.TENSOR), (0, 0), tuple(saved))
+    transpose = Elementwise(2 * style.element_bytes * width, 2 * style.element_bytes * width, Share.TENSOR)
+    return Op("projection", transpose, saved=tuple(saved))
+
+
+def _fused_core(model: Architecture, style: Style, seq_len: int, window: int | None, masked: bool) -> list[Op]:
+    attention, size = model.attention, style.element_bytes
+    saved = [Tensor(FP32 * attention.num_heads, Share.TENSOR)]
+    if masked:
+        saved.append(Tensor(size * seq_len, Share.WHOLE))
+    query = attention.num_heads * attention.head_dim
+    output = Tensor(size * attention.num_heads * attention.value_dim, Share.TENSOR)
+    scratch = (Tensor((3 * size + FP32) * query, Share.TENSOR),)
+    core = Op("core_attention", CoreAttention(None if masked else window, True), (2, 4), tuple(saved), output, scratch)
+    return [core, _output(model, style, fused=True)]
+
+
+def _unfused_core(model: Architecture, style: Style, seq_len: int) -> list[Op]:
+    attention, size = model.attention, style.element_bytes
+    scores = attention.num_heads * seq_len
+    if style.fused_elementwise:
+        saved_bytes, forward, backward, scratch, launches = size, 2 * size, 3 * size, size, (1, 1)
+    else:  # scale, mask, and a softmax that runs in fp32 and is cast back
+        in_fp32 = model.norm != "layer" and not attention.sinks and size < FP32
+        saved_bytes, scratch, launches = size + FP32 * in_fp32, 2 * (FP32 if in_fp32 else size), (5, 4)
+        forward, backward = 6 * size + 16 * in_fp32, 5 * size + 18 * in_fp32
+        if attention.sinks:  # the sink joins the scores, their maximum is taken off, and it is dropped again
+            saved_bytes, forward, backward = saved_bytes + size, forward + 7 * size, backward + 10 * size
+    if attention.softcap:
+        saved_bytes, forward, backward = saved_bytes + size, forward + 2 * size, backward + 3 * size
+    if attention.dropout:
+        saved_bytes, forward, backward = saved_bytes + size + 1, forward + 2 * size + 1, backward + 2 * size + 1
+    softmax = Op(
+        "core_attention",
+        Elementwise(forward * scores, backward * scores, Share.TENSOR),
+        launches,
+        (Tensor(saved_bytes * scores, Share.TENSOR),),
+        scratch=(Tensor(scratch * scores, Share.TENSOR),),
+    )
+    return [Op("core_attention", CoreAttention(None, False), (3, 6)), softmax, _output(model, style, fused=False)]
