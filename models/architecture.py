@@ -1,23 +1,34 @@
 """A decoder-only transformer, described by what it computes. Nothing downstream reads its name or family."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
+from pydantic import Field, model_validator
+
+from .errors import InputError
+from .inputs import limits
+from .inputs.fields import Name
 from .values import Frozen
+
+Width = Annotated[int, Field(ge=1, le=limits.MAX_WIDTH)]
+Heads = Annotated[int, Field(ge=1, le=limits.MAX_HEADS)]
+HeadDim = Annotated[int, Field(ge=1, le=limits.MAX_HEAD_DIM)]
+ExpertCount = Annotated[int, Field(ge=1, le=limits.MAX_EXPERTS)]
+Positions = Annotated[int, Field(ge=1, le=limits.MAX_POSITIONS)]
 
 
 class LatentAttention(Frozen):
     """Multi-head latent attention (MLA). `Attention.head_dim` is then the query width, rotary part included."""
 
-    query_rank: int | None
-    kv_rank: int
-    rope_dim: int
-    value_dim: int
+    query_rank: Width | None
+    kv_rank: Width
+    rope_dim: HeadDim
+    value_dim: HeadDim
 
 
 class Attention(Frozen):
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
+    num_heads: Heads
+    num_kv_heads: Heads
+    head_dim: HeadDim
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: Literal["none", "head", "full", "unweighted"] = "none"  # over one head, all heads, or without weights
@@ -26,7 +37,16 @@ class Attention(Frozen):
     fused_qkv: bool = False  # one projection in the Hugging Face model code
     softcap: bool = False
     dropout: bool = False
+    chunked: bool = False  # a layer's window is a fixed block of the sequence, and does not slide
     latent: LatentAttention | None = None
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.num_heads % self.num_kv_heads:
+            raise InputError(f"{self.num_kv_heads} does not divide {self.num_heads} heads", field="num_kv_heads")
+        if self.latent and self.latent.rope_dim > self.head_dim:
+            raise InputError(f"wider than the head's {self.head_dim}", field="latent.rope_dim")
+        return self
 
     @property
     def value_dim(self) -> int:
@@ -34,30 +54,38 @@ class Attention(Frozen):
 
 
 class Experts(Frozen):
-    count: int
-    top_k: int
-    mlp_size: int
-    shared_mlp_size: int = 0  # all shared experts together
+    count: ExpertCount
+    top_k: ExpertCount
+    mlp_size: Width
+    shared_mlp_size: Annotated[int, Field(ge=0, le=limits.MAX_WIDTH)] = 0  # all shared experts together
     shared_gate: bool = False
     bias: bool = False
     router_bias: bool = False  # a trained one; a load-balancing buffer is no parameter
-    groups: int = 1  # node-limited routing: a token reaches `top_groups` of these
-    top_groups: int = 1
+    groups: ExpertCount = 1  # node-limited routing: a token reaches `top_groups` of these
+    top_groups: ExpertCount = 1
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.top_k > self.count:
+            raise InputError(f"{self.top_k} is more than the {self.count} experts", field="top_k")
+        if self.count % self.groups or self.top_groups > self.groups:
+            raise InputError(f"{self.count} experts cannot be routed to {self.top_groups} of {self.groups} groups")
+        return self
 
 
 class Layer(Frozen):
     moe: bool = False
-    window: int | None = None  # keys that a query can see, at most
+    window: Positions | None = None  # keys that a query can see, at most
 
 
 class Architecture(Frozen):
-    name: str
-    family: str  # the Hugging Face model_type
-    hidden_size: int
-    vocab_size: int
-    layers: tuple[Layer, ...]
+    name: Name
+    family: Name  # the Hugging Face model_type
+    hidden_size: Width
+    vocab_size: Width
+    layers: Annotated[tuple[Layer, ...], Field(min_length=1, max_length=limits.MAX_LAYERS)]
     attention: Attention
-    mlp_size: int  # of the dense layers
+    mlp_size: Width  # of the dense layers
     gated_mlp: bool = True
     activation: Literal["silu", "gelu", "gelu_tanh", "gelu_new", "relu", "relu2", "clamped_silu"] = "silu"
     mlp_bias: bool = False
@@ -68,10 +96,16 @@ class Architecture(Frozen):
     parallel_residual: bool = False
     residual_dropout: bool = False
     tied_embeddings: bool = False
-    learned_positions: int = 0
+    learned_positions: Annotated[int, Field(ge=0, le=limits.MAX_POSITIONS)] = 0
     logit_softcap: bool = False
-    mtp_layers: int = 0  # multi-token prediction, on top of `layers`
-    max_positions: int | None = None
+    mtp_layers: Annotated[int, Field(ge=0, le=limits.MAX_MTP_LAYERS)] = 0  # multi-token prediction, after `layers`
+    max_positions: Positions | None = None  # only where the config states it
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if any(layer.moe for layer in self.layers) != (self.experts is not None):
+            raise InputError("must be given if a layer has `moe`, and only then", field="experts")
+        return self
 
     @property
     def num_layers(self) -> int:

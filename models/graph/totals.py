@@ -33,9 +33,12 @@ def active_size(model: Architecture, weight: Weight) -> int:
     return weight.size
 
 
-def visible_keys(seq_len: int, window: int | None) -> float:
+def visible_keys(seq_len: int, window: int | None, chunked: bool = False) -> float:
     """Keys that the mean query attends to under a causal mask: the triangle's area, cut to the window's band."""
     band = min(window or seq_len, seq_len)
+    if chunked:  # a triangle for each whole chunk, and one for the rest
+        chunks, rest = divmod(seq_len, band)
+        return (chunks * band**2 + rest**2) / (2 * seq_len)
     return band * (1 - band / (2 * seq_len))
 
 
@@ -44,7 +47,7 @@ def block_forward_flops_per_token(model: Architecture, block: Block, seq_len: in
     if block.role in ("layer", "mtp"):
         attention = model.attention
         flops_per_key = 2 * attention.num_heads * (attention.head_dim + attention.value_dim)
-        flops += flops_per_key * visible_keys(seq_len, block.window)
+        flops += flops_per_key * visible_keys(seq_len, block.window, attention.chunked)
     if block.role == "mtp":
         flops += block_forward_flops_per_token(model, HEAD, seq_len)
     return flops

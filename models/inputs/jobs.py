@@ -1,0 +1,238 @@
+"""Job files to jobs, and back."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..architecture import Architecture
+from ..catalogue import load_model
+from ..catalogue.gpus import known_gpu
+from ..catalogue.stored import model_to_dict
+from ..errors import InputError
+from ..hardware import Gpu
+from ..job import Cluster, Job
+from .documents import read_document
+from .fields import Reading, as_name, listed, validate
+from .job_file import NETWORK_FIELDS, JobFile, resolve_cluster
+from .limits import MAX_SWEEP_CELLS, check_limit
+from .messages import located, shown
+from .scalars import add_key, is_blank, with_key_names
+from .text import PathLike
+
+JobSource = PathLike | Mapping[str, Any] | Job
+
+_SECTIONS = ("cluster", "train", "software", "layout", "search", "reliability")
+_SWEPT_SECTIONS = ("train", "software")
+_FEWEST_DEFAULT_GPUS = 8
+
+
+class _Document(NamedTuple):
+    content: dict[str, Any]
+    file: str | None
+    model_folder: Path | None  # what a model's path is relative to; None is the working folder
+
+
+def load_job(source: JobSource, *, overrides: Mapping[str, Any] | None = None, allow_files: bool = True) -> Job:
+    """Reads and validates a job.
+
+    `overrides` replace the source's values, as {"train": {"seq_len": 4096}} or {"train.seq_len": 4096}; None in them
+    changes nothing. Without `allow_files`, nothing is read from disk or from the Hub.
+    """
+    if isinstance(source, Job) and not overrides:
+        return _checked(source)
+    document = _document(source, overrides, allow_files)
+    with located(file=document.file):
+        return job_from_mapping(document.content, Reading(), document.model_folder, allow_files, document.file)
+
+
+def job_from_mapping(
+    content: Mapping[str, Any], reading: Reading, folder: Path | None, allow_files: bool = True, file: str | None = None
+) -> Job:
+    """For readers of files that hold jobs among other things."""
+    content = _by_section(content)
+    for field, _ in _swept_fields(content):
+        raise InputError("a list here makes a sweep", field=field, fix="Give one value, or run `meshplan sweep`.")
+    written = validate(JobFile, content, reading)
+    model = _model(written.model, folder, allow_files, reading)
+    return _checked(_job(written, model, resolve_cluster(written.cluster, reading), file, reading))
+
+
+def load_sweep(source: JobSource, *, overrides: Mapping[str, Any] | None = None, allow_files: bool = True) -> list[Job]:
+    """One job for each distinct model, setting, GPU and GPU count.
+
+    A cell that cannot be planned, such as fp8 on an A100, is listed with the rest: `load_job(cell)` gives its error.
+    """
+    document = _document(source, overrides, allow_files)
+    with located(file=document.file):
+        content, reading = document.content, Reading()
+        axes = dict(_swept_fields(content))
+        first = validate(JobFile, _overridden(content, {field: values[0] for field, values in axes.items()}), reading)
+        clusters = _single_clusters(resolve_cluster(first.cluster, reading), first.search.max_gpus)
+        cells = len(clusters) * prod(map(len, axes.values()))
+        check_limit(cells, MAX_SWEEP_CELLS, "cells in a sweep", fix=f"This one has {cells:,}: split it.")
+        references = axes.pop("model", [first.model])
+        models = dict.fromkeys(_model(each, document.model_folder, allow_files, reading) for each in references)
+        settings = {}
+        for values in itertools.product(*axes.values()):
+            written = validate(JobFile, _overridden(content, dict(zip(axes, values, strict=True))), reading)
+            settings[written.train, written.software] = written
+        product = itertools.product(models, settings.values(), clusters)
+        jobs = [_job(written, model, cluster, document.file, reading) for model, written, cluster in product]
+        if all(map(_fault, jobs)):
+            _checked(jobs[0])
+        return jobs
+
+
+def job_to_dict(job: Job) -> dict[str, Any]:
+    """A job file that needs no other file and loads as the same job. This is the form that is stored."""
+    sections = job.model_dump(mode="json", exclude={"name", "model", "cluster"}, exclude_none=True)
+    sections["layout"] = {axis: values for axis, values in sections["layout"].items() if values}
+    return {"name": job.name, "model": model_to_dict(job.model), "cluster": _cluster_to_dict(job.cluster), **sections}
+
+
+def _document(source: JobSource, overrides: Mapping[str, Any] | None, allow_files: bool) -> _Document:
+    file = None
+    if isinstance(source, Job):
+        source = job_to_dict(source)
+    elif isinstance(source, str | os.PathLike) and allow_files:
+        file = os.fspath(source)
+        source = read_document(file)
+    if not isinstance(source, Mapping):
+        raise InputError(f"a job is keys with values, not {shown(source)}")
+    with located(file=file):
+        content = _by_section(source)
+        if "model_type" in content and "model" not in content:
+            raise InputError("this is a model's config, not a job", fix="Name it under `model` in a job file.")
+        changes = _by_section(overrides or {})
+        folder = Path(file).parent if file and changes.get("model") is None else None
+        return _Document(_overridden(content, changes), file, folder)
+
+
+def _by_section(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy with plain key names, in which `train.seq_len` stands under `train`."""
+    content = with_key_names(mapping)
+    for name in _SECTIONS:
+        if isinstance(content.get(name), Mapping):
+            with located(within=name):
+                content[name] = with_key_names(content[name])
+    for key in [key for key in content if "." in key]:
+        name, _, field = key.partition(".")
+        if name in _SECTIONS and isinstance(content.setdefault(name, {}), dict):
+            with located(within=name):
+                add_key(content[name], field, content.pop(key))
+    for name in ("cluster", "train"):  # so that an error names the missing field, not just its section
+        if is_blank(content.get(name)):
+            content[name] = {}
+    return content
+
+
+def _overridden(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    content = dict(content)
+    for name, value in _by_section(overrides).items():
+        if name in _SECTIONS and isinstance(value, dict):
+            changes = {field: change for field, change in value.items() if change is not None}
+            old = content.get(name) or {}
+            if changes and isinstance(old, dict):
+                content[name] = old | changes
+        elif value is not None:
+            content[name] = value
+    return content
+
+
+def _swept_fields(content: dict[str, Any]) -> list[tuple[str, list[Any]]]:
+    fields = {"model": content.get("model")}
+    for name in _SWEPT_SECTIONS:
+        if isinstance(section := content.get(name), dict):
+            fields.update((f"{name}.{field}", value) for field, value in section.items())
+    swept = []
+    for field, value in fields.items():
+        if isinstance(value, list | tuple):
+            with located(within=field):
+                if not value or any(is_blank(each) or isinstance(each, list | tuple) for each in value):
+                    raise InputError(f"expected a value or a list of values, got {shown(value)}")
+                swept.append((field, listed(value)))
+    return swept
+
+
+def _single_clusters(cluster: Cluster, max_gpus: int) -> list[Cluster]:
+    doublings = (_FEWEST_DEFAULT_GPUS << shift for shift in range(max_gpus.bit_length()))
+    counts = cluster.num_gpus or [count for count in doublings if count <= max_gpus] or [max_gpus]
+    check_limit(len(cluster.gpus) * len(counts), MAX_SWEEP_CELLS, "cells in a sweep")
+    return [
+        Cluster(gpus=(gpu,), num_gpus=(count,), prices_per_gpu_hour=(price,))
+        for gpu, price in zip(cluster.gpus, cluster.prices_per_gpu_hour, strict=True)
+        for count in counts
+    ]
+
+
+def _model(reference: object, folder: Path | None, allow_files: bool, reading: Reading) -> Architecture:
+    with located(within="model"):
+        return load_model(reference, folder=folder, allow_files=allow_files, notes=reading.notes)
+
+
+def _job(written: JobFile, model: Architecture, cluster: Cluster, file: str | None, reading: Reading) -> Job:
+    train, notes = written.train, list(reading.notes)
+    if train.total_tokens and train.total_tokens < max(train.seq_len * train.global_batch_size, 10**6):
+        notes.append(
+            f"total_tokens: taken as {train.total_tokens:,} tokens, which is hardly one step; "
+            "for billions or trillions, write 500B or 15T"
+        )
+    if 0 < model.learned_positions < train.seq_len:
+        notes.append(f"seq_len: longer than the {model.learned_positions:,} positions that the model has weights for")
+    return Job(
+        name=written.name or (as_name(Path(file).stem) if file else model.name),
+        model=model,
+        cluster=cluster,
+        train=train,
+        software=written.software,
+        layout=written.layout,
+        search=written.search,
+        reliability=written.reliability,
+        notes=tuple(notes),
+    )
+
+
+def _checked(job: Job) -> Job:
+    if fault := _fault(job):
+        raise fault
+    return job
+
+
+def _fault(job: Job) -> InputError | None:
+    """What is wrong with the fields taken together. Layouts are the engine's to judge."""
+    precision = job.train.precision
+    for gpu, price in zip(job.cluster.gpus, job.cluster.prices_per_gpu_hour, strict=True):
+        if gpu.peak_tflops(precision) is None:
+            fix = f"Choose bf16, or another GPU, or give this one's {precision}_tflops."
+            return InputError(f"{gpu.name} has no {precision} matmuls", field="train.precision", fix=fix)
+        if job.search.objective == "cost" and price is None:
+            problem = f"the cost objective needs a price for {gpu.name}"
+            return InputError(problem, field="cluster.price_per_gpu_hour", fix="Add one, or rank by gpu_hours.")
+    return None
+
+
+def _cluster_to_dict(cluster: Cluster) -> dict[str, Any]:
+    first, *others = cluster.gpus
+    network = {
+        name: getattr(first, name)
+        for name in NETWORK_FIELDS
+        if all(getattr(gpu, name) == getattr(first, name) for gpu in others)
+    }
+    references = [_gpu_reference(gpu, network) for gpu in cluster.gpus]
+    written = {"gpu": references if others else references[0], **network}
+    if cluster.num_gpus:
+        written["num_gpus"] = list(cluster.num_gpus) if len(cluster.num_gpus) > 1 else cluster.num_gpus[0]
+    prices = cluster.prices_per_gpu_hour
+    if len(set(prices)) > 1:
+        written["price_per_gpu_hour"] = {gpu.name: price for gpu, price in zip(cluster.gpus, prices, strict=True)}
+    elif prices[0] is not None:
+        written["price_per_gpu_hour"] = prices[0]
+    return written
+
+
+def _gpu_reference(gpu: Gpu, network: dict[str, Any]) -> str | dict[str, Any]:
+    entry = known_gpu(gpu.name)
+    return gpu.name if entry and entry.model_copy(update=network) == gpu else gpu.model_dump(mode="json")
