@@ -201,8 +201,7 @@ search_tasks = Table(
     metadata,
     Column("task_id", Integer, primary_key=True),
     _now("created_at"),
-    Column("state", Text, nullable=False),  # queued, running, done, failed, cancelled, interrupted
-    Column("owner", Text, nullable=False),  # the server that runs it
+    Column("state", Text, nullable=False),  # queued (until it ends), done, failed, cancelled, interrupted
     Column("search_id", ForeignKey("search_records.search_id")),
     Column("error", Text),
     Column("job_json", Text, nullable=False),

@@ -188,7 +188,7 @@ def _create_work_in_progress() -> None:
         "search_tasks",
         Column("task_id", Integer, primary_key=True),
         _time("created_at"),
-        *_required(Text, "state", "owner"),
+        *_required(Text, "state"),
         _search(),
         Column("error", Text),
         Column("job_json", Text, nullable=False),
