@@ -6,11 +6,11 @@ The solver, the engine and SQLAlchemy take seconds to import, so each function i
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
-from ..models.inputs.jobs import load_job
+from ..models.inputs.jobs import JobSource, load_job
 from ..models.job import Cluster, Job, LayoutPins
 from ..models.results import Estimate, SearchResult
 from ..storage.errors import StoreError
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from ..storage.plans import StoredPlan
     from ..storage.store import Store
 
-JobSource: TypeAlias = "Job | Mapping[str, Any] | str | os.PathLike[str]"
 Database: TypeAlias = "Store | str | os.PathLike[str] | None"
 Progress: TypeAlias = Callable[[str, int, int], None]  # phase, done, total
 

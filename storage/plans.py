@@ -13,7 +13,12 @@ from .store import Store
 
 PlanOrder = Literal["newest", "step_time_s", "train_days", "gpu_hours", "cost", "mfu"]
 
-_view = table("plans", *(column(c.name, c.type) for c in plan_records.c), column("stale", Boolean))
+_STORED_COLUMNS = plan_records.c.keys()
+_AFTER_COST_TABLE = _STORED_COLUMNS.index("cost_table_id") + 1
+PLAN_COLUMNS = (*_STORED_COLUMNS[:_AFTER_COST_TABLE], "stale", *_STORED_COLUMNS[_AFTER_COST_TABLE:])
+_view = table(
+    "plans", *(column(name, Boolean() if name == "stale" else plan_records.c[name].type) for name in PLAN_COLUMNS)
+)
 
 
 class PlanFilter(NamedTuple):
@@ -41,9 +46,8 @@ def insert_plans(
     if not plans:
         return ()
     shared = {"search_id": search_id, "created_at": created_at, "total_tokens": total_tokens}
-    names = [name for name in plan_records.c.keys() if name != "plan_id"]  # noqa: SIM118 - it iterates over columns
     values = (dict(plan) | dict(plan.layout) | shared for plan in plans)
-    rows = [{name: value[name] for name in names} for value in values]
+    rows = [{name: value[name] for name in _STORED_COLUMNS if name != "plan_id"} for value in values]
     with store.writing() as connection:
         inserted = connection.execute(insert(plan_records).returning(plan_records.c.rank, plan_records.c.plan_id), rows)
         ids = {rank: plan_id for rank, plan_id in inserted}  # noqa: C416 - dict() takes a result for a mapping

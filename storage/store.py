@@ -76,7 +76,7 @@ def open_store(db: str | os.PathLike[str] | None = None, *, create: bool = True)
     location = locate(db)
     in_memory = not create and is_absent(location)
     if isinstance(location, Path) and not in_memory:
-        _make_folder(location)
+        _prepare_path(location)
     store = Store(location, in_memory=in_memory)
     try:
         if _is_behind(store):
@@ -87,11 +87,14 @@ def open_store(db: str | os.PathLike[str] | None = None, *, create: bool = True)
     return store
 
 
-def _make_folder(path: Path) -> None:
+def _prepare_path(path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
             raise not_our_database(str(path), "this is a folder, not a database file")
+        # SQLite takes a file of one byte for an empty one, and would write over it.
+        if path.exists() and (not path.is_file() or path.stat().st_size == 1):
+            raise not_our_database(str(path), "this file is not a database")
     except OSError as error:
         raise StoreError(f"{path}: cannot make or enter its folder ({error.strerror}); {ELSEWHERE}.") from error
 

@@ -20,6 +20,9 @@ import typer
 from rich.cells import cell_len
 from rich.console import Console
 
+from ...models.errors import InputError
+from ...storage.location import is_absent, locate
+
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_NOTHING_FITS = 3
@@ -41,6 +44,17 @@ _COLUMN_GAP = "  "
 _NARROWEST_WRAPPED_COLUMN = 16
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+
+
+def refuse_two_formats(as_csv: bool, as_json: bool) -> None:
+    if as_csv and as_json:
+        raise InputError("--csv and --json exclude each other", fix="Give one of them.")
+
+
+def note_missing_database(db: str | None) -> None:
+    """A missing file reads as an empty database, which must not hide a mistyped path."""
+    if is_absent(location := locate(db)):
+        print_note(f"there is no database at {location} yet")
 
 
 def write(text: str) -> None:
@@ -133,10 +147,10 @@ def percent(fraction: float | None) -> str:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+def progress_bar(*, show: bool = True) -> Iterator[Callable[[str, int, int], None]]:
     """Yields `update(phase, done, total)`. It draws on stderr, with the time left, and only on a terminal."""
     console = Console(stderr=True)
-    if not console.is_terminal:
+    if not (show and console.is_terminal):
         yield lambda phase, done, total: None
         return
     from rich import progress

@@ -1,0 +1,158 @@
+"""The JOB argument and the flags that override its fields, for every command that takes a job."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from ...models.errors import InputError
+from .common import print_note
+
+if TYPE_CHECKING:
+    from ...models.job import Job
+
+Command = Callable[..., None]
+
+
+class Flag(NamedTuple):
+    """Values stay text here: the input layer reads `15T` and `h100` as it does in a file."""
+
+    field: str
+    metavar: str  # empty for an on/off flag
+    help: str
+    repeats: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.field.rpartition(".")[2]
+
+    @property
+    def option(self) -> str:
+        return "--" + self.key.replace("_", "-")
+
+
+JOB_FLAGS = (
+    Flag("model", "MODEL", "A built-in name, a config.json or its folder, or a Hub id.", repeats=True),
+    Flag("cluster.gpu", "GPU", "A name or alias from `meshplan gpus`.", repeats=True),
+    Flag("cluster.num_gpus", "N", "How many GPUs.", repeats=True),
+    Flag("cluster.gpus_per_node", "N", "GPUs in a scale-up (NVLink) domain."),
+    Flag("cluster.scaleout_gbps", "GBPS", "Network gigabits a second per GPU."),
+    Flag("cluster.price_per_gpu_hour", "PRICE", "Gives the cost."),
+    Flag("train.seq_len", "N", "Tokens a sequence.", repeats=True),
+    Flag("train.global_batch_size", "N", "Sequences an optimizer step.", repeats=True),
+    Flag("train.total_tokens", "N", "Such as 15T. Gives days and GPU-hours."),
+    Flag("train.precision", "NAME", "bf16, fp16, fp8 or fp32.", repeats=True),
+    Flag("software.framework", "NAME", "megatron, torchtitan, deepspeed, transformers or generic.", repeats=True),
+    Flag("name", "TEXT", "The job's name in the database."),
+)
+LAYOUT_FLAGS = (
+    Flag("layout.dp", "N", "Data parallelism.", repeats=True),
+    Flag("layout.tp", "N", "Tensor parallelism.", repeats=True),
+    Flag("layout.pp", "N", "Pipeline stages.", repeats=True),
+    Flag("layout.cp", "N", "Context parallelism.", repeats=True),
+    Flag("layout.ep", "N", "Expert parallelism.", repeats=True),
+    Flag("layout.etp", "N", "The experts' tensor parallelism.", repeats=True),
+    Flag("layout.vpp", "N", "Model chunks a stage.", repeats=True),
+    Flag("layout.zero", "N", "ZeRO stage, 0 to 3.", repeats=True),
+    Flag("layout.micro_batch_size", "N", "Sequences a micro-batch.", repeats=True),
+    Flag("layout.recompute", "NAME", "none, selective or full.", repeats=True),
+    Flag("layout.schedule", "NAME", "Such as 1f1b or interleaved.", repeats=True),
+)
+SEARCH_FLAGS = (
+    Flag("search.objective", "NAME", "time, gpu_hours, cost or balanced."),
+    Flag("search.top", "N", "How many plans."),
+    Flag("search.max_gpus", "N", "The most to try, without --num-gpus."),
+    Flag("search.max_memory_fraction", "X", "The share of memory that a plan may use."),
+    Flag("search.refine", "", "Tune the finalists' layers and recompute stage by stage."),
+    Flag("search.time_budget_s", "S", "Past it, the best so far and its gap."),
+    Flag("search.seed", "N", "Seeds the reranking."),
+)
+
+_REQUIRED = ("model", "cluster.gpu", "train.seq_len", "train.global_batch_size")
+_PANELS = {"layout": "Layout", "search": "Search"}
+
+
+class JobArguments(NamedTuple):
+    path: Path | None
+    overrides: dict[str, Any]  # by field, such as "train.seq_len"
+
+    def source(self) -> Path | dict[str, Any]:
+        """The file; without one, an empty job, once the flags are known to give what is required."""
+        if self.path:
+            return self.path
+        missing = [flag.option for flag in JOB_FLAGS if flag.field in _REQUIRED and flag.field not in self.overrides]
+        if missing:
+            raise InputError(f"missing {', '.join(missing)}", fix="Give these flags, or a job file.")
+        return {}
+
+    def load(self) -> "Job":
+        from ...models.inputs.jobs import load_job
+
+        try:
+            job = load_job(self.source(), overrides=self.overrides)
+        except InputError as error:
+            if error.field in self.overrides and error.file == str(self.path):
+                error.file = "command line"  # the file is not to blame
+            raise
+        for note in job.notes:
+            print_note(note)
+        return job
+
+
+def takes_job(*groups: tuple[Flag, ...]) -> Callable[[Command], Command]:
+    """Gives a command JOB, --set and these flags. They reach its first parameter as one `JobArguments`."""
+    flags = [flag for group in groups for flag in group]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_job(job: Path | None, settings: list[str] | None, **options: Any) -> None:
+            given = {flag: value for flag in flags if (value := options.pop(flag.key)) not in (None, [])}
+            values = {flag.field: _one_or_list(value) if flag.repeats else value for flag, value in given.items()}
+            command(JobArguments(job, dict(map(_setting, settings or ())) | values), **options)
+
+        job = typer.Argument(metavar="JOB", help="A job file: YAML, JSON or TOML.", show_default=False)
+        setting = typer.Option(
+            "--set", metavar="KEY=VALUE", help="Any other field, as in software.compiled=true.", rich_help_panel="Job"
+        )
+        parameters = [
+            _parameter("job", Path, job),
+            *map(_flag_parameter, flags),
+            _parameter("settings", list[str], setting),
+            *(p.replace(kind=p.KEYWORD_ONLY) for p in list(inspect.signature(command).parameters.values())[1:]),
+        ]
+        with_job.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_job.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_job
+
+    return decorate
+
+
+def _flag_parameter(flag: Flag) -> inspect.Parameter:
+    names = flag.option if flag.metavar else f"{flag.option}/--no-{flag.option[2:]}"
+    panel = _PANELS.get(flag.field.partition(".")[0], "Job")
+    option = typer.Option(names, metavar=flag.metavar or None, help=flag.help, rich_help_panel=panel)
+    return _parameter(flag.key, list[str] if flag.repeats else str if flag.metavar else bool, option)
+
+
+def _parameter(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
+    annotation = Annotated[kind | None, declaration]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _one_or_list(texts: list[str]) -> str | list[str]:
+    return texts[0] if len(texts) == 1 else texts
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    """A value in brackets or braces is read as YAML."""
+    from ...models.inputs.documents import parse_document
+    from ...models.inputs.messages import located, shown
+
+    field, _, value = (part.strip() for part in text.partition("="))
+    with located(within="--set"):
+        if not field or not value:
+            raise InputError(f"{shown(text)} is not KEY=VALUE", fix="Write, say, --set software.compiled=true.")
+        return field, parse_document(f"value: {value}", ".yaml")["value"] if value[0] in "[{" else value

@@ -1,0 +1,68 @@
+"""Plans as the rows of a table. A row is a mapping with the names of the `plans` view."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .common import MISSING, number, percent, print_table, print_text
+
+PlanRow = Mapping[str, Any]
+
+_FIGURES = {
+    "peak_memory_gib": "memory\nGiB",
+    "step_time_s": "step\ns",
+    "mfu": "MFU",
+    "train_days": "days",
+    "gpu_hours": "GPU-\nhours",
+    "cost": "cost",
+}
+
+
+def plan_row(plan: Any) -> PlanRow:
+    """An estimate or a plan, with its layout's fields beside its own."""
+    return dict(plan) | dict(plan.layout)
+
+
+def settings_text(row: PlanRow) -> str:
+    batch = f"{row['global_batch_size']:,} sequences of {row['seq_len']:,} tokens a step"
+    return f"{row['framework']}, {row['precision']}, {batch}"
+
+
+def cluster_text(row: PlanRow) -> str:
+    return f"{row['num_gpus']:,} x {row['gpu']}"
+
+
+def layout_text(row: PlanRow) -> str:
+    """Short: degrees of 1 and the usual schedule go unsaid, as in `dp64 pp16 ep8 zero1 mb1 selective`."""
+    degrees = (axis for axis in ("tp", "pp", "cp", "ep", "etp", "vpp") if row.get(axis, 1) > 1)
+    words = [f"{axis}{row[axis]}" for axis in ("dp", *degrees, "zero")]
+    if row.get("shard_size", row["dp"] * row["cp"]) != row["dp"] * row["cp"]:
+        words.append(f"shard{row['shard_size']}")
+    words.append(f"mb{row['micro_batch_size']}")
+    if row["recompute"] != "none":
+        words.append(row["recompute"])
+    if recomputed := sum(row.get("recompute_layers", ())):
+        words.append(f"recompute{recomputed}")
+    if row["schedule"] != ("interleaved" if row["vpp"] > 1 else "1f1b"):
+        words.append(row["schedule"])
+    return " ".join(words)
+
+
+def print_plan_table(rows: Sequence[PlanRow]) -> None:
+    """The cluster stands above the table where all rows share it. Columns without a value are left out."""
+    one_cluster = len({cluster_text(row) for row in rows}) == 1
+    one_gpu = len({row["gpu"] for row in rows}) == 1
+    if one_gpu:
+        print_text(f"on {cluster_text(rows[0]) if one_cluster else rows[0]['gpu']}")
+    figures = {name: title for name, title in _FIGURES.items() if any(row[name] is not None for row in rows)}
+
+    def cells(row: PlanRow) -> list[str]:
+        cluster = "" if one_cluster else f"{row['num_gpus']:,} GPUs: " if one_gpu else f"{cluster_text(row)}: "
+        plan_id = f"{'*' if row.get('stale') else ''}{row['plan_id'] or MISSING}"
+        values = (percent(row[name]) if name == "mfu" else number(row[name], _digits(name)) for name in figures)
+        return [str(row["rank"]), plan_id, cluster + layout_text(row), *values]
+
+    print_table(["#", "plan", "layout", *figures.values()], map(cells, rows), left=(2,), wrap=2)
+
+
+def _digits(figure: str) -> int:
+    return 4 if figure == "step_time_s" else 3  # neighbouring ranks often differ only in the fourth

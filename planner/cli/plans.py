@@ -1,0 +1,98 @@
+"""`meshplan plans`."""
+
+from contextlib import suppress
+from enum import StrEnum
+from itertools import groupby
+from typing import Annotated, Any
+
+import typer
+
+from ...models.errors import InputError
+from .common import (
+    CsvOption,
+    DbOption,
+    JsonOption,
+    csv_text,
+    note_missing_database,
+    print_heading,
+    print_json,
+    print_note,
+    print_text,
+    refuse_two_formats,
+    write,
+)
+from .plan_table import print_plan_table, settings_text
+
+
+class Order(StrEnum):
+    newest = "newest"
+    step_time_s = "step_time_s"
+    train_days = "train_days"
+    gpu_hours = "gpu_hours"
+    cost = "cost"
+    mfu = "mfu"
+
+
+def command(
+    search: Annotated[int | None, typer.Option(metavar="SEARCH_ID", help="Only this search's plans.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's.")] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="Only this GPU's; aliases work.")] = None,
+    num_gpus: Annotated[int | None, typer.Option(metavar="N", help="Only those on this many GPUs.")] = None,
+    framework: Annotated[str | None, typer.Option(metavar="NAME", help="Only this framework's.")] = None,
+    stale: Annotated[
+        bool | None, typer.Option("--stale/--fresh", help="Only those whose cost table is, or is not, out of date.")
+    ] = None,
+    sort: Annotated[
+        Order,
+        typer.Option(metavar="ORDER", case_sensitive=False, help=f"Best first by: {', '.join(Order)}."),
+    ] = Order.newest,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="At most this many.")] = 50,
+    offset: Annotated[int, typer.Option(min=0, metavar="N", help="Skip this many first.")] = 0,
+    as_csv: CsvOption = False,
+    as_json: JsonOption = False,
+    db: DbOption = None,
+) -> None:
+    """List stored plans, the newest search first. --json and --csv give the rows of the SQL view `plans`."""
+    from ...storage.plans import PLAN_COLUMNS, PlanFilter, list_plans
+    from ...storage.store import open_store
+
+    refuse_two_formats(as_csv, as_json)
+    note_missing_database(db)
+    where = PlanFilter(search, model, gpu, num_gpus, framework and framework.strip().lower(), stale)
+    with open_store(db, create=False) as store:
+        # One more than is shown tells whether there are more, without counting them all.
+        rows = list_plans(store, where, order=sort.value, limit=limit + 1, offset=offset)
+        if not rows and (named := _with_catalogue_names(where)) != where:
+            rows = list_plans(store, named, order=sort.value, limit=limit + 1, offset=offset)
+    if as_json:
+        print_json(rows[:limit])
+    elif as_csv:
+        write(csv_text([PLAN_COLUMNS, *([row[name] for name in PLAN_COLUMNS] for row in rows[:limit])]))
+    elif not rows:
+        print_text("No stored plan matches. `meshplan search` stores its plans here.")
+    else:
+        _print_by_search(rows[:limit])
+    if len(rows) > limit:
+        print_note(f"there are more than these {limit}: raise --limit, or add --offset {offset + limit}")
+
+
+def _with_catalogue_names(where: Any) -> Any:
+    """`h100` finds the plans on H100_80G_SXM."""
+    from ...models.catalogue import find_gpu
+
+    with suppress(InputError):
+        where = where._replace(gpu=where.gpu and find_gpu(where.gpu).name)
+    return where._replace(model=where.model and where.model.strip().lower())
+
+
+def _print_by_search(rows: list[dict[str, Any]]) -> None:
+    for index, (_, group) in enumerate(groupby(rows, key=lambda row: row["search_id"])):
+        plans = list(group)
+        first = plans[0]
+        if index:
+            print_text()
+        print_heading(f"Search {first['search_id']}, {first['created_at']:%Y-%m-%d %H:%M} UTC: {first['model']}")
+        print_text(settings_text(first))
+        print_plan_table(plans)
+    if any(row["stale"] for row in rows):
+        print_text("\n* stale: its GPU's cost table has changed. `meshplan replan` searches again.")

@@ -1,0 +1,86 @@
+"""`meshplan search`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .common import (
+    EXIT_NOTHING_FITS,
+    DbOption,
+    JsonOption,
+    percent,
+    print_heading,
+    print_json,
+    print_text,
+    print_warning,
+    progress_bar,
+)
+from .job_options import JOB_FLAGS, LAYOUT_FLAGS, SEARCH_FLAGS, JobArguments, takes_job
+from .plan_table import plan_row, print_plan_table, settings_text
+
+if TYPE_CHECKING:
+    from ...models.results import SearchResult
+
+_OBJECTIVES = {"time": "step time", "gpu_hours": "GPU-hours", "cost": "cost", "balanced": "time x GPU-hours"}
+
+
+@takes_job(JOB_FLAGS, LAYOUT_FLAGS, SEARCH_FLAGS)
+def command(
+    arguments: JobArguments,
+    no_store: Annotated[bool, typer.Option("--no-store", help="Do not store the search.")] = False,
+    as_json: JsonOption = False,
+    db: DbOption = None,
+) -> None:
+    """Rank the layouts that fit, and store the best. Exits 3 when nothing fits.
+
+    Give a job file, flags, or both: flags override the file. A layout flag pins its axis, and the rest is searched.
+
+    Repeat a GPU or layout flag to give several values.
+    """
+    from .. import api
+
+    job = arguments.load()
+    try:
+        with progress_bar() as update:
+            result = api.search(job, db, store=not no_store, progress=update)
+    except api.UnstoredSearchError as error:
+        if error.result:
+            print_search(error.result, as_json=as_json)
+        raise
+    print_search(result, as_json=as_json)
+    if result.status == "infeasible":
+        raise typer.Exit(EXIT_NOTHING_FITS)
+
+
+def print_search(result: "SearchResult", *, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    elif result.status == "infeasible":
+        print_heading("Nothing fits.")
+        for reason in result.reasons:
+            print_text(f"- {reason}")
+    else:
+        _print_ranking(result)
+    for warning in dict.fromkeys([*result.warnings, *(result.plans[0].warnings if result.plans else ())]):
+        print_warning(warning)
+
+
+def _print_ranking(result: "SearchResult") -> None:
+    rows = [plan_row(plan) for plan in result.plans]
+    if rows:
+        print_heading(f"{rows[0]['model']}, ranked by {_OBJECTIVES[result.objective]}")
+        print_text(settings_text(rows[0]))
+        print_plan_table(rows)
+        print_text()
+    effort = f"{result.simulated:,} of {result.feasible_layouts:,} feasible layouts"
+    if result.status == "proven":
+        print_text(f"Ranking proven: simulated {effort}; a lower bound rules out the rest.")
+    else:
+        print_text(
+            f"Ranking NOT proven: the time budget ran out after {effort}. Another could be up to "
+            f"{percent(result.gap)} better. Raise --time-budget-s to go on."
+        )
+    if rows and rows[0]["train_days"] is None:
+        print_text("Give --total-tokens for days and GPU-hours.")
+    if rows and result.search_id is not None:
+        print_text(f"Stored as search {result.search_id}. `meshplan show {rows[0]['plan_id']}` explains the best plan.")
