@@ -10,8 +10,7 @@ from ..models.costs.table import CostTable
 from ..models.errors import InputError, MeshplanError
 from ..models.estimate import estimate_job
 from ..models.inputs.documents import parse_json
-from ..models.inputs.fields import Reading
-from ..models.inputs.jobs import job_from_mapping
+from ..models.inputs.jobs import load_job
 from ..models.inputs.scalars import with_key_names
 
 
@@ -22,7 +21,7 @@ def answer_line(number: int, line: str, tables: Mapping[str, CostTable], folder:
         request = with_key_names(parse_json(line))
         if not isinstance(request.get("job"), dict):
             raise InputError("expected the job itself", field="job", fix='Write {"id": 1, "job": {"model": ...}}.')
-        job = job_from_mapping(request["job"], Reading(), folder)
+        job = load_job(request["job"], folder=folder)
         estimate = estimate_job(job, tables.get(job.cluster.gpus[0].name))
         answer = estimate.model_dump(mode="json") | {"warnings": [*estimate.warnings, *job.notes]}
     except MeshplanError as error:

@@ -79,10 +79,12 @@ def list_plans(
     store: Store, where: PlanFilter | None = None, *, order: PlanOrder = "newest", limit: int = 50, offset: int = 0
 ) -> list[dict[str, Any]]:
     """Rows of the `plans` view, best or newest first."""
-    query = select(_view).where(*_conditions(where)).order_by(*_ordering(order))
+    # Ids first: the indexes alone can usually answer that, and only one page of whole rows is then read.
+    page = select(_view.c.plan_id).where(*_conditions(where)).order_by(*_ordering(order))
+    page = page.limit(min(limit, LARGEST_ID)).offset(min(offset, LARGEST_ID)).correlate(None)
+    query = select(_view).where(_view.c.plan_id.in_(page)).order_by(*_ordering(order))
     with store.reading() as connection:
-        rows = connection.execute(query.limit(min(limit, LARGEST_ID)).offset(min(offset, LARGEST_ID)))
-        return [dict(row) for row in rows.mappings()]
+        return [dict(row) for row in connection.execute(query).mappings()]
 
 
 def count_plans(store: Store, where: PlanFilter | None = None) -> int:

@@ -140,6 +140,10 @@ search_trials = Table(
     Column("weights_json", Text, nullable=False),
 )
 
+# In the indexes, so that a GROUP BY model or gpu neither sorts nor visits the table.
+_FILTERS = ("search_id", "num_gpus", "framework", "rank", "cost_table_id")
+_FIGURES = ("step_time_s", "mfu", "train_days", "gpu_hours", "cost")
+
 # Narrow, so that a scan of a million plans is quick. The whole estimate is in plan_details.
 plan_records = Table(
     "plan_records",
@@ -162,7 +166,8 @@ plan_records = Table(
     Column("tokens_per_s", Double, nullable=False),
     Column("total_tokens", BigInteger),
     UniqueConstraint("search_id", "rank"),
-    Index("plans_by_model", "model"),
+    Index("plans_by_model", "model", "gpu", *_FILTERS, *_FIGURES),
+    Index("plans_by_gpu", "gpu", *_FILTERS, *_FIGURES),
 )
 
 plan_details = Table(

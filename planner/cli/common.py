@@ -4,7 +4,6 @@ Results go to stdout; progress, notes and errors to stderr. Text is never read a
 """
 
 import csv
-import io
 import json
 import os
 import re
@@ -14,11 +13,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import zip_longest
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import typer
 from rich.cells import cell_len
+from rich.color import ColorSystem
 from rich.console import Console
+from rich.style import Style
 
 from ...models.errors import InputError
 from ...storage.location import is_absent, locate
@@ -78,10 +80,11 @@ def print_json(document: Any, *, one_line: bool = False) -> None:
 
 def csv_text(rows: Iterable[Sequence[Any]]) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front. Numbers stay numbers."""
-    text = io.StringIO()
+    lines: list[str] = []
     defused = ([f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row] for row in rows)
-    csv.writer(text, lineterminator="\r\n").writerows(defused)
-    return text.getvalue()
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(defused)
+    # Its own line ending makes the writer quote both CR and LF; ours suits pipes and files opened as text.
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
 
 
 def print_text(text: str = "", style: str | None = None) -> None:
@@ -178,9 +181,8 @@ def _printable(text: str) -> str:
 
 
 def _styled(console: Console, text: str, style: str | None) -> str:
-    with console.capture() as captured:
-        console.out(_printable(text), style=style, highlight=False, end="")
-    return captured.get()
+    plain = not console.color_system or console.no_color or console.legacy_windows
+    return Style.parse(style or "none").render(_printable(text), color_system=None if plain else ColorSystem.STANDARD)
 
 
 def _to_stderr(label: str, style: str, text: str) -> None:

@@ -1,6 +1,6 @@
 """One estimate, explained: where the memory and the time go."""
 
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 from ...models.results import Estimate, StageEstimate
 from ...models.values import GIB, SECONDS_PER_HOUR
@@ -79,7 +79,8 @@ def _run_text(days: float | None, gpu_hours: float | None, cost: float | None) -
 def _trust_facts(estimate: Estimate) -> list[tuple[str, str]]:
     table = "built-in table" if estimate.cost_table_id is None else f"table {estimate.cost_table_id}"
     shares = ", ".join(f"{share:.0%} {basis}" for basis, share in estimate.cost_basis.items())
-    return [("Costs", f"{table}: {shares}"), *(("Less certain", reason) for reason in estimate.outside_validation)]
+    doubts = [("" if index else "Less certain", reason) for index, reason in enumerate(estimate.outside_validation)]
+    return [("Costs", f"{table}: {shares}"), *doubts]
 
 
 def _print_memory(estimate: Estimate) -> None:
@@ -115,8 +116,10 @@ def _print_traffic(estimate: Estimate) -> None:
     traffic = estimate.traffic_bytes
     if not any(traffic.by_link.values()):
         return
-    print_heading("\nTraffic of the busiest GPU, GiB a step")
-    print_facts(
-        (title, ", ".join(f"{name} {number(size / GIB)}" for name, size in sizes.items() if size))
-        for title, sizes in (("By collective", traffic.by_collective), ("By link", traffic.by_link))
-    )
+    print_heading("\nTraffic of the busiest GPU in one step")
+    columns = [
+        [(name, number(size / GIB)) for name, size in sizes.items() if size]
+        for sizes in (traffic.by_collective, traffic.by_link)
+    ]
+    rows = ([*collective, "", *link] for collective, link in zip_longest(*columns, fillvalue=("", "")))
+    print_table(["collective", "GiB", "", "link", "GiB"], rows, left=(0, 3))

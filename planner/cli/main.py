@@ -1,5 +1,6 @@
 """The `meshplan` program. It imports only the command that was asked for."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,6 +11,8 @@ import typer
 from ... import __version__
 from ...models.errors import InputError, MeshplanError
 from .common import EXIT_BAD_INPUT, EXIT_FAILED, print_error, write
+
+ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting takes a good part of each import
 
 # Each name is a file in this folder that defines `command`: a function, or a typer.Typer of subcommands.
 COMMANDS = {
@@ -31,6 +34,7 @@ COMMANDS = {
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     args = list(sys.argv[1:] if args is None else args) or ["--help"]
     try:
         build_app(args[:1])(args, prog_name="meshplan")

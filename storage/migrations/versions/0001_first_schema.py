@@ -9,13 +9,15 @@ revision = "0001"
 down_revision = None
 
 VIEWS = {
+    # `stale` uses subqueries, not a join, so that a query pays for it only when it reads it.
     "plans": """
-        SELECT p.plan_id, p.search_id, p.created_at, p.rank, p.model, p.gpu, p.num_gpus, p.framework, p.precision,
-               p.seq_len, p.global_batch_size, p.dp, p.tp, p.pp, p.cp, p.ep, p.vpp, p.zero, p.micro_batch_size,
-               p.recompute, p.schedule, p.step_time_s, p.peak_memory_gib, p.mfu, p.train_days, p.gpu_hours, p.cost,
-               p.cost_table_id, COALESCE(p.cost_table_id, 0) <> COALESCE(a.cost_table_id, 0) AS stale,
-               p.tokens_per_s, p.total_tokens
-        FROM plan_records p LEFT JOIN active_cost_tables a ON a.gpu = p.gpu""",
+        SELECT plan_id, search_id, created_at, rank, model, gpu, num_gpus, framework, "precision", seq_len,
+               global_batch_size, dp, tp, pp, cp, ep, vpp, zero, micro_batch_size, recompute, schedule, step_time_s,
+               peak_memory_gib, mfu, train_days, gpu_hours, cost, cost_table_id,
+               CASE WHEN cost_table_id IS NULL THEN gpu IN (SELECT gpu FROM active_cost_tables)
+                    ELSE cost_table_id NOT IN (SELECT cost_table_id FROM active_cost_tables) END AS stale,
+               tokens_per_s, total_tokens
+        FROM plan_records""",
     "searches": """
         SELECT search_id, created_at, name, status, feasible_layouts, simulated, job_json,
                objective, gap, seed, meshplan_version, replaces_search_id
@@ -156,7 +158,10 @@ def _create_plans() -> None:
         Column("total_tokens", BigInteger),
         UniqueConstraint("search_id", "rank"),
     )
-    op.create_index("plans_by_model", "plan_records", ["model"])
+    filters = ["search_id", "num_gpus", "framework", "rank", "cost_table_id"]
+    figures = ["step_time_s", "mfu", "train_days", "gpu_hours", "cost"]
+    op.create_index("plans_by_model", "plan_records", ["model", "gpu", *filters, *figures])
+    op.create_index("plans_by_gpu", "plan_records", ["gpu", *filters, *figures])
     op.create_table(
         "plan_details",
         Column("plan_id", Integer, ForeignKey("plan_records.plan_id"), primary_key=True),
