@@ -1,0 +1,58 @@
+"""Compiles each kernel for sm90 with no GPU, by running the ops on meta tensors. Prints the kernels' names.
+
+It has a process of its own because Triton cannot compile once it has been imported as an interpreter.
+"""
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from meshplan.kernels import moe
+from meshplan.kernels.activation import swiglu
+from meshplan.kernels.jit import launch
+from meshplan.kernels.loss import cross_entropy
+from meshplan.kernels.norm import rms_norm
+
+POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
+
+
+def compile_kernel(kernel, tensors, numbers, config):
+    types = [POINTERS[x.dtype] for x in tensors] + ["i32" if isinstance(n, int) else "fp32" for n in numbers]
+    aligned = [True] * len(tensors) + [isinstance(n, int) and n % 16 == 0 for n in numbers]
+    source = triton.compiler.ASTSource(
+        kernel,
+        dict(zip(kernel.arg_names, types + ["constexpr"] * len(config.constants), strict=True)),
+        dict(zip(kernel.arg_names[len(types) :], config.constants, strict=True)),
+        {(position,): [["tt.divisibility", 16]] for position, yes in enumerate(aligned) if yes},
+    )
+    options = {"num_warps": config.num_warps, "sanitize_overflow": False}
+    return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+
+
+def compile_instead_of_launching(report):
+    launch._launch_through_triton = lambda kernel, _, *rest: report(kernel, compile_kernel(kernel, *rest))
+    launch.multiprocessors = lambda _: 132
+    launch.NVIDIA = True
+    from meshplan.kernels.jit import router  # only now: the kernels' modules copy the two names above
+
+    router._is_portable = lambda _, forced: forced
+
+
+def tensor(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+
+def run_every_op():
+    for backend in ("triton", "portable"):
+        moe.topk_gate(tensor(4096, 256, dtype=torch.float32), 8, backend=backend)
+        scale, bias = tensor(1), tensor(72, dtype=torch.float32)
+        routed = moe.sigmoid_gate_topk_renorm(tensor(4096, 74), 6, 2, 2.5, scale, bias, backend=backend)[0]
+    x, slots = tensor(4096, 1024), tensor(4096, 6, dtype=torch.int64)
+    x = moe.unpermute(moe.permute(x, slots, backend="triton"), slots, routed, backend="triton")
+    x = swiglu(rms_norm(x, tensor(1024), backend="triton"), x, backend="triton")
+    cross_entropy(x[:, :1001].contiguous(), slots[:, 0], backend="triton").backward()
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching(lambda kernel, built: print(kernel.fn.__module__, built.name, len(built.asm["cubin"])))
+    run_every_op()
