@@ -9,14 +9,13 @@ from pathlib import PurePath
 from typing import Any
 
 from ..errors import InputError
-from .limits import MAX_JOB_BYTES, MAX_NESTING, check_limit
+from .limits import MAX_JOB_BYTES, MAX_NESTING
 from .messages import located, shown
 from .scalars import add_key
 from .text import PathLike, read_text
 
 _TOML_LINE = re.compile(r"^[ \t]*+(\[[\w.]++\][ \t]*+$|\w++[ \t]*+=)", re.MULTILINE)
 _MOST_DOTS_IN_A_TOML_LINE = 200  # tomllib takes quadratic time over a dotted key
-_NESTING = "levels of nesting"
 
 
 def read_document(path: PathLike, max_bytes: int = MAX_JOB_BYTES) -> dict[str, Any]:
@@ -57,7 +56,7 @@ def parse_json(text: str) -> Any:
     except ValueError:
         raise InputError("a number has too many digits") from None
     except RecursionError:
-        check_nesting(MAX_NESTING + 1)
+        raise too_deep() from None
     if text.count("{") + text.count("[") > MAX_NESTING:
         check_nesting(_depth(document))
     return document
@@ -71,7 +70,12 @@ def json_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def check_nesting(depth: int) -> None:
-    check_limit(depth, MAX_NESTING, _NESTING)
+    if depth > MAX_NESTING:
+        raise too_deep()
+
+
+def too_deep() -> InputError:
+    return InputError(f"past the limit of {MAX_NESTING} levels of nesting")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -88,14 +92,14 @@ _JSON = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 def _parse_toml(text: str) -> dict[str, Any]:
     if any(line.count(".") > _MOST_DOTS_IN_A_TOML_LINE for line in text.split("\n")):
-        check_nesting(MAX_NESTING + 1)
+        raise too_deep()
     try:
         document = tomllib.loads(text, parse_float=str)  # as text, so that 1.024 can be told from a count
     except ValueError as error:
         fix = 'Give each key once, and quote what is not a plain number, such as "15T" or "1,024".'
         raise InputError(f"not valid TOML: {str(error)[:200]}", fix=fix) from None
     except RecursionError:
-        check_nesting(MAX_NESTING + 1)
+        raise too_deep() from None
     check_nesting(_depth(document))
     return document
 

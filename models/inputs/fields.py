@@ -1,6 +1,7 @@
 """Pydantic fields that take loose values, and validation whose errors name the field and the fix."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError, ValidationInfo
 
 from ..errors import InputError
 from ..values import Frozen
-from .limits import MAX_LIST_LENGTH, MAX_NAME_LENGTH, check_limit
+from .limits import MAX_CHUNKS, MAX_LIST_LENGTH, MAX_NAME_LENGTH, check_limit
 from .messages import nearest, printable, shown
 from .scalars import DecimalMark, Note, is_blank, parse_bool, parse_choice, parse_count, parse_real, with_key_names
 
@@ -117,14 +118,16 @@ def _choices(value: object, info: ValidationInfo) -> list[Any]:
 
 def _sequence(value: object) -> object:
     if isinstance(value, str):
-        return re.findall(r"[^\s,;/|\[\]]+", value)
-    return value if isinstance(value, list | tuple) else [value]
+        value = re.findall(r"[^\s,;/|\[\]]+", value)
+    values = value if isinstance(value, list | tuple) else [value]
+    check_limit(len(values), MAX_CHUNKS, "values in a list")
+    return values
 
 
 def _name(value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise InputError(f"expected a name, got {shown(value)}", fix="Put it in quotes.")
-    name = " ".join((value if isinstance(value, str) else shown(value)).split())
+    name = " ".join((unicodedata.normalize("NFC", value) if isinstance(value, str) else shown(value)).split())
     check_limit(len(name), MAX_NAME_LENGTH, "characters in a name")
     if not name:
         raise InputError("a name cannot be empty")
@@ -133,7 +136,7 @@ def _name(value: object) -> str:
 
 def as_name(text: str) -> str:
     """A valid name made from text that nobody meant as one, such as a file's."""
-    return _name(text.strip()[:MAX_NAME_LENGTH] or "unnamed")
+    return _name(unicodedata.normalize("NFC", text).strip()[:MAX_NAME_LENGTH] or "unnamed")
 
 
 def _reading(info: ValidationInfo) -> Reading:
@@ -181,12 +184,16 @@ def _suggestion(path: list[str], schema: type[BaseModel]) -> str:
     anywhere = {known[-1]: ".".join(known) for known in paths}
     guess = (
         anywhere.get(key)
-        or anywhere.get(_OTHER_TOOLS_KEYS.get(key.removesuffix("_size").removesuffix("_degree"), ""))
+        or anywhere.get(our_name_for(key) or "")
         or nearest(key, here, _CLOSE)
         or anywhere.get(nearest(key, anywhere, _CLOSE) or "")
         or nearest(key, here)
     )
     return f"Did you mean {guess}?" if guess else f"The keys here are {', '.join(here)}."
+
+
+def our_name_for(key: str) -> str | None:
+    return _OTHER_TOOLS_KEYS.get(key.removesuffix("_size").removesuffix("_degree"))
 
 
 def key_paths(schema: type[BaseModel]) -> Iterator[tuple[str, ...]]:

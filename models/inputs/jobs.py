@@ -35,17 +35,26 @@ class _Document(NamedTuple):
     model_folder: Path | None  # what a model's path is relative to; None is the working folder
 
 
-def load_job(source: JobSource, *, overrides: Mapping[str, Any] | None = None, allow_files: bool = True) -> Job:
+def load_job(
+    source: JobSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    allow_files: bool = True,
+    folder: Path | None = None,
+) -> Job:
     """Reads and validates a job.
 
     `overrides` replace the source's values, as {"train": {"seq_len": 4096}} or {"train.seq_len": 4096}; None in them
-    changes nothing. Without `allow_files`, nothing is read from disk or from the Hub.
+    changes nothing. Without `allow_files`, nothing is read from disk or from the Hub. A model's path starts
+    from the job file's folder or, for a job given as a mapping, from `folder`.
     """
     if isinstance(source, Job) and not overrides:
         return _checked(source)
     document = _document(source, overrides, allow_files)
     with located(file=document.file):
-        return job_from_mapping(document.content, Reading(), document.model_folder, allow_files, document.file)
+        return job_from_mapping(
+            document.content, Reading(), document.model_folder or folder, allow_files, document.file
+        )
 
 
 def job_from_mapping(

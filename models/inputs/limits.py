@@ -9,7 +9,7 @@ MAX_DATA_BYTES = 128 * MIB  # measured runs, batches and logs
 MAX_NESTING = 32
 MAX_YAML_ALIASES = 100
 MAX_YAML_VALUES = 50_000  # with aliases expanded
-MAX_COLUMNS = 1000
+MAX_KEYS = 1000  # of a section, a config or a table's header
 MAX_LIST_LENGTH = 1000  # choices for one field
 MAX_NAME_LENGTH = 200
 
@@ -26,6 +26,7 @@ MAX_SEQ_LEN = 2**24
 MAX_GLOBAL_BATCH_SIZE = 2**20
 MAX_TOTAL_TOKENS = 10**18
 MAX_VPP = 64
+MAX_CHUNKS = 2 * MAX_LAYERS
 MAX_TOP = 1000
 MAX_SWEEP_CELLS = 50_000
 

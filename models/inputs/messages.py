@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from ..errors import InputError
 
 _LONGEST_SHOWN = 80
+_JOINERS = "\u200c\u200d"  # invisible, and part of Persian words and of emoji
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _LONGEST_SHOWN
 _BRIEF.maxlevel = 2
@@ -22,7 +23,10 @@ def shown(value: object) -> str:
 
 
 def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(letter if letter.isprintable() else "?" for letter in text)
+    """Without what a terminal would obey or a database refuse."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() or letter in _JOINERS else "?" for letter in text)
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

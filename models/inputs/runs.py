@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import cache, lru_cache
+from itertools import dropwhile
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -11,10 +12,22 @@ from pydantic import BeforeValidator, model_validator
 from ..errors import InputError
 from ..job import Job
 from .documents import json_lines, parse_json
-from .fields import SEQUENCE, Flag, Name, Reading, Section, as_name, field_names, key_paths, real, validate
+from .fields import (
+    SEQUENCE,
+    Flag,
+    Name,
+    Reading,
+    Section,
+    as_name,
+    field_names,
+    key_paths,
+    our_name_for,
+    real,
+    validate,
+)
 from .job_file import JobFile
 from .jobs import job_from_mapping
-from .limits import MAX_COLUMNS
+from .limits import MAX_KEYS
 from .messages import located, nearest, shown
 from .scalars import DecimalMark, add_key, with_key_names
 from .tables import parse_table
@@ -78,7 +91,7 @@ def _records(text: str, file: str) -> Iterator[tuple[str, object, DecimalMark]]:
     if first_line.startswith("[") and Path(file).suffix.lower() not in (".csv", ".tsv"):
         yield from ((f"run {number}", record, None) for number, record in enumerate(parse_json(text), start=1))
     elif first_line.startswith("{") or Path(file).suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        for number, line in json_lines(text):
+        for number, line in dropwhile(_is_title, json_lines(text)):
             with located(file=f"{file}, line {number}"):
                 record = parse_json(line)
             yield f"line {number}", record, None
@@ -86,6 +99,10 @@ def _records(text: str, file: str) -> Iterator[tuple[str, object, DecimalMark]]:
         table = parse_table(text, lambda column: _column_path(column) is not None)
         for row in table.rows:
             yield f"line {row.line}", row.cells, table.decimal_mark
+
+
+def _is_title(numbered_line: tuple[int, str]) -> bool:
+    return not set(numbered_line[1]) & set('{}"')
 
 
 def _run(record: object, place: str, file: Path, reading: Reading) -> MeasuredRun:
@@ -151,8 +168,8 @@ def _column_path(column: str) -> tuple[str, ...] | None:
     return None
 
 
-@lru_cache(maxsize=MAX_COLUMNS)
+@lru_cache(maxsize=MAX_KEYS)
 def _misspelt(column: str) -> str | None:
     """A field that changes the result. `notes` for `note` is not worth refusing a file over."""
     labels = field_names(_Labels) - {"measured"}
-    return nearest(column, _column_paths().keys() - labels - {"name"}, _MISSPELLING_CUTOFF)
+    return our_name_for(column) or nearest(column, _column_paths().keys() - labels - {"name"}, _MISSPELLING_CUTOFF)

@@ -9,6 +9,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from ..errors import InputError
+from .limits import MAX_KEYS, check_limit
 from .messages import did_you_mean, printable, shown
 
 Note = Callable[[str], None]
@@ -71,6 +72,7 @@ def _same(first: object, second: object) -> bool:
 def with_key_names(mapping: object) -> dict[str, Any]:
     if not isinstance(mapping, Mapping):
         raise InputError(f"expected keys with values, got {shown(mapping)}")
+    check_limit(len(mapping), MAX_KEYS, "keys")
     named: dict[str, Any] = {}
     for key, value in mapping.items():
         add_key(named, key_name(key), value)

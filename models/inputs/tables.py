@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..errors import InputError
-from .limits import MAX_COLUMNS, check_limit
+from .limits import MAX_KEYS, check_limit
 from .messages import shown
 from .scalars import DecimalMark, key_name
 
 _DELIMITERS = ",;\t|"
+_BRACKETS = str.maketrans("()[]", "    ")
 _HEADER_SEARCH_LINES = 50
 _HEADER_SEARCH_CHARACTERS = 2**16
 _EVIDENT_DECIMAL = re.compile(r"(?![1-9][0-9]{0,2}[.,][0-9]{3}$)[0-9]+([.,])[0-9]+")  # 1,234 shows nothing
@@ -34,9 +35,9 @@ def parse_table(text: str, is_known_column: Callable[[str], bool]) -> Table:
     lines = text.split("\n")
     start, delimiter = _find_header(lines, is_known_column)
     records = _records("\n".join(lines[start:]), delimiter, first_line=start + 1)
-    header = [key_name(cell) for cell in next(records)[1]]
+    header = [_column_name(cell) for cell in next(records)[1]]
     columns = [name for name in header if name]
-    check_limit(len(columns), MAX_COLUMNS, "columns")
+    check_limit(len(columns), MAX_KEYS, "columns")
     for name in columns:
         if columns.count(name) > 1:
             raise InputError(f"two columns are called {shown(name)}", fix="Keep one.")
@@ -51,8 +52,8 @@ def parse_table(text: str, is_known_column: Callable[[str], bool]) -> Table:
 def _find_header(lines: list[str], is_known_column: Callable[[str], bool]) -> tuple[int, str]:
     best_known, best = 1, None
     for (index, line), delimiter in itertools.product(enumerate(lines[:_HEADER_SEARCH_LINES]), _DELIMITERS):
-        cells = line[:_HEADER_SEARCH_CHARACTERS].split(delimiter)[:MAX_COLUMNS]
-        known = sum(is_known_column(name) for name in set(map(key_name, cells)))
+        cells = line[:_HEADER_SEARCH_CHARACTERS].split(delimiter)[:MAX_KEYS]
+        known = sum(is_known_column(name) for name in set(map(_column_name, cells)))
         if known > best_known:
             best_known, best = known, (index, delimiter)
     if best is None:
@@ -60,12 +61,17 @@ def _find_header(lines: list[str], is_known_column: Callable[[str], bool]) -> tu
     return best
 
 
+def _column_name(cell: str) -> str:
+    """`Step time (s)` is step_time_s."""
+    return key_name(cell.translate(_BRACKETS))
+
+
 def _records(text: str, delimiter: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = first_line
+    line, last_line = first_line, text.count("\n")
     try:
         for cells in reader:
-            if cells and "\n" in cells[-1] and reader.line_num >= text.count("\n") and text.count('"') % 2:
+            if cells and "\n" in cells[-1] and reader.line_num >= last_line and text.count('"') % 2:
                 raise InputError(f"a quote that opens on line {line} is never closed")
             yield line, [cell.strip() for cell in cells]
             line = first_line + reader.line_num
@@ -75,7 +81,9 @@ def _records(text: str, delimiter: str, first_line: int) -> Iterator[tuple[int, 
 
 def _repeats(header: list[str], cells: list[str]) -> bool:
     """Files that were joined repeat their header."""
-    return len(cells) == len(header) and all(key_name(cell) == name for cell, name in zip(cells, header, strict=True))
+    return len(cells) == len(header) and all(
+        _column_name(cell) == name for cell, name in zip(cells, header, strict=True)
+    )
 
 
 def _row(line: int, header: list[str], cells: list[str]) -> Row:

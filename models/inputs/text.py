@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 
 from ..errors import InputError
@@ -23,6 +24,7 @@ _CONTAINERS = {
     b"\x1f\x8b": "a gzip archive",
 }
 _SAVE_AS_TEXT = "Save it as plain text in UTF-8; from a spreadsheet, as CSV."
+_CODE_FENCE = re.compile(r"^```\w*+ *+$", re.MULTILINE)
 _SNIFFED_BYTES = 256
 
 
@@ -60,7 +62,8 @@ def decode_text(data: bytes) -> str:
     if "\0" in text:
         raise InputError("this holds NUL bytes, so it is not text in one encoding", fix=_SAVE_AS_TEXT)
     # Files that were joined have marks in the middle too; old Windows tools end a file with Ctrl-Z.
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    return _CODE_FENCE.sub("", text) if text.lstrip().startswith("```") else text  # pasted from Markdown
 
 
 def _evident_encoding(data: bytes) -> str | None:

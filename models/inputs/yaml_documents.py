@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from ..errors import InputError
-from .documents import check_nesting
+from .documents import check_nesting, too_deep
 from .limits import MAX_YAML_ALIASES, MAX_YAML_VALUES, check_limit
 from .messages import shown
 from .scalars import add_key
@@ -26,6 +26,8 @@ def parse_yaml(text: str) -> Any:
     try:
         documents = [document for document in _Builder(text).documents() if document is not None]
     except yaml.MarkedYAMLError as error:
+        if "nesting" in str(error.problem):  # newer PyYAML has a limit of its own, and scans ahead of us
+            raise too_deep() from None
         line = error.problem_mark.line if error.problem_mark else 0
         tabbed = "\t" in "".join(text.split("\n")[line : line + 1])
         fix = "Indent with spaces, not tabs." if tabbed else "Check its indentation, colons, quotes and brackets."

@@ -112,6 +112,7 @@ class Config:
         value = self.get(key)
         if value is not None and not isinstance(value, list | tuple):
             raise InputError(f"expected a list, got {shown(value)}", field=key)
+        limits.check_limit(len(value or ()), limits.MAX_LAYERS, "layers", field=key)
         return None if value is None else list(value)
 
     def counts(self, key: str) -> list[int] | None:

@@ -1,5 +1,6 @@
 """Fetches a config from the Hugging Face Hub: that one file, and never weights or code."""
 
+from functools import cache
 from pathlib import Path
 
 from ...errors import InputError
@@ -7,6 +8,7 @@ from ...errors import InputError
 CONFIG_FILE = "config.json"
 
 
+@cache  # a batch names the same model many times
 def download_config(hub_id: str) -> Path:
     """`hub_id` is owner/name or owner/name@revision. The Hub's own cache, token and offline settings apply."""
     from huggingface_hub import errors, hf_hub_download  # slow to import
