@@ -15,7 +15,7 @@ Family = tuple[str, ...]
 NEAR = 2.0
 FAR = 5.0
 CORRELATION_LENGTH = 8.0
-SHAPE_NOISE = 0.05  # the share of variance that belongs to one shape alone: tile fit, kernel choice, timing noise
+SHAPE_NOISE = 0.03  # the share of variance that belongs to one shape alone: tile fit, kernel choice, timing noise
 
 
 def families(kernel: Kernel) -> tuple[Family, ...]:
@@ -37,7 +37,8 @@ def families(kernel: Kernel) -> tuple[Family, ...]:
 def position(gpu: Gpu, kernel: Kernel) -> tuple[float, ...]:
     """Where a kernel lies among its family. Kernels that lie close have nearly the same efficiency."""
     if isinstance(kernel, Gemm):
-        return _octaves(kernel.m, 8192), _octaves(kernel.n, 8192), _octaves(kernel.k, 8192)
+        short, long = sorted((kernel.m, kernel.n))  # a product and its transpose cost about the same
+        return _octaves(short, 8192), _octaves(long, 8192), _octaves(kernel.k, 8192)
     if isinstance(kernel, GroupedGemm):
         return _octaves(kernel.m, 4096), _octaves(kernel.n, 4096), _octaves(kernel.k, 4096), log2(kernel.groups) / 2
     if isinstance(kernel, FusedAttention):

@@ -10,7 +10,6 @@ from .kernels import Collective, CollectiveOp, FusedAttention, Gemm, GroupedGemm
 
 COLLECTIVE_OPS: tuple[str, ...] = get_args(CollectiveOp)
 STREAM_OPS: tuple[str, ...] = get_args(get_type_hints(Stream)["op"])
-LAUNCH_OP = "launch"
 
 
 def kernel_of(op: str, dtype: str, shape: Mapping[str, Any]) -> Kernel | None:

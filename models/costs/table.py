@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 from math import exp, log
 from pathlib import Path
 from typing import Any
 
+from ..catalogue.gpus import find_gpu, known_gpu
 from ..hardware import Gpu
 from .interpolation import Family, Surface, families, position
 from .kernels import Collective, Kernel, Timing
-from .measurements import LAUNCH_OP, kernel_of, mean_times_s
+from .measurements import kernel_of, mean_times_s
 from .rooflines import analytic_time_s, floor_time_s
 
 BUILTIN_FOLDER = Path(__file__).parent / "data"
@@ -101,7 +102,9 @@ class CostTable:
 
     def _is_card(self, gpu: Gpu) -> bool:
         card = self.card
-        return card is not None and _die(gpu) == _die(card) and gpu.name == card.name
+        return (
+            card is not None and (gpu.name, gpu.hbm_gb_per_s) == (card.name, card.hbm_gb_per_s) and same_die(gpu, card)
+        )
 
     @cached_property
     def _members(self) -> dict[Family, list[Kernel]]:
@@ -129,37 +132,38 @@ class CostTable:
         return surface
 
 
-def _die(gpu: Gpu) -> tuple[object, ...]:
-    return gpu.generation, gpu.bf16_tflops, gpu.fp8_tflops, gpu.hbm_gb_per_s
+def same_die(first: Gpu, second: Gpu) -> bool:
+    """Whether two GPUs differ at most in their memory and links, as the H100, H200 and H800 do."""
+    return (first.generation, first.bf16_tflops) == (second.generation, second.bf16_tflops)
+
+
+def eager_launch_s(timed: Iterable[tuple[str, Mapping[str, Any], float]]) -> float | None:
+    """From measurements as op, shape and microseconds."""
+    times_us = [time_us for op, shape, time_us in timed if op == "launch" and shape == {"variant": "eager"}]
+    return times_us[-1] * 1e-6 if times_us else None
 
 
 ANALYTIC_TABLE = CostTable()
 
 
 def builtin_table(gpu: Gpu) -> CostTable:
-    """The table that ships for this GPU or for another with its die, else the analytic model."""
+    """The table that ships for this GPU, its base, or another with that die; else the analytic model."""
     return _builtin_table(gpu.base or gpu.name)
 
 
 @cache
 def _builtin_table(name: str) -> CostTable:
-    from ..catalogue import builtin_gpus
-
-    catalogue = {gpu.name: gpu for gpu in builtin_gpus()}
-    gpu = catalogue.get(name)
-    cards = [catalogue[path.stem] for path in sorted(BUILTIN_FOLDER.glob("*.json"))]
-    same_die = [card for card in cards if gpu and _die(card)[:3] == _die(gpu)[:3]]
-    if gpu is None or not same_die:
+    gpu = known_gpu(name)
+    cards = [find_gpu(path.stem) for path in sorted(BUILTIN_FOLDER.glob("*.json"))]
+    relatives = [card for card in cards if gpu and same_die(card, gpu)]
+    if gpu is None or not relatives:
         return ANALYTIC_TABLE
-    return _read_builtin(min(same_die, key=lambda card: abs(card.hbm_gb_per_s - gpu.hbm_gb_per_s)))
+    return _read_builtin(min(relatives, key=lambda card: abs(card.hbm_gb_per_s - gpu.hbm_gb_per_s)))
 
 
 @cache
 def _read_builtin(card: Gpu) -> CostTable:
     rows = json.loads((BUILTIN_FOLDER / f"{card.name}.json").read_bytes())["rows"]
     timed = [(kernel_of(op, dtype, shape), time_us * 1e-6) for op, dtype, shape, time_us, _ in rows]
-    launches_s = [
-        time_us * 1e-6 for op, _, shape, time_us, _ in rows if (op, shape) == (LAUNCH_OP, {"variant": "eager"})
-    ]
     times_s = mean_times_s((kernel, time_s) for kernel, time_s in timed if kernel)
-    return CostTable(card, times_s, launch_s=launches_s[0] if launches_s else None)
+    return CostTable(card, times_s, launch_s=eager_launch_s((op, shape, time_us) for op, _, shape, time_us, _ in rows))

@@ -1,0 +1,89 @@
+"""The sharded model of one rank, with random weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from ..extra import torch
+from .peers import LocalAllGather, LocalReduceScatter
+
+COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+WEIGHT_SCALE = 0.02
+# Random layers add much the same vector to every token. Unless embeddings outweigh it, all tokens pick one expert.
+MOE_EMBEDDING_SCALE = 10.0
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    config: dict[str, Any]  # a Hugging Face config.json
+    seq_len: int
+    ranks: int
+    shard_size: int
+    micro_batch_size: int = 1
+    micro_batches: int = 1
+    reshard: bool = True  # free the gathered weights after forward: ZeRO-3, as against ZeRO-2
+    recomputed_layers: int = 0
+    precision: str = "bf16"
+    fused_attention: bool = True
+    compiled: bool = False
+
+
+def build_model(spec: RankSpec, device: torch.device, all_gather: LocalAllGather) -> Any:
+    """fp32 shards, with FSDP2 on each layer and at the root. Only this rank's share ever takes memory."""
+    config = transformers.AutoConfig.for_model(**{**spec.config, "use_cache": False})
+    attention = "sdpa" if spec.fused_attention else "eager"
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation=attention, dtype=torch.float32
+        )
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    layers = next(layers for layers in lists if len(layers) == config.num_hidden_layers)
+    if spec.recomputed_layers:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        for layer in layers[spec.recomputed_layers :]:
+            layer.gradient_checkpointing = False
+    if spec.shard_size < spec.ranks:
+        shape = spec.ranks // spec.shard_size, spec.shard_size
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+    else:
+        mesh = init_device_mesh(device.type, (spec.ranks,))
+    policy = MixedPrecisionPolicy(param_dtype=COMPUTE_DTYPES[spec.precision], reduce_dtype=torch.float32)
+    for layer in layers:
+        if spec.compiled:
+            layer.compile()
+        fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=spec.reshard)
+    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    for module in (*layers, model):
+        module.set_custom_all_gather(all_gather)
+        module.set_custom_reduce_scatter(LocalReduceScatter())
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    model.to_empty(device=device)
+    if tied:
+        model.get_output_embeddings().weight = model.get_input_embeddings().weight
+    _fill(model)
+    return model.train()
+
+
+@torch.no_grad()
+def _fill(model: Any) -> None:
+    for name, parameter in model.named_parameters():
+        shard = parameter.to_local()
+        if name.endswith("bias"):
+            shard.zero_()
+        elif parameter.ndim == 1:
+            shard.fill_(1)
+        else:
+            shard.normal_(std=WEIGHT_SCALE)
+    if any("experts" in name for name, _ in model.named_parameters()):
+        model.get_input_embeddings().weight.to_local().normal_(std=MOE_EMBEDDING_SCALE)
+    for name, buffer in model.named_buffers():
+        # Rotary frequencies and scales may be anything; a router's balancing bias must favour no expert.
+        if not buffer.is_floating_point():
+            buffer.fill_(1)
+        elif name.endswith("bias"):
+            buffer.zero_()
+        else:
+            buffer.uniform_(0.5, 1)

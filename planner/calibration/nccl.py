@@ -1,0 +1,141 @@
+"""The measurements in an nccl-tests log."""
+
+from collections.abc import Sequence
+from math import isclose
+from pathlib import Path
+
+from ...models.catalogue.gpus import known_gpu
+from ...models.costs.measurements import COLLECTIVE_OPS
+from ...models.errors import InputError
+from ...models.hardware import Gpu
+from ...models.inputs.messages import located
+from ...models.inputs.text import read_text
+from ...storage.measurements import Measurement
+from .imports import Import
+from .nccl_log import NcclTest, Row, parse_nccl_log
+
+DTYPES = {"float": "fp32", "double": "fp64", "half": "fp16", "bfloat16": "bf16"}
+SPIKE = 3  # a row this many times slower than its in-place twin, or than a larger message, met a disturbance
+
+
+def read_nccl_log(
+    path: Path, gpu: Gpu | None, collectives: Sequence[str] = (), ranks: int | None = None, nodes: int | None = None
+) -> Import:
+    """`collectives` names the tests that the log does not: one for all of them, or one each. `ranks` and `nodes`
+    stand in for a device list that was cut away."""
+    text = read_text(path)
+    asked = [_asked_for(name) for name in collectives]
+    with located(file=str(path)):
+        return _read(parse_nccl_log(text), path, gpu, asked, ranks, nodes)
+
+
+def _read(
+    tests: list[NcclTest], path: Path, gpu: Gpu | None, asked: list[str], ranks: int | None, nodes: int | None
+) -> Import:
+    if not tests:
+        raise InputError("it holds no rows of nccl-tests results", fix="Give what all_reduce_perf or its like printed.")
+    devices = sorted({member.device for test in tests for member in test.group if member.device})
+    logged = known_gpu(devices[0]) if len(devices) == 1 else None
+    card = gpu or logged
+    if card is None:
+        raise InputError(f"cannot tell its GPU from the device names {devices}", fix="Name it with --gpu.")
+    result = Import(f"nccl {path.name}", card.name, card)
+    if logged and logged.name not in (card.name, card.base):
+        result.notes.append(f"{path} was measured on {devices[0]}; it is stored for {card.name}, as asked")
+    for test, op in zip(tests, _ops(tests, asked, ranks), strict=True):
+        if op is None:
+            result.notes.append(f"{path}: left out {test.name}_perf, as no plan uses that collective")
+            continue
+        size, hosts = _group_size(test, ranks, nodes)
+        _check_bus_factor(test, op, size)
+        if test.cut_rows:
+            result.notes.append(f"{path}: left out {test.cut_rows} row(s) of {op} that were cut short")
+        result.measurements += [
+            Measurement(
+                gpu=card.name,
+                op=op,
+                dtype=DTYPES.get(row.element, row.element),
+                shape={"size_bytes": row.size_bytes, "ranks": size, "nodes": hosts},
+                time_us=row.time_us,
+                source="nccl",
+                device=", ".join(devices) or None,
+                software={"nccl": test.version} if test.version else None,
+                set_aside=_fault(row, test.rows),
+            )
+            for row in test.rows
+            if row.size_bytes  # a message smaller than one element a rank is rounded down to nothing
+        ]
+    if not result.measurements:
+        raise InputError(f"it has no message above 0 bytes for any of {', '.join(COLLECTIVE_OPS)}")
+    return result
+
+
+def _op(name: str) -> str | None:
+    plain = "".join(filter(str.isalnum, name.lower())).removesuffix("perf")
+    return next((op for op in COLLECTIVE_OPS if op.replace("_", "") == plain), None)
+
+
+def _asked_for(name: str) -> str:
+    if op := _op(name):
+        return op
+    raise InputError(f"{name!r} is unknown", field="--collective", fix=f"Use one of {', '.join(COLLECTIVE_OPS)}.")
+
+
+def _ops(tests: list[NcclTest], asked: list[str], ranks: int | None) -> list[str | None]:
+    unnamed = [test for test in tests if test.name is None]
+    if unnamed and not asked:
+        fitting = " or ".join(_fitting_ops(unnamed[0], ranks or len(unnamed[0].group)))
+        hint = f" Its bus bandwidth fits {fitting}." if fitting else ""
+        raise InputError("the log does not name its collective", fix=f"Say which it is with --collective.{hint}")
+    named = [_op(test.name) for test in tests if test.name]
+    if asked and not unnamed and not set(asked) & set(named):
+        problem = f"the log says that it holds {', '.join(test.name or '' for test in tests)}"
+        raise InputError(problem, field="--collective", fix="Leave the option out.")
+    if unnamed and len(asked) not in (1, len(unnamed)):
+        problem = f"{len(asked)} were given for {len(unnamed)} unnamed test(s)"
+        raise InputError(problem, field="--collective", fix="Give it once, or once for each test in order.")
+    given = iter(asked * len(unnamed))
+    return [_op(test.name) if test.name else next(given) for test in tests]
+
+
+def _group_size(test: NcclTest, ranks: int | None, nodes: int | None) -> tuple[int, int]:
+    if not (ranks and nodes) and (not test.members or len(test.members) <= max(test.members)):
+        raise InputError("its list of devices is missing or cut short", fix="Give --ranks and --nodes.")
+    ranks, nodes = ranks or len(test.group), nodes or test.hosts
+    if ranks < 2:
+        fix = "Run it with -g 8, or build it with `make MPI=1` and start several ranks."
+        raise InputError("the test ran on one rank, so it measured no link", fix=fix)
+    if nodes > ranks:
+        raise InputError(f"{ranks} ranks cannot span {nodes} nodes", field="--nodes")
+    return ranks, nodes
+
+
+def _fitting_ops(test: NcclTest, ranks: int) -> list[str]:
+    """Bus bandwidth is algorithm bandwidth times a factor of the collective and the ranks (nccl-tests, PERFORMANCE.md).
+
+    That holds whichever algorithm ran, so it says nothing of what the links can carry.
+    """
+    row = max(test.rows, key=lambda row: row.algorithm_gb_per_s)
+    share = 1 - 1 / max(ranks, 1)
+    factors = {"all_reduce": 2 * share, "send_recv": 1.0, "broadcast": 1.0}
+    expected = {op: row.algorithm_gb_per_s * factors.get(op, share) for op in COLLECTIVE_OPS}
+    return [op for op, bus in expected.items() if isclose(bus, row.bus_gb_per_s, rel_tol=0.01, abs_tol=0.02)]
+
+
+def _check_bus_factor(test: NcclTest, op: str, ranks: int) -> None:
+    fitting = _fitting_ops(test, ranks)
+    if op not in fitting:
+        fix = f"It fits {' or '.join(fitting)}: check --collective." if fitting else "Check --ranks and --collective."
+        raise InputError(f"its bus bandwidth is not that of {op} over {ranks} ranks", fix=fix)
+
+
+def _fault(row: Row, rows: list[Row]) -> str | None:
+    if row.wrong:
+        return "wrong: nccl-tests found errors in the result"
+    if row.in_place_us and row.time_us > SPIKE * row.in_place_us:
+        return f"noisy: the same message took {row.in_place_us:g} us in place"
+    # The next two sizes up, so that one impossibly quick row does not condemn all those below it.
+    larger = sorted((it.size_bytes, it.time_us) for it in rows if it.size_bytes > row.size_bytes)[:2]
+    if len(larger) == 2 and row.time_us > SPIKE * max(time_us for _, time_us in larger):
+        return f"noisy: a larger message took {larger[0][1]:g} us"
+    return None
