@@ -56,13 +56,14 @@ def _estimate_batch(file: str, db: str | None) -> None:
         lines, folder = list(json_lines(read_text(file))), Path(file).parent
 
     from ..api import active_tables
-    from ..batch import answer_line
+    from ..batch import answer_lines
 
-    tables = active_tables(db)
     failed = 0
-    with progress_bar(show=not sys.stdout.isatty()) as update:  # on one terminal, the lines would tear the bar
-        for done, (number, line) in enumerate(lines, start=1):
-            answer = answer_line(number, line, tables, folder)
+    with (
+        answer_lines(lines, active_tables(db), folder) as answers,
+        progress_bar(show=not sys.stdout.isatty()) as update,  # on one terminal, the lines would tear the bar
+    ):
+        for done, answer in enumerate(answers, start=1):
             failed += "error" in answer
             print_json(answer, one_line=True)
             update("estimating", done, len(lines))

@@ -1,5 +1,7 @@
 import io
 import json
+import os
+import signal
 import sys
 
 import pytest
@@ -91,6 +93,29 @@ def test_a_bug_on_one_line_spares_the_others(cli, tmp_path, monkeypatch):
     broken, whole = answers(cli, tmp_path / "jobs.jsonl", [line(1, name="x"), line(2)])
     assert "ZeroDivisionError" in broken["error"]
     assert whole["fits"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are used on Linux only")
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+@pytest.mark.parametrize("killed", [False, True])
+def test_workers_give_the_same_answers_in_order_even_if_one_is_killed(cli, tmp_path, monkeypatch, killed):
+    lines = [line(index, name=str(index), layout={"tp": 1 + index % 4}) for index in range(12)]
+    alone = answers(cli, tmp_path / "jobs.jsonl", lines)
+    estimate_job, parent = batch.estimate_job, os.getpid()
+
+    def estimate_or_die(job, table):
+        if os.getpid() != parent and job.name == "7":
+            (tmp_path / "a worker ran").touch()
+            if killed:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return estimate_job(job, table)
+
+    monkeypatch.setattr(batch, "estimate_job", estimate_or_die)
+    monkeypatch.setattr(batch, "LINES_A_WORKER", 2)
+    monkeypatch.setattr(batch, "LINES_A_TASK", 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    assert answers(cli, tmp_path / "jobs.jsonl", lines) == alone
+    assert (tmp_path / "a worker ran").exists()
 
 
 def test_a_model_path_is_relative_to_the_batch_file(cli, tmp_path):
