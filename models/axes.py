@@ -4,6 +4,7 @@ from typing import NamedTuple, get_args
 
 from .arithmetic import Arithmetic, Value
 from .layout import Layout
+from .pipeline.shape import Pipeline
 from .values import Recompute
 
 RECOMPUTE_MODES: tuple[Recompute, ...] = get_args(Recompute)  # each holds no more memory than the one before
@@ -47,4 +48,24 @@ def axes_of(layout: Layout) -> Axes:
         int(layout.sequence_parallel),
         layout.micro_batch_size,
         RECOMPUTE_MODES.index(layout.recompute),
+    )
+
+
+def layout_of(axes: Axes, pipeline: Pipeline) -> Layout:
+    return Layout(
+        dp=axes.dp,
+        tp=axes.tp,
+        pp=pipeline.pp,
+        cp=axes.cp,
+        ep=axes.ep,
+        etp=axes.etp,
+        vpp=pipeline.vpp,
+        zero=axes.zero,
+        shard_size=axes.shard_size,
+        micro_batch_size=axes.micro_batch_size,
+        recompute=RECOMPUTE_MODES[axes.recompute],
+        recompute_layers=pipeline.recompute_layers,
+        sequence_parallel=bool(axes.sequence_parallel),
+        schedule=pipeline.schedule_name,
+        stage_layers=pipeline.stage_layers,
     )

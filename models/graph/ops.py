@@ -24,11 +24,11 @@ class Share(IntEnum):
 
 def token_shares(math: Arithmetic, model: Architecture, seq_len: int, axes: Axes, load_percent: Value) -> list[Value]:
     """Tokens' worth of each Share on one rank. `load_percent` is the busiest expert rank's load against the mean."""
-    tokens = axes.micro_batch_size * ceil_div(seq_len, axes.cp)
+    tokens = ceil_div(seq_len, axes.cp)
     split = ceil_div(tokens, axes.tp)
     kv_heads = model.attention.num_heads if model.attention.latent else model.attention.num_kv_heads
-    routed = split if isinstance(load_percent, int) and load_percent == 100 else ceil_div(split * load_percent, 100)
-    return [
+    routed = ceil_div(split * load_percent, 100)
+    per_sequence = [
         tokens,
         math.where(axes.sequence_parallel == 1, split, tokens),
         split,
@@ -37,6 +37,7 @@ def token_shares(math: Arithmetic, model: Architecture, seq_len: int, axes: Axes
         routed,
         math.where(axes.cp > 1, split, 0),
     ]
+    return [axes.micro_batch_size * share for share in per_sequence]
 
 
 class Tensor(NamedTuple):

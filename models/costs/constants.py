@@ -1,0 +1,74 @@
+"""What a whole training step adds to its kernels' benchmark times. `scripts/fit_constants.py` fits the values.
+
+A constant may depend on the hardware, the framework and the software's year; never on a run, a source or a model.
+"""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+FITTED_PATH = Path(__file__).with_name("constants.json")
+
+# What a site's own runs may scale. Each multiplies a time, and is 1 by default.
+SITE_FACTORS = ("matmul", "attention", "memory_bound", "launch", "scaleup", "scaleout")
+
+
+def _fitted(prior: float, low: float, high: float) -> Any:
+    """A constant's value before any fit, and the range that is physically plausible."""
+    return field(default=prior, metadata={"range": (low, high)})
+
+
+@dataclass(frozen=True)
+class Constants:
+    # Kernel time in training over kernel time in a benchmark: other clocks, cold caches, unlucky layouts.
+    ampere_matmul_slowdown: float = _fitted(1.0, 0.85, 1.4)
+    hopper_matmul_slowdown: float = _fitted(1.0, 0.85, 1.4)
+    blackwell_matmul_slowdown: float = _fitted(1.0, 0.8, 1.4)
+    fp8_matmul_slowdown: float = _fitted(1.0, 0.8, 1.5)
+    expert_matmul_slowdown: float = _fitted(1.05, 0.8, 1.8)
+    flash1_slowdown: float = _fitted(1.0, 0.6, 1.8)
+    flash2_slowdown: float = _fitted(1.0, 0.8, 1.5)
+    vendor_attention_slowdown: float = _fitted(1.0, 0.8, 1.5)
+    fused_stream_slowdown: float = _fitted(1.25, 0.9, 2.5)
+    eager_stream_slowdown: float = _fitted(1.1, 0.6, 2.0)
+    routing_slowdown: float = _fitted(1.5, 0.7, 4.0)
+    fp8_cast_slowdown: float = _fitted(1.0, 0.3, 3.0)
+    parameter_copy_slowdown: float = _fitted(1.3, 0.8, 3.0)
+    optimizer_slowdown: float = _fitted(1.2, 0.9, 3.0)
+
+    # Each year of a software stack's age multiplies these times by one plus the constant.
+    stream_aging_per_year: float = _fitted(0.05, 0.005, 0.4)
+    moe_aging_per_year: float = _fitted(0.2, 0.01, 1.0)
+    launch_aging_per_year: float = _fitted(0.1, 0.005, 0.6)
+
+    # The host.
+    fused_launch_s: float = _fitted(25e-6, 5e-6, 80e-6)  # a fused-kernel library does much in Python for each kernel
+    eager_launch_s: float = _fitted(10e-6, 4e-6, 30e-6)
+    collective_launch_s: float = _fitted(60e-6, 10e-6, 400e-6)
+    routing_stall_s: float = _fitted(200e-6, 10e-6, 2e-3)  # waiting for the experts' row counts to reach the host
+    step_overhead_s: float = _fitted(0.01, 0.001, 0.08)  # data, logging, the gradient norm
+
+    # Collectives in training over collectives in a benchmark.
+    scaleup_slowdown: float = _fitted(1.1, 0.7, 2.0)
+    scaleout_slowdown: float = _fitted(1.1, 0.7, 2.5)
+    congestion_per_doubling: float = _fitted(0.03, 0.001, 0.25)  # of the nodes in a collective
+    all_to_all_slowdown: float = _fitted(1.2, 0.8, 3.0)
+    pipeline_send_slowdown: float = _fitted(1.3, 0.9, 4.0)
+    rank_skew_s: float = _fitted(20e-6, 2e-6, 300e-6)  # a blocking collective waits for its last rank
+    straggling_per_doubling: float = _fitted(0.004, 0.0002, 0.02)  # of the GPUs in a job
+    dropless_imbalance: float = _fitted(0.15, 0.02, 0.6)
+
+    # The part of a transfer that hides behind the compute that is there to hide it.
+    tp_overlap_efficiency: float = _fitted(0.6, 0.1, 0.95)
+    cp_overlap_efficiency: float = _fitted(0.7, 0.1, 0.95)
+    ep_overlap_efficiency: float = _fitted(0.7, 0.1, 0.95)
+    dp_overlap_efficiency: float = _fitted(0.85, 0.3, 0.99)
+
+    # Memory that PyTorch does not count as allocated.
+    context_gib: float = _fitted(1.0, 0.5, 2.5)
+    communicator_gib: float = _fitted(0.5, 0.1, 1.5)  # for each parallel axis in use
+    fragmentation: float = _fitted(0.03, 0.005, 0.25)  # of what is allocated and freed within a step
+
+
+DEFAULT_CONSTANTS = Constants(**json.loads(FITTED_PATH.read_text()))

@@ -1,0 +1,240 @@
+"""What one piece costs inside a training step: its benchmark times, slowed, overlapped and limited by the host."""
+
+from math import log2
+from operator import mul
+from typing import NamedTuple
+
+from ..arithmetic import SCALARS
+from ..axes import FULL_RECOMPUTE, NO_RECOMPUTE, SELECTIVE_RECOMPUTE, Axes
+from ..pipeline.shape import Piece
+from ..workload import Workload
+from . import work
+from .kernels import Collective, Stream
+from .placement import SCALEOUT, SCALEUP, Placement
+from .sync import SyncWork, sync_work
+from .work import CATEGORIES, COLLECTIVES, CP, EP, ETP, HIDDEN_TP, LAUNCHES, TP, BlockWork, Split, block_work
+
+HOST_LIMIT_SHARPNESS = 4  # the host's launches are uneven, so they begin to show before their mean rate falls behind
+COMPILED_LAUNCH_SHARE = 0.5  # of eager Python's time for each kernel
+
+
+class PieceCost(NamedTuple):
+    """Seconds. Up to the last three fields, for one micro-batch."""
+
+    forward_s: float
+    input_gradient_s: float  # with any recompute
+    weight_gradient_s: float
+    forward_scaleup_s: float  # that the link is busy
+    forward_scaleout_s: float
+    backward_scaleup_s: float
+    backward_scaleout_s: float
+    forward_alone_s: float  # if communication took no time
+    input_gradient_alone_s: float
+    tp_s: float  # exposed, in both passes
+    cp_s: float
+    ep_s: float
+    dp_s: float
+    scaleout_s: float  # the part of those four that waits on the scale-out link
+    memory_bound_s: float
+    reduce_s: float
+    gather_s: float
+    optimizer_s: float
+
+
+class _Pass(NamedTuple):
+    compute_s: float
+    host_s: float
+    exposed_s: tuple[float, float, float]  # tp, cp, ep
+    link_s: tuple[float, float]
+    memory_bound_s: float
+
+
+def replay_phase(piece: Piece, recompute: int) -> int | None:
+    """The phase that a piece runs again before its backward."""
+    if piece.block.role not in ("layer", "mtp"):
+        return None
+    mode = FULL_RECOMPUTE if piece.recomputed else recompute
+    return {NO_RECOMPUTE: None, SELECTIVE_RECOMPUTE: work.SELECTIVE_REPLAY, FULL_RECOMPUTE: work.FORWARD}[mode]
+
+
+def work_of(workload: Workload, piece: Piece, axes: Axes, placement: Placement) -> BlockWork:
+    return block_work(workload, piece.block, _split(axes, placement))
+
+
+def sync_of(workload: Workload, piece: Piece, axes: Axes, placement: Placement, pipelined: bool) -> SyncWork:
+    sharding = Axes(*axes[:7], 0, 1, 0)
+    return sync_work(workload, Piece(piece.block, borrowed=piece.borrowed), sharding, placement, pipelined)
+
+
+def _split(axes: Axes, placement: Placement) -> Split:
+    return Split(*placement[1:5], axes.sequence_parallel, axes.micro_batch_size)
+
+
+class Pricer:
+    """Applies a workload's constants and site factors, and remembers the results."""
+
+    def __init__(self, workload: Workload):
+        self.workload = workload
+        constants, style, age = workload.constants, workload.style, workload.age_years
+        self.site = workload.table.site_factors(workload.framework.name)
+        site = self.site.get
+        by_generation = {
+            "ampere": constants.ampere_matmul_slowdown,
+            "blackwell": constants.blackwell_matmul_slowdown,
+        }
+        matmul = by_generation.get(workload.gpu.generation, constants.hopper_matmul_slowdown) * site("matmul", 1.0)
+        attention = {
+            "flash1": constants.flash1_slowdown,
+            "flash2": constants.flash2_slowdown,
+            "vendor": constants.vendor_attention_slowdown,
+        }[style.attention_kernel]
+        self.memory_bound = site("memory_bound", 1.0)
+        stream = constants.fused_stream_slowdown if style.fused_elementwise else constants.eager_stream_slowdown
+        stream *= self.memory_bound * (1 + constants.stream_aging_per_year) ** age
+        self.moe_aging = (1 + constants.moe_aging_per_year) ** age
+        self.kernel_slowdowns = [
+            matmul,
+            matmul * constants.fp8_matmul_slowdown,
+            matmul * constants.expert_matmul_slowdown,
+            matmul * constants.expert_matmul_slowdown * constants.fp8_matmul_slowdown,
+            attention * site("attention", 1.0),
+            stream,
+            stream * (constants.routing_slowdown if style.fused_routing else 1) * self.moe_aging,
+            stream * constants.fp8_cast_slowdown,
+        ]
+        self.host = site("launch", 1.0) * (1 + constants.launch_aging_per_year) ** age
+        launch_s = constants.fused_launch_s if style.accumulates_in_gemm else constants.eager_launch_s
+        self.launch_s = self.host * launch_s * (COMPILED_LAUNCH_SHARE if workload.software.compiled else 1)
+        self._passes: dict[tuple[object, ...], tuple[_Pass, _Pass, float]] = {}
+        self._syncs: dict[int, tuple[list[float], list[float], list[float]]] = {}
+
+    def link_slowdown(self, nodes: int) -> float:
+        constants = self.workload.constants
+        if nodes == 1:
+            return constants.scaleup_slowdown * self.site.get("scaleup", 1.0)
+        congestion = 1 + constants.congestion_per_doubling * log2(nodes / 2)
+        return constants.scaleout_slowdown * congestion * self.site.get("scaleout", 1.0)
+
+    def collective_s(self, collective: Collective) -> float:
+        return self.workload.table.timing(self.workload.gpu, collective).time_s * self.link_slowdown(collective.nodes)
+
+    def piece_cost(self, piece: Piece, axes: Axes, placement: Placement, pp: int, overlaps_experts: bool) -> PieceCost:
+        workload, constants = self.workload, self.workload.constants
+        split, replay = _split(axes, placement), replay_phase(piece, axes.recompute)
+        key = (piece.block, split, replay, overlaps_experts)
+        if key not in self._passes:
+            self._passes[key] = self._price_passes(piece, split, replay, overlaps_experts)
+        *passes, weight_gradient_s = self._passes[key]
+        copy_s, sharded_s, (reduce_s, gather_s, optimizer_s) = self._sync(
+            sync_of(workload, piece, axes, placement, pp > 1)
+        )
+        straggling = constants.straggling_per_doubling * log2(axes.stage_gpus * pp)
+        hides = constants.dp_overlap_efficiency if workload.software.dp_overlap else 0.0
+
+        totals, alone, links, exposed = [], [], [], [0.0] * 5
+        for index, (compute_s, host_s, (tp_s, cp_s, ep_s), (scaleup_s, scaleout_s), _) in enumerate(passes):
+            compute_s += copy_s[index]
+            sharded_up_s, sharded_out_s = sharded_s[2 * index : 2 * index + 2]
+            fsdp_s = _exposed(sharded_up_s + sharded_out_s, compute_s + tp_s + cp_s + ep_s, hides)
+            waits = (tp_s, cp_s, ep_s, fsdp_s + straggling * compute_s)
+            alone.append(_host_limited(compute_s, host_s))
+            totals.append(_host_limited(compute_s + sum(waits), host_s))
+            scale = (totals[-1] - alone[-1]) / (sum(waits) or 1)
+            for axis, wait_s in enumerate(waits):
+                exposed[axis] += scale * wait_s
+            exposed[4] += scale * (tp_s + cp_s + ep_s) * scaleout_s / ((scaleup_s + scaleout_s) or 1)
+            exposed[4] += scale * fsdp_s * sharded_out_s / ((sharded_up_s + sharded_out_s) or 1)
+            exposed[4] += scale * straggling * compute_s * (axes.stage_gpus * pp > placement.domain)
+            links += [scaleup_s + sharded_up_s, scaleout_s + sharded_out_s]
+        return PieceCost(
+            totals[0],
+            totals[1] - weight_gradient_s,
+            weight_gradient_s,
+            *links,  # type: ignore[arg-type]
+            alone[0],
+            alone[1] - weight_gradient_s,
+            *exposed,
+            passes[0].memory_bound_s + passes[1].memory_bound_s + sum(copy_s),
+            reduce_s,
+            gather_s,
+            optimizer_s,
+        )
+
+    def _price_passes(
+        self, piece: Piece, split: Split, replay: int | None, overlaps_experts: bool
+    ) -> tuple[_Pass, _Pass, float]:
+        seconds = block_work(self.workload, piece.block, split).seconds
+        load = self.workload.expert_load_percent(SCALARS, split.ep.ranks) / 100
+        slowdowns = self._slowdowns(split, load)
+        phases = [seconds[work.INPUT_GRADIENT], seconds[work.WEIGHT_GRADIENT]]
+        backward = map(sum, zip(*phases, *([] if replay is None else [seconds[replay]]), strict=True))
+        routes = piece.block.moe and self.workload.software.routing != "capacity"
+        return (
+            self._price(list(map(mul, seconds[work.FORWARD], slowdowns)), overlaps_experts, routes),
+            self._price(list(map(mul, backward, slowdowns)), overlaps_experts, routes and replay == work.FORWARD),
+            sum(map(mul, seconds[work.WEIGHT_GRADIENT], slowdowns)),
+        )
+
+    def _slowdowns(self, split: Split, load: float) -> list[float]:
+        """By category. Under uneven routing, every rank waits for the one with the most rows."""
+        slowdowns = self.kernel_slowdowns + [1.0] * (CATEGORIES - len(self.kernel_slowdowns))
+        for category in (work.EXPERT_MATMUL, work.FP8_EXPERT_MATMUL, work.ROUTING):
+            slowdowns[category] *= load
+        all_to_all = self.workload.constants.all_to_all_slowdown * load
+        for category, nodes, factor in (
+            (TP, split.tp.nodes, 1.0),
+            (HIDDEN_TP, split.tp.nodes, 1.0),
+            (CP, 2, 1.0),
+            (EP, split.ep.nodes, all_to_all),
+            (ETP, split.etp.nodes, load),
+        ):
+            slowdowns[category + SCALEUP] = factor * self.link_slowdown(1)
+            slowdowns[category + SCALEOUT] = factor * self.link_slowdown(max(nodes, 2))
+        return slowdowns
+
+    def _price(self, seconds: list[float], overlaps_experts: bool, waits_for_routing: bool) -> _Pass:
+        constants, software = self.workload.constants, self.workload.software
+        compute_s, matmul_s = sum(seconds[:TP]), seconds[work.MATMUL] + seconds[work.FP8_MATMUL]
+        link_s = sum(seconds[TP:LAUNCHES:2]), sum(seconds[TP + 1 : LAUNCHES : 2])
+        tp_s, hidden_tp_s, cp_s, ep_s, etp_s = (sum(seconds[at : at + 2]) for at in (TP, HIDDEN_TP, CP, EP, ETP))
+        if tp_s + hidden_tp_s + cp_s + ep_s + etp_s:
+            skew = 1 + constants.rank_skew_s * seconds[COLLECTIVES] / sum(link_s)
+            tp_s, hidden_tp_s, cp_s, ep_s, etp_s = (skew * time for time in (tp_s, hidden_tp_s, cp_s, ep_s, etp_s))
+        if software.tp_overlap:
+            tp_s = _exposed(tp_s, matmul_s, constants.tp_overlap_efficiency)
+        exposed_s = (
+            tp_s + _exposed(hidden_tp_s, matmul_s / 2, constants.dp_overlap_efficiency),
+            _exposed(cp_s, seconds[work.ATTENTION], constants.cp_overlap_efficiency),
+            _exposed(ep_s + etp_s, compute_s, constants.ep_overlap_efficiency if overlaps_experts else 0.0),
+        )
+        host_s = seconds[LAUNCHES] * self.launch_s + seconds[COLLECTIVES] * self.host * constants.collective_launch_s
+        stall_s = constants.routing_stall_s * self.moe_aging if waits_for_routing else 0.0
+        return _Pass(compute_s + stall_s, host_s, exposed_s, link_s, sum(seconds[work.STREAM : TP]))
+
+    def _sync(self, sync: SyncWork) -> tuple[list[float], list[float], list[float]]:
+        """Copies by pass; sharded traffic by pass and link; and once a step, reduce, gather and optimizer."""
+        if id(sync) not in self._syncs:  # the workload keeps each one alive
+            constants = self.workload.constants
+            sharded_s, once_s = [0.0] * 4, {"reduce": 0.0, "gather": 0.0}
+            for when, collective, time_s in sync.transfers:
+                time_s *= self.link_slowdown(collective.nodes)
+                if when in once_s:
+                    once_s[when] += time_s
+                else:
+                    sharded_s[2 * (when == "backward") + (collective.nodes > 1)] += time_s
+            copy_s = [self._stream_s(copy) * constants.parameter_copy_slowdown for copy in sync.copies]
+            optimizer_s = self._stream_s(sync.optimizer) * constants.optimizer_slowdown
+            self._syncs[id(sync)] = copy_s, sharded_s, [*once_s.values(), optimizer_s]
+        return self._syncs[id(sync)]
+
+    def _stream_s(self, stream: Stream) -> float:
+        return self.workload.table.timing(self.workload.gpu, stream).time_s * self.memory_bound if stream.bytes else 0.0
+
+
+def _exposed(transfer_s: float, cover_s: float, efficiency: float) -> float:
+    """What overlap fails to hide includes the processors and bandwidth that the transfer takes from compute."""
+    return transfer_s - efficiency * min(transfer_s, cover_s)
+
+
+def _host_limited(device_s: float, host_s: float) -> float:
+    return (device_s**HOST_LIMIT_SHARPNESS + host_s**HOST_LIMIT_SHARPNESS) ** (1 / HOST_LIMIT_SHARPNESS)

@@ -1,0 +1,184 @@
+"""The durations of one optimizer step, for any number of layouts that share a pipeline.
+
+The timeline and the lower bound both read them from here.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ..arithmetic import SCALARS, ceil_div
+from ..axes import FULL_RECOMPUTE, Axes
+from ..errors import InputError
+from ..memory.parameters import vocabulary_rows
+from ..pipeline import timeline
+from ..pipeline.shape import NO_SLOT, Pipeline
+from ..pipeline.timeline import Timeline
+from .kernels import Collective
+from .pieces import PieceCost, Pricer
+from .placement import Placement, place
+
+MAX_TIMELINE_PASSES = 2**24  # chunks times micro-batches: 500 times those of the largest published runs
+COST = PieceCost(*range(len(PieceCost._fields)))  # column numbers, by name
+
+# How much communication takes time. Each level includes those before it.
+Communication = Literal["none", "layers", "pipeline", "all"]
+
+
+class StepDurations(NamedTuple):
+    """Each array's first axis is the layout."""
+
+    slots: np.ndarray  # by slot, the timeline's columns
+    late_sync_s: np.ndarray  # by stage: gradient sync that follows the last backward
+    update_s: np.ndarray  # by stage: the optimizer, and any gather of the new weights that nothing hides
+
+
+class _Links(NamedTuple):
+    domain: int
+    sync_link: int
+    send_scaleup_s: float
+    send_scaleout_s: float
+    vocabulary_sync_s: float
+
+
+def send_collective(pricer: Pricer, axes: Axes, nodes: int) -> Collective:
+    """One micro-batch's activations, or their gradients, from a stage to the next."""
+    workload = pricer.workload
+    tokens = axes.micro_batch_size * ceil_div(workload.train.seq_len, axes.cp)
+    if axes.sequence_parallel or workload.framework.scatters_sends:
+        tokens = ceil_div(tokens, axes.tp)
+    return Collective("send_recv", tokens * workload.model.hidden_size * workload.style.element_bytes, 2, nodes)
+
+
+def vocabulary_collective(pricer: Pricer, axes: Axes, pp: int, placement: Placement) -> Collective:
+    """The sum of the embedding's gradients over the first and last stages."""
+    workload = pricer.workload
+    size = (
+        vocabulary_rows(workload, axes.tp) * workload.model.hidden_size * workload.state(axes.zero, True).reduce_bytes
+    )
+    return Collective("all_reduce", size, 2, 2 if axes.stage_gpus * pp > placement.domain else 1)
+
+
+class LayoutPrices:
+    """Remembers the costs of layouts across pipelines, which mostly share them."""
+
+    def __init__(self, pricer: Pricer):
+        self.pricer = pricer
+        self._known: dict[tuple[Axes, int, bool], tuple[Placement, _Links, dict[object, PieceCost]]] = {}
+
+    def of(self, pipeline: Pipeline, axes: Axes, overlaps_experts: bool) -> tuple[_Links, list[PieceCost]]:
+        key = (axes, pipeline.pp, overlaps_experts)
+        if key not in self._known:
+            placement = place(axes, pipeline.pp, self.pricer.workload.gpu.gpus_per_node)
+            self._known[key] = placement, self._links(axes, pipeline.pp, placement), {}
+        placement, links, costs = self._known[key]
+        for piece in pipeline.pieces:
+            if piece not in costs:
+                costs[piece] = self.pricer.piece_cost(piece, axes, placement, pipeline.pp, overlaps_experts)
+        return links, [costs[piece] for piece in pipeline.pieces]
+
+    def _links(self, axes: Axes, pp: int, placement: Placement) -> _Links:
+        pricer = self.pricer
+        sync_link = max(group.link for group in placement[5:])
+        if pp == 1:
+            return _Links(placement.domain, sync_link, 0.0, 0.0, 0.0)
+        constants = pricer.workload.constants
+        send_s = [
+            pricer.collective_s(send_collective(pricer, axes, nodes)) * constants.pipeline_send_slowdown
+            + pricer.host * constants.collective_launch_s
+            for nodes in (1, 2)
+        ]
+        vocabulary_s = pricer.collective_s(vocabulary_collective(pricer, axes, pp, placement))
+        return _Links(placement.domain, sync_link, send_s[0], send_s[1], vocabulary_s)
+
+
+class StepCosts:
+    def __init__(self, prices: LayoutPrices, pipeline: Pipeline, layouts: Sequence[Axes]):
+        self.workload = workload = prices.pricer.workload
+        self.pipeline, self.layouts = pipeline, layouts
+        self.micro_batches = np.array([axes.micro_batches(workload.train.global_batch_size) for axes in layouts])
+        overlaps = [workload.overlaps_experts(pipeline, full) for full in (False, True)]
+        rows = [
+            prices.of(pipeline, axes, overlaps[axes.recompute == FULL_RECOMPUTE] and count > 1)
+            for axes, count in zip(layouts, self.micro_batches.tolist(), strict=True)
+        ]
+        self.links = _Links(*np.array([links for links, _ in rows]).T)
+        self.pieces = np.array([costs for _, costs in rows])  # layout, piece, PieceCost's field
+        self.stage_gpus = np.array([axes.stage_gpus for axes in layouts])
+        self.overhead_s = workload.constants.step_overhead_s * prices.pricer.host
+        self.staggered = pipeline.schedule.staggers_steps and workload.framework.staggers_steps
+
+    def durations(self, rows: slice, communication: Communication = "all") -> StepDurations:
+        pipeline, constants = self.pipeline, self.workload.constants
+        costs = pipeline.piece_counts @ self.pieces[rows]
+        slots = np.zeros((*costs.shape[:2], timeline.COLUMNS))
+        slots[..., : timeline.SEND_S] = costs[..., : timeline.SEND_S]
+        if communication == "none":
+            slots[..., :2] = costs[..., [COST.forward_alone_s, COST.input_gradient_alone_s]]
+            slots[..., timeline.LINK_USE_S : timeline.SEND_S] = 0
+        if communication in ("pipeline", "all") and pipeline.pp > 1:
+            self._add_sends(slots, rows)
+        by_stage = (len(costs), pipeline.pp, pipeline.slots_per_stage)
+        update_s = costs[..., COST.optimizer_s].reshape(by_stage).sum(axis=2)
+        late_sync_s = np.zeros_like(update_s)
+        if communication != "all":
+            return StepDurations(slots, late_sync_s, update_s)
+
+        reduce_s, gather_s = costs[..., COST.reduce_s], costs[..., COST.gather_s].reshape(by_stage)
+        if pipeline.shares_vocabulary_across_stages:
+            late_sync_s[:, [0, -1]] += self.links.vocabulary_sync_s[rows, None]  # type: ignore[index]
+        if pipeline.schedule.copies > 1:
+            reduce_s = reduce_s * pipeline.schedule.copies  # the two copies' gradients are summed as well
+        if not self.workload.software.dp_overlap:
+            return StepDurations(slots, late_sync_s + reduce_s.reshape(by_stage).sum(2), update_s + gather_s.sum(2))
+        # The piece that backward reaches last is reduced with nothing left to hide it; likewise the first gather.
+        last_reduce_s, first_gather_s = (
+            self.pieces[rows][:, pipeline.first_pieces, column] for column in (COST.reduce_s, COST.gather_s)
+        )
+        slots[..., timeline.SYNC_S] = reduce_s
+        slots[..., timeline.SYNC_TAIL_S] = np.minimum(last_reduce_s, reduce_s)
+        slots[..., timeline.SYNC_LINK] = self.links.sync_link[rows, None]  # type: ignore[index]
+        hideable_s = np.minimum(reduce_s + gather_s.reshape(reduce_s.shape), slots[..., : timeline.LINK_USE_S].sum(2))
+        slots[..., timeline.CONTENTION_S] = (1 - constants.dp_overlap_efficiency) * hideable_s
+        first_gather_s = np.minimum(first_gather_s.reshape(by_stage)[..., 0], gather_s[..., 0])
+        slots[..., timeline.WEIGHTS_READY_S] = (gather_s.cumsum(2) - first_gather_s[..., None]).reshape(reduce_s.shape)
+        update_s[:, 0] += first_gather_s[:, 0]
+        return StepDurations(slots, late_sync_s, update_s)
+
+    def simulate(
+        self, index: int, communication: Communication = "all", record: bool = False
+    ) -> tuple[float, Timeline, StepDurations]:
+        """The step's time in seconds, with what it came from."""
+        pipeline, micro_batches = self.pipeline, int(self.micro_batches[index])
+        if micro_batches * len(pipeline.stage_layers) > MAX_TIMELINE_PASSES:
+            raise InputError(
+                f"{micro_batches:,} micro-batches through {len(pipeline.stage_layers):,} chunks is past the limit of "
+                f"{MAX_TIMELINE_PASSES:,} passes a step",
+                field="train.global_batch_size",
+                fix="Use a smaller batch, or more dp, a larger micro_batch_size or fewer chunks.",
+            )
+        durations = self.durations(slice(index, index + 1), communication)
+        round_size = self.workload.framework.round_size(SCALARS, micro_batches, pipeline.pp)
+        result = timeline.simulate(pipeline, durations.slots[0], micro_batches, round_size, record)
+        return float(self.finish(result.start_s[None], result.end_s[None], durations)[0]), result, durations
+
+    def finish(self, start_s: np.ndarray, end_s: np.ndarray, durations: StepDurations) -> np.ndarray:
+        """Step times, from when each stage's passes start and end. Clipping makes every stage wait for the last."""
+        synced_s = end_s + durations.late_sync_s
+        if self.staggered:
+            return (synced_s - start_s + durations.update_s).max(axis=1) + self.overhead_s
+        return synced_s.max(axis=1) + durations.update_s.max(axis=1) + self.overhead_s
+
+    def _add_sends(self, slots: np.ndarray, rows: slice) -> None:
+        pipeline, links = self.pipeline, _Links(*(column[rows, None, None] for column in self.links))  # type: ignore[index]
+        own = np.arange(len(pipeline.neighbours))[:, None] // pipeline.slots_per_stage
+        other = pipeline.neighbours // pipeline.slots_per_stage
+        gpus = self.stage_gpus[rows, None, None]
+        first_rank, last_rank = np.minimum(own, other) * gpus, (np.maximum(own, other) + 1) * gpus - 1
+        crosses = first_rank // links.domain != last_rank // links.domain
+        sends = (pipeline.neighbours != NO_SLOT) & (own != other)
+        slots[..., timeline.SEND_S : timeline.SEND_LINK] = sends * np.where(
+            crosses, links.send_scaleout_s, links.send_scaleup_s
+        )
+        slots[..., timeline.SEND_LINK : timeline.SYNC_S] = crosses

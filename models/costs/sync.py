@@ -1,0 +1,66 @@
+"""What data parallelism and the optimizer do with one piece's parameters, timed as in a benchmark."""
+
+from typing import Literal, NamedTuple
+
+from ..arithmetic import SCALARS
+from ..axes import Axes
+from ..memory.parameters import piece_parameters
+from ..pipeline.shape import Piece
+from ..workload import Workload, per_workload
+from .kernels import Collective, CollectiveOp, Stream
+from .placement import Group, Placement
+
+When = Literal["forward", "backward", "reduce", "gather"]  # the first two in each micro-batch, the others once a step
+
+
+class Transfer(NamedTuple):
+    when: When
+    collective: Collective
+    time_s: float
+
+
+class SyncWork(NamedTuple):
+    transfers: list[Transfer]
+    copies: tuple[Stream, Stream]  # in each micro-batch's forward and backward
+    optimizer: Stream
+
+
+@per_workload
+def sync_work(workload: Workload, piece: Piece, axes: Axes, placement: Placement, pipelined: bool) -> SyncWork:
+    """`axes` should have its micro-batch size and recompute blanked, so that more layouts share the result."""
+    state, size = workload.state(axes.zero, pipelined), workload.style.element_bytes
+    parameters = piece_parameters(SCALARS, workload, piece, axes)
+    transfers = []
+
+    def add(when: When, group: Group, op: CollectiveOp, size_bytes: float) -> None:
+        if group.ranks > 1 and size_bytes:
+            collective = group.collective(op, size_bytes)
+            transfers.append(Transfer(when, collective, workload.table.timing(workload.gpu, collective).time_s))
+
+    owned = 0
+    for whole, shard, shards, replicas in (
+        (parameters.dense, parameters.dense_shard, placement.shards, placement.replicas),
+        (parameters.expert, parameters.expert_shard, placement.expert_shards, placement.expert_replicas),
+    ):
+        shard = shard if axes.zero else whole
+        owned += shard
+        gathers: tuple[When, ...] = ("forward", "backward")[: state.gathers_per_micro_batch]
+        for when in gathers or ("gather",):
+            add(when, shards, "all_gather", size * shard * shards.ranks)
+        reduce_when: When = "backward" if state.reduces_per_micro_batch else "reduce"
+        add(reduce_when, shards, "reduce_scatter", state.reduce_bytes * shard * shards.ranks)
+        add("reduce", replicas, "all_reduce", state.reduce_bytes * shard)
+
+    forward_bytes = backward_bytes = 0
+    if state.copies_parameters:
+        # A shard is cast on its way in, and the gathered buffer is copied out; gradients are cast into one buffer.
+        forward_bytes = (4 + size) * owned + 2 * size * parameters.gathered * (placement.shards.ranks > 1)
+        backward_bytes = forward_bytes * (state.gathers_per_micro_batch - 1)
+        backward_bytes += (size + state.reduce_bytes) * parameters.gathered + 2 * state.reduce_bytes * owned
+    elif not workload.style.accumulates_in_gemm:
+        backward_bytes = (size + 2 * state.reduce_bytes) * parameters.whole
+    # Gradient buffers are zeroed, and fp8 copies are made again, over all of the piece.
+    optimizer_bytes = workload.framework.optimizer_traffic_bytes * owned + state.gradients.whole * parameters.whole
+    optimizer_bytes += 2 * max(state.weights.whole - size, 0) * parameters.whole
+    copies = Stream("copy", forward_bytes), Stream("copy", backward_bytes)
+    return SyncWork(transfers, copies, Stream("adamw", optimizer_bytes))

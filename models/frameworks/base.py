@@ -1,0 +1,92 @@
+"""The questions that the engine asks of a framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from ..architecture import Architecture
+from ..arithmetic import Arithmetic, Value
+from ..graph.ops import BlockGraph, Style
+from ..graph.retention import Retention
+from ..job import Software
+from ..pipeline.shape import Pipeline
+from ..rules import Candidate, Rule
+from ..values import FrameworkName, Precision, Recompute, ScheduleName
+
+
+class Holding(NamedTuple):
+    """Bytes for each parameter: on every rank, and divided among the ranks that ZeRO shards over."""
+
+    whole: int = 0
+    sharded: int = 0
+
+    def sharded_if(self, condition: bool) -> "Holding":
+        return Holding(0, self.whole + self.sharded) if condition else self
+
+
+class State(NamedTuple):
+    """How parameters, gradients and Adam's state are kept under one ZeRO stage."""
+
+    weights: Holding
+    gradients: Holding
+    master: Holding
+    moments: Holding
+    reduce_bytes: int  # of a gradient on the wire
+    gathers_per_micro_batch: int = 0  # 1: kept from forward to backward; 2: gathered again for backward
+    reduces_per_micro_batch: bool = False
+    lazy_gradients: bool = False  # freed after each step, and allocated as backward reaches them
+    copies_parameters: bool = False  # in and out of communication buffers
+    bucket_bytes: int = 0
+
+
+class Practice(NamedTuple):
+    tp_overlap: bool
+    dp_overlap: bool
+    ep_overlap: bool
+    fused_loss: bool
+
+
+class Framework(ABC):
+    name: FrameworkName
+    zero_stages: tuple[int, ...]  # that a search offers
+    default_zero: int
+    schedules: tuple[ScheduleName, ...]
+    recompute_modes: tuple[Recompute, ...] = ("none", "selective", "full")
+    has_sequence_parallel = True
+    vocabulary_multiple = 1  # the vocabulary is padded to this times tp
+    trains_mtp = True
+    pads_shards: Literal["nothing", "dense", "all"] = "nothing"  # along each weight's first dimension
+    keeps_vocabulary_gathered = False  # the embedding and the head form one unit, gathered for the whole pass
+    scatters_sends = False  # each tp rank sends its own part of a pipeline transfer
+    staggers_steps = False  # zero-bubble schedules may skip the barrier before the optimizer
+    optimizer_traffic_bytes: int  # through HBM, for each parameter that a rank updates
+    attention_years: tuple[int, int]  # when it took up FlashAttention 2, and the vendor's kernels
+
+    @abstractmethod
+    def practice(self, year: int) -> Practice:
+        """What a tuned job of that year turns on."""
+
+    @abstractmethod
+    def style(self, software: Software, precision: Precision) -> Style: ...
+
+    @abstractmethod
+    def state(self, zero: int, precision: Precision, pipelined: bool) -> State: ...
+
+    @abstractmethod
+    def selective(self, graph: BlockGraph, model: Architecture, software: Software) -> Retention: ...
+
+    @abstractmethod
+    def rules(self, candidate: Candidate) -> Iterator[Rule]:
+        """Its own launch rules, beyond `common_rules`."""
+
+    def overlaps_experts(self, pipeline: Pipeline, fully_recomputed: bool) -> bool:
+        """Whether `ep_overlap` can take effect."""
+        return False
+
+    def round_size(self, math: Arithmetic, micro_batches: Value, pp: int) -> Value:
+        """Micro-batches that an interleaved stage runs before it changes chunk."""
+        return pp
+
+    def attention_kernel(self, year: int) -> Literal["flash1", "flash2", "vendor"]:
+        flash2_year, vendor_year = self.attention_years
+        return "vendor" if year >= vendor_year else "flash2" if year >= flash2_year else "flash1"

@@ -1,0 +1,91 @@
+"""torchtitan: plain PyTorch modules under FSDP2, optionally compiled."""
+
+from collections.abc import Iterator
+
+from ..architecture import Architecture
+from ..arithmetic import Arithmetic, Value
+from ..graph.ops import BlockGraph, CoreAttention, Linear, Style
+from ..graph.retention import Retention, keep_outputs
+from ..job import Software
+from ..rules import Candidate, Rule, divides_kv_heads, only_one
+from ..values import FrameworkName, Precision
+from .base import Framework, Practice, State
+from .fsdp import ADAMW_TRAFFIC_BYTES, fsdp_state
+
+FUSED_NORM_YEAR = 2025  # torch.nn.RMSNorm became one kernel
+REMAT_YEAR = 2026  # release 0.4: `activation_remat` replaced per-op checkpointing, and MXFP8 replaced Float8
+
+
+class Torchtitan(Framework):
+    name: FrameworkName = "torchtitan"
+    zero_stages = (0, 2, 3)
+    default_zero = 3
+    schedules = ("1f1b", "interleaved", "gpipe", "zbv", "dualpipev")
+    pads_shards = "dense"  # experts move to their second dimension when the first is too short
+    optimizer_traffic_bytes = ADAMW_TRAFFIC_BYTES
+    attention_years = (2023, 2025)
+
+    def practice(self, year: int) -> Practice:
+        return Practice(tp_overlap=False, dp_overlap=True, ep_overlap=False, fused_loss=False)
+
+    def style(self, software: Software, precision: Precision) -> Style:
+        return Style(
+            precision,
+            fused_elementwise=software.compiled,
+            fused_norm=software.compiled or software.year >= FUSED_NORM_YEAR,
+            fused_projections=False,
+            fused_attention=software.attention == "flash",
+            fused_loss=bool(software.fused_loss) or (software.compiled and software.year >= FUSED_NORM_YEAR),
+            fused_routing=software.compiled,
+            attention_kernel=self.attention_kernel(software.year),
+            accumulates_in_gemm=False,
+            deduplicates_dispatch=False,
+        )
+
+    def state(self, zero: int, precision: Precision, pipelined: bool) -> State:
+        return fsdp_state(zero, precision, pipelined)
+
+    def selective(self, graph: BlockGraph, model: Architecture, software: Software) -> Retention:
+        """Keeps attention and every second matmul; since 0.4, every matmul but the routed experts' first."""
+        attention = [index for index, op in enumerate(graph.ops) if isinstance(op.work, CoreAttention)]
+        matmuls = [index for index, op in enumerate(graph.ops) if isinstance(op.work, Linear)]
+        if software.year >= REMAT_YEAR:
+            return keep_outputs(graph, attention + [i for i in matmuls if graph.ops[i].module != "experts_up"])
+        return keep_outputs(graph, attention + matmuls[::2])
+
+    def round_size(self, math: Arithmetic, micro_batches: Value, pp: int) -> Value:
+        return math.maximum(micro_batches // math.maximum(micro_batches // pp, 1), pp)
+
+    def rules(self, candidate: Candidate) -> Iterator[Rule]:
+        math, model, axes, pipeline = candidate.math, candidate.model, candidate.axes, candidate.pipeline
+        software, train = candidate.software, candidate.train
+        yield divides_kv_heads(candidate)
+        yield only_one(candidate, "etp")
+        yield Rule("no_zero_1", axes.zero != 1, "FSDP has no ZeRO stage 1", ("zero",))
+        yield Rule(
+            "sequence_splits",
+            math.divides(axes.tp * axes.cp * math.where(axes.cp > 1, 2, 1), train.seq_len),
+            f"tp * cp, doubled when cp > 1, must divide the {train.seq_len} tokens of a sequence",
+            ("tp", "cp"),
+        )
+        yield Rule("shards_span_cp", math.divides(axes.cp, axes.shard_size), "cp must divide shard_size", ("cp",))
+        yield Rule("no_fp16", train.precision != "fp16", "the framework trains in bf16, fp8 or fp32")
+        if software.year >= REMAT_YEAR:
+            has_mxfp8 = train.precision != "fp8" or candidate.gpu.generation == "blackwell"
+            yield Rule("fp8_needs_blackwell", has_mxfp8, f"its only fp8 since {REMAT_YEAR} is MXFP8, for Blackwell")
+        yield Rule("fused_attention_only", software.attention == "flash", "the framework has no unfused attention")
+        yield Rule("all_layers_or_none", not any(pipeline.recompute_layers), "the framework has no recompute_layers")
+        if model.experts:
+            yield Rule("ep_covers_tp", axes.ep >= axes.tp, "ep must be at least tp", ("ep", "tp"))
+            within_shards = math.divides(axes.ep, math.where(axes.zero == 0, axes.cp, axes.shard_size) * axes.tp)
+            yield Rule("ep_within_shards", within_shards, "ep must divide shard_size * tp", ("ep", "shard_size", "tp"))
+        if pipeline.pp > 1:
+            untied = not model.tied_embeddings and not pipeline.mtp_layers
+            needs = "a pipeline takes neither tied embeddings nor multi-token prediction"
+            yield Rule("pipeline_needs_untied_ends", untied, needs)
+            count = candidate.micro_batches
+            yield Rule("micro_batches_fill_stages", count >= pipeline.pp, "there must be pp micro-batches or more")
+            if pipeline.schedule_name == "interleaved":
+                even = math.divides(math.maximum(count // pipeline.pp, 1), count)
+                needs = "the micro-batches must split evenly into micro-batches // pp rounds"
+                yield Rule("rounds_are_even", even, needs, holds_at_smaller_micro_batches=False)

@@ -1,0 +1,58 @@
+"""Hugging Face transformers: eager model code, with FSDP2 around each layer and at the root."""
+
+from collections.abc import Iterator
+
+from ..architecture import Architecture
+from ..graph.ops import BlockGraph, Style
+from ..graph.retention import Retention, replay_modules
+from ..job import Software
+from ..rules import Candidate, Rule, only_one
+from ..values import FrameworkName, Precision
+from .base import Framework, Practice, State
+from .fsdp import ADAMW_TRAFFIC_BYTES, fsdp_state
+
+
+class Transformers(Framework):
+    name: FrameworkName = "transformers"
+    zero_stages: tuple[int, ...] = (0, 2, 3)
+    default_zero = 3
+    schedules = ("1f1b",)
+    recompute_modes = ("none", "full")
+    has_sequence_parallel = False
+    trains_mtp = False
+    pads_shards = "all"
+    keeps_vocabulary_gathered = True
+    optimizer_traffic_bytes = ADAMW_TRAFFIC_BYTES
+    attention_years = (2024, 2026)
+
+    def practice(self, year: int) -> Practice:
+        return Practice(tp_overlap=False, dp_overlap=True, ep_overlap=False, fused_loss=False)
+
+    def style(self, software: Software, precision: Precision) -> Style:
+        return Style(
+            precision,
+            fused_elementwise=software.compiled,
+            fused_norm=software.compiled,
+            fused_projections=False,
+            fused_attention=software.attention == "flash",
+            fused_loss=bool(software.fused_loss),
+            fused_routing=False,
+            attention_kernel=self.attention_kernel(software.year),
+            accumulates_in_gemm=False,
+            deduplicates_dispatch=False,
+            masks_windows=True,
+        )
+
+    def state(self, zero: int, precision: Precision, pipelined: bool) -> State:
+        return fsdp_state(zero, precision, pipelined)
+
+    def selective(self, graph: BlockGraph, model: Architecture, software: Software) -> Retention:
+        return replay_modules(graph, ["core_attention"])
+
+    def rules(self, candidate: Candidate) -> Iterator[Rule]:
+        for axis in ("tp", "cp", "ep", "etp"):
+            yield only_one(candidate, axis)
+        yield Rule("no_pipeline", candidate.pipeline.pp == 1, "the framework has no pipeline, so pp must be 1")
+        yield Rule("no_zero_1", candidate.axes.zero != 1, "FSDP has no ZeRO stage 1", ("zero",))
+        whole = not any(candidate.pipeline.recompute_layers)
+        yield Rule("all_layers_or_none", whole, "checkpointing takes all layers or none, so no recompute_layers")

@@ -1,0 +1,1 @@
+"""Memory terms, in bytes, written once for estimates, arrays of layouts and the solver."""

@@ -1,0 +1,1 @@
+"""Pipeline schedules, how a model is cut into stages, and the timeline of one step."""

@@ -1,0 +1,35 @@
+"""Calendar time: the run with checkpoints, failures and restarts."""
+
+from math import expm1
+
+from scipy.special import lambertw
+
+from .errors import InputError
+from .job import Reliability
+from .values import SECONDS_PER_DAY
+
+SECONDS_PER_YEAR = 365.25 * SECONDS_PER_DAY
+CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 weights and Adam's two moments
+HOPELESS_FAILURES = 20  # expected within one checkpoint and restart
+
+
+def best_goodput(reliability: Reliability, num_gpus: int, parameters: int) -> tuple[float | None, float]:
+    """The best seconds of training between checkpoints, and the share of calendar time that is then training.
+
+    Failures are independent and may also strike a checkpoint or a restart. With a mean time M between them, an
+    interval T and its checkpoint C take M e^(R/M) (e^((T+C)/M) - 1) on average (Daly 2006).
+    """
+    if reliability.failures_per_gpu_year == 0:
+        return None, 1.0
+    between_s = SECONDS_PER_YEAR / (reliability.failures_per_gpu_year * num_gpus)
+    checkpoint = CHECKPOINT_BYTES_PER_PARAMETER * parameters / (reliability.checkpoint_gb_per_s * 1e9) / between_s
+    restart = reliability.restart_s / between_s
+    if checkpoint + restart > HOPELESS_FAILURES:
+        raise InputError(
+            f"{num_gpus:,} GPUs fail every {between_s:.3g} s, too often to restart and write one checkpoint",
+            field="reliability",
+            fix="Check the units: failures a year for one GPU, GB/s for the whole job, and seconds.",
+        )
+    # Near the branch point Lambert's W loses its digits, and Young's square root is exact enough.
+    interval = (2 * checkpoint) ** 0.5 if checkpoint < 1e-9 else 1 + lambertw(-1 - expm1(-checkpoint - 1)).real
+    return interval * between_s, interval / ((1 + expm1(restart)) * expm1(interval + checkpoint))

@@ -1,0 +1,159 @@
+"""One model, trained one way, on one kind of GPU: everything about an estimate but the layout."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
+from math import log, sqrt
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from .architecture import Architecture
+from .arithmetic import Arithmetic, Value
+from .axes import FULL_RECOMPUTE, SELECTIVE_RECOMPUTE, Axes
+from .costs.constants import DEFAULT_CONSTANTS, Constants
+from .costs.table import CostTable, builtin_table
+from .frameworks import FRAMEWORKS
+from .frameworks.base import Framework, State
+from .graph.blocks import Block
+from .graph.build import block_graph
+from .graph.ops import BlockGraph, Style
+from .graph.retention import Retention, keep_everything, keep_input
+from .hardware import Gpu
+from .job import Job, Reliability, Software, Train
+from .layout import Layout
+from .pipeline.shape import Pipeline, balanced_split
+from .rules import Candidate, Rule, common_rules
+from .values import CURRENT_YEAR, ScheduleName
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+OLDEST_YEAR = 2021  # older software is taken to be no slower than the oldest that the constants were fitted on
+
+
+def per_workload(
+    function: Callable[Concatenate["Workload", Arguments], Result],
+) -> Callable[Concatenate["Workload", Arguments], Result]:
+    """Memoise a function of a workload and hashable values. It must not read the workload's constants."""
+
+    @wraps(function)
+    def memoised(workload: "Workload", *arguments: Any) -> Result:
+        key = (function, arguments)
+        if (result := workload.memo.get(key)) is None:
+            result = workload.memo[key] = function(workload, *arguments)  # type: ignore[call-arg]
+        return result
+
+    return memoised  # type: ignore[return-value]
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    model: Architecture
+    gpu: Gpu
+    train: Train
+    software: Software  # with the framework's practice filled in
+    table: CostTable
+    price_per_gpu_hour: float | None = None
+    reliability: Reliability | None = None
+    constants: Constants = DEFAULT_CONSTANTS
+    memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def with_constants(self, constants: Constants) -> "Workload":
+        other = replace(self, constants=constants)
+        object.__setattr__(other, "memo", self.memo)
+        return other
+
+    @cached_property
+    def framework(self) -> Framework:
+        return FRAMEWORKS[self.software.framework]
+
+    @cached_property
+    def style(self) -> Style:
+        return self.framework.style(self.software, self.train.precision)
+
+    @property
+    def age_years(self) -> int:
+        return CURRENT_YEAR - min(max(self.software.year, OLDEST_YEAR), CURRENT_YEAR)
+
+    @property
+    def mtp_layers(self) -> int:
+        return self.model.mtp_layers if self.framework.trains_mtp else 0
+
+    @per_workload
+    def graph(self, block: Block) -> BlockGraph:
+        return block_graph(self.model, self.style, self.train.seq_len, block)
+
+    @per_workload
+    def retention(self, block: Block, recompute: int) -> Retention:
+        graph = self.graph(block)
+        if block.role in ("layer", "mtp") and recompute == FULL_RECOMPUTE:
+            return keep_input(graph)
+        if block.role in ("layer", "mtp") and recompute == SELECTIVE_RECOMPUTE:
+            return self.framework.selective(graph, self.model, self.software)
+        return keep_everything(graph)
+
+    @per_workload
+    def state(self, zero: int, pipelined: bool) -> State:
+        return self.framework.state(zero, self.train.precision, pipelined)
+
+    @per_workload
+    def pipeline(
+        self,
+        schedule: ScheduleName,
+        pp: int,
+        vpp: int,
+        stage_layers: tuple[int, ...] | None,
+        recompute_layers: tuple[int, ...] | None,
+    ) -> Pipeline:
+        stage_layers = stage_layers or balanced_split(self.model.num_layers, pp * vpp)
+        return Pipeline(self.model, self.mtp_layers, schedule, pp, vpp, stage_layers, recompute_layers or (0,) * pp)
+
+    def pipeline_of(self, layout: Layout) -> Pipeline:
+        return self.pipeline(layout.schedule, layout.pp, layout.vpp, layout.stage_layers, layout.recompute_layers)
+
+    def overlaps_experts(self, pipeline: Pipeline, fully_recomputed: bool) -> bool:
+        wanted = self.software.ep_overlap and self.framework.overlaps_experts(pipeline, fully_recomputed)
+        return self.model.experts is not None and bool(wanted or pipeline.schedule.pairs_passes)
+
+    def expert_load_percent(self, math: Arithmetic, ep: Value) -> Value:
+        """The busiest rank's expert rows against the mean. With real routing, the fewer experts a rank has and the
+        more ranks there are, the further its load strays: the expected maximum of ep sums of like variables."""
+        experts = self.model.experts
+        if experts is None or self.software.routing != "dropless":
+            return 100
+        percent = 100
+        for doublings in range(1, experts.count.bit_length()):
+            ranks = 2**doublings
+            excess = self.constants.dropless_imbalance * sqrt(2 * log(ranks) * ranks / experts.count)
+            percent = math.where(ep >= ranks, round(100 * (1 + excess)), percent)
+        return percent
+
+    def candidate(self, math: Arithmetic, pipeline: Pipeline, axes: Axes) -> Candidate:
+        return Candidate(math, self.model, self.gpu, self.train, self.software, pipeline, axes)
+
+    def rules(self, math: Arithmetic, pipeline: Pipeline, axes: Axes) -> Iterator[Rule]:
+        """Every launch rule that applies."""
+        framework, candidate = self.framework, self.candidate(math, pipeline, axes)
+        yield from common_rules(candidate)
+        offered = pipeline.schedule_name in framework.schedules
+        yield Rule("schedule_exists", offered, f"{framework.name} has no {pipeline.schedule_name} schedule")
+        if "selective" not in framework.recompute_modes:
+            needs = f"{framework.name} has no selective recompute"
+            yield Rule("recompute_exists", axes.recompute != SELECTIVE_RECOMPUTE, needs)
+        if not framework.has_sequence_parallel:
+            needs = f"{framework.name} has no sequence parallelism"
+            yield Rule("sequence_parallel_exists", axes.sequence_parallel == 0, needs)
+        yield from framework.rules(candidate)
+
+
+def workload_of(job: Job, gpu_index: int = 0, table: CostTable | None = None) -> Workload:
+    gpu = job.cluster.gpus[gpu_index]
+    practice = FRAMEWORKS[job.software.framework].practice(job.software.year)
+    unset = {name: value for name, value in practice._asdict().items() if getattr(job.software, name) is None}
+    return Workload(
+        job.model,
+        gpu,
+        job.train,
+        job.software.model_copy(update=unset),
+        table or builtin_table(gpu),
+        job.cluster.prices_per_gpu_hour[gpu_index],
+        job.reliability,
+    )
