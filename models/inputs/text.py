@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 from ..errors import InputError
 from .limits import MAX_DATA_BYTES, check_limit
@@ -25,6 +26,7 @@ _CONTAINERS = {
 }
 _SAVE_AS_TEXT = "Save it as plain text in UTF-8; from a spreadsheet, as CSV."
 _CODE_FENCE = re.compile(r"^```\w*+ *+$", re.MULTILINE)
+_PIECE_BYTES = 2**16
 _SNIFFED_BYTES = 256
 
 
@@ -33,8 +35,7 @@ def read_text(path: PathLike, max_bytes: int = MAX_DATA_BYTES) -> str:
     with located(file=os.fspath(path)):
         try:
             with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 (Path's raises on unknown users)
-                check_limit(os.fstat(file.fileno()).st_size, max_bytes, "bytes in such a file")
-                data = file.read(max_bytes + 1)  # a pipe has no size
+                data = _read_at_most(file, max_bytes)
         except InputError:
             raise
         except FileNotFoundError:
@@ -43,8 +44,17 @@ def read_text(path: PathLike, max_bytes: int = MAX_DATA_BYTES) -> str:
             raise InputError("this is a folder", fix="Name a file in it.") from None
         except (OSError, ValueError) as error:
             raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
-        check_limit(len(data), max_bytes, "bytes in such a file")
         return decode_text(data)
+
+
+def _read_at_most(file: BinaryIO, max_bytes: int) -> bytes:
+    pieces, size = [], 0
+    stated_size = os.fstat(file.fileno()).st_size  # a pipe has none
+    while max(size, stated_size) <= max_bytes and (piece := file.read(_PIECE_BYTES)):
+        pieces.append(piece)
+        size += len(piece)
+    check_limit(max(size, stated_size), max_bytes, "bytes in such a file")
+    return b"".join(pieces)
 
 
 def decode_text(data: bytes) -> str:
