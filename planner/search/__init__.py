@@ -1,0 +1,1 @@
+"""The search: solve, bound, rerank, simulate."""

@@ -1,0 +1,98 @@
+"""Feasible layouts with their bounds and features, and their simulations, each run once."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models.axes import layout_of
+from ...models.costs.bound import lower_bound
+from ...models.costs.step import LayoutPrices, StepCosts
+from ...models.errors import InputError
+from ...models.graph.totals import parameter_counts
+from ...models.layout import Layout
+from ...models.values import Objective
+from ...models.workload import Workload
+from .solve import Feasible
+
+# Each is a share of the bound, or lies between 0 and 1, and stands for time that the bound cannot see.
+FEATURES = ("imbalance", "sends", "sync", "idle", "interleaving", "split_backward")
+
+
+def objective_value(objective: Objective, workload: Workload, step_s: np.ndarray, num_gpus: np.ndarray) -> np.ndarray:
+    """Proportional to what the objective minimises, and increasing in the step time."""
+    if workload.reliability:
+        from ...models.reliability import best_goodput  # SciPy is slow to import, and few jobs need it
+
+        parameters = parameter_counts(workload.model).total
+        goodput = {count: best_goodput(workload.reliability, count, parameters)[1] for count in set(num_gpus.tolist())}
+        step_s = step_s / np.array([goodput[count] for count in num_gpus.tolist()])
+    if objective == "time":
+        return step_s
+    if objective == "cost":
+        return step_s * num_gpus * checked_price(workload)
+    return step_s * num_gpus * (step_s if objective == "balanced" else 1)
+
+
+def checked_price(workload: Workload) -> float:
+    if workload.price_per_gpu_hour is None:
+        problem = f"the objective `cost` needs a price for {workload.gpu.name}"
+        raise InputError(problem, field="cluster.price_per_gpu_hour", fix="Give one, or use the objective gpu_hours.")
+    return workload.price_per_gpu_hour
+
+
+class Batch(NamedTuple):
+    """The feasible layouts of one pipeline."""
+
+    costs: StepCosts
+    bounds: np.ndarray  # on the objective
+    features: np.ndarray
+
+
+def bounded(prices: LayoutPrices, feasible: Feasible, objective: Objective) -> Batch:
+    pipeline = feasible.pipeline
+    costs = StepCosts(prices, pipeline, feasible.layouts)
+    bound = lower_bound(costs)
+    features = {
+        "imbalance": 1 - bound.mean_busy_s / bound.busy_s,
+        "sends": bound.send_s / bound.step_s,
+        "sync": bound.sync_s / bound.step_s,
+        "idle": 1 - bound.busy_s / bound.step_s,
+        "interleaving": np.full_like(bound.step_s, 1 - 1 / pipeline.slots_per_stage),
+        "split_backward": np.full_like(bound.step_s, pipeline.schedule.splits_backward),
+    }
+    bounds = objective_value(objective, costs.workload, bound.step_s, costs.stage_gpus * pipeline.pp)
+    return Batch(costs, bounds, np.column_stack([features[name] for name in FEATURES]))
+
+
+class Candidates:
+    """All of a search's feasible layouts, numbered in a fixed order that also breaks ties."""
+
+    def __init__(self, batches: list[Batch], objective: Objective):
+        self.objective = objective
+        self.bounds = np.concatenate([batch.bounds for batch in batches])
+        self.features = np.concatenate([batch.features for batch in batches])
+        self.simulated: dict[int, float] = {}
+        self._costs = [batch.costs for batch in batches]
+        self._starts = np.cumsum([0, *(len(batch.bounds) for batch in batches)])
+
+    def value(self, number: int) -> float:
+        """The objective, by the timeline."""
+        if number not in self.simulated:
+            costs, index = self._locate(number)
+            step_s, num_gpus = costs.simulate(index)[0], costs.stage_gpus[index : index + 1] * costs.pipeline.pp
+            self.simulated[number] = float(
+                objective_value(self.objective, costs.workload, np.array([step_s]), num_gpus)[0]
+            )
+        return self.simulated[number]
+
+    def ranked(self, numbers: Iterable[int]) -> list[int]:
+        return sorted(numbers, key=lambda number: (self.value(number), number))
+
+    def layout(self, number: int) -> tuple[Workload, Layout]:
+        costs, index = self._locate(number)
+        return costs.workload, layout_of(costs.layouts[index], costs.pipeline)
+
+    def _locate(self, number: int) -> tuple[StepCosts, int]:
+        batch = int(np.searchsorted(self._starts, number, side="right")) - 1
+        return self._costs[batch], number - int(self._starts[batch])

@@ -1,0 +1,105 @@
+"""Why nothing fits: the rules that clash, the nearest layout, and the GPU count that would do."""
+
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models.arithmetic import ARRAYS, SCALARS
+from ...models.axes import Axes, layout_of
+from ...models.layout import Layout
+from ...models.pipeline.shape import Pipeline
+from ...models.values import GIB
+from .solve import expand, fewest_gpus, peak_memory_bytes
+from .space import Space
+
+MOST_GPUS_SUGGESTED = 131072
+MEMORY_RULE = "memory"
+
+
+class Nearest(NamedTuple):
+    peak_bytes: float
+    layout: Layout
+
+
+def every_layout(space: Space, pipeline: Pipeline) -> np.ndarray:
+    """The whole space for one pipeline, whatever the rules say: a row of floats for each `Axes`."""
+    domains, rows = space.domains(pipeline.pp), []
+    for dp, tp, cp in product(domains.dp, domains.tp, domains.cp):
+        if dp * tp * cp * pipeline.pp in domains.num_gpus:
+            shard_sizes = domains.shard_size or sorted(set(space.shard_sizes(SCALARS, dp, tp, cp)))
+            rest = product(domains.ep, domains.etp, domains.zero, shard_sizes, domains.sequence_parallel)
+            rows += [(dp, tp, cp, *values) for values in rest]
+    if not rows:
+        return np.empty((0, len(Axes._fields)))
+    table = expand(np.array(rows), domains)
+    return table[ARRAYS.all_of(*(tie.holds for tie in space.ties(ARRAYS, pipeline, Axes(*table.T))))]
+
+
+def why_infeasible(space: Space) -> list[str]:
+    gpu, counts = space.workload.gpu, ", ".join(f"{count:,}" for count in space.num_gpus)
+    limit = f"{space.memory_limit_bytes / GIB:,.1f} GiB, which is {space.settings.max_memory_fraction:.0%} of capacity"
+    needs = {MEMORY_RULE: f"every stage must fit in {limit}"}
+    broken_together, nearest = _violations(space, needs)
+    where = f"on {counts} x {gpu.name}"
+    pinned = [f"{axis}={','.join(map(str, values))}" for axis, values in space.pins if values]
+    if broken_together:
+        clash = "; ".join(f"{name} ({needs[name]})" for name in _minimal_clash(broken_together, list(needs)))
+        reasons = [f"No layout {where} meets these rules: {clash}."]
+    else:
+        powers = " of powers of two (search.degrees is pow2)" if space.settings.degrees == "pow2" else ""
+        reasons = [f"No product dp * tp * pp * cp{powers} gives a layout {where}."]
+    if pinned:
+        reasons.append(f"The layout pins {'; '.join(pinned)}.")
+    if nearest:
+        layout, over_gib = nearest.layout, (nearest.peak_bytes - space.memory_limit_bytes) / GIB
+        degrees = " ".join(f"{axis}={getattr(layout, axis)}" for axis in ("dp", "tp", "pp", "cp", "ep", "zero"))
+        reasons.append(
+            f"The nearest layout ({degrees} recompute={layout.recompute}) needs {nearest.peak_bytes / GIB:,.1f} GiB "
+            f"a GPU: {over_gib:,.1f} GiB over the memory limit."
+        )
+    return [*reasons, _more_gpus(space)]
+
+
+def _violations(space: Space, needs: dict[str, str]) -> tuple[set[frozenset[str]], Nearest | None]:
+    """Each set of rules that some layout breaks, and the launchable layout with the least memory. Fills `needs`."""
+    broken_together: set[frozenset[str]] = set()
+    nearest = None
+    for pipeline in space.pipelines:
+        table = every_layout(space, pipeline)
+        if not len(table):
+            continue
+        axes = Axes(*table.T)
+        peak_bytes, rules = peak_memory_bytes(space, pipeline, axes), list(space.rules(ARRAYS, pipeline, axes))
+        needs.update({rule.name: rule.needs for rule in rules})
+        names = [MEMORY_RULE, *(rule.name for rule in rules)]
+        holds = [peak_bytes <= space.memory_limit_bytes, *(rule.holds for rule in rules)]
+        masks = sum(np.logical_not(held).astype(np.int64) << bit for bit, held in enumerate(holds))
+        for mask in np.unique(masks).tolist():
+            broken_together.add(frozenset(name for bit, name in enumerate(names) if mask >> bit & 1))
+        launchable_bytes = np.where(masks == 1, peak_bytes, np.inf)
+        best = int(launchable_bytes.argmin())
+        if launchable_bytes[best] < (nearest.peak_bytes if nearest else np.inf):
+            nearest = Nearest(peak_bytes[best], layout_of(Axes(*map(int, table[best])), pipeline))
+    return broken_together, nearest
+
+
+def _minimal_clash(broken_together: set[frozenset[str]], names: list[str]) -> list[str]:
+    """Drop each rule that the others exclude every layout without."""
+    clash = set(names)
+    for name in reversed(names):
+        if all(broken & (clash - {name}) for broken in broken_together):
+            clash.remove(name)
+    return [name for name in names if name in clash]
+
+
+def _more_gpus(space: Space) -> str:
+    largest = max(space.num_gpus)
+    odd = largest // (largest & -largest)
+    counts = {base * 2**power for base in (1, odd) for power in range(MOST_GPUS_SUGGESTED.bit_length())}
+    others = tuple(sorted(count for count in counts - set(space.num_gpus) if count <= MOST_GPUS_SUGGESTED))
+    fewest = fewest_gpus(replace(space, num_gpus=others)) if others else None
+    if fewest is None:
+        return f"No power of two up to {MOST_GPUS_SUGGESTED:,} GPUs would do either: change the batch, pins or GPU."
+    return f"The fewest GPUs that would do: {fewest:,}."

@@ -1,0 +1,159 @@
+"""CP-SAT decides which layouts launch and fit. Its objects stay in this module and in `terms`.
+
+There is one model for each pipeline (pp, vpp, schedule), since that fixes which layers each stage holds. The GPU
+count, dp, tp, cp, ep, etp, ZeRO and its shard size are its variables. Memory only grows with the micro-batch and
+shrinks with recompute, so the solver works at the leanest of both, and NumPy then tries the rest on the same terms.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from math import gcd
+from typing import Any, NamedTuple
+
+import numpy as np
+from ortools.sat.python import cp_model
+
+from ...models.arithmetic import ARRAYS, Value
+from ...models.axes import Axes
+from ...models.errors import InputError
+from ...models.memory.stages import MemoryTerms, heaviest_loads
+from ...models.pipeline.shape import Pipeline
+from .space import Domains, Space
+from .terms import Solver
+
+SOLVED_AXES = Axes._fields.index("micro_batch_size")  # the axes before this one
+
+
+class Feasible(NamedTuple):
+    pipeline: Pipeline
+    layouts: list[Axes]
+    peak_bytes: np.ndarray
+
+
+class _Problem(NamedTuple):
+    solver: Solver
+    domains: Domains
+    num_gpus: Value
+    axes: Axes
+
+
+def feasible_layouts(space: Space) -> Iterator[Feasible]:
+    """One entry for each of the space's pipelines, perhaps with no layout."""
+    return (feasible_for(space, pipeline) for pipeline in space.pipelines)
+
+
+def feasible_for(space: Space, pipeline: Pipeline) -> Feasible:
+    problem = _build(space, pipeline)
+    rows = sorted(_enumerate(problem)) if problem else []
+    if not (problem and rows):
+        return Feasible(pipeline, [], np.empty(0))
+    table = expand(np.array(rows), problem.domains)
+    axes = Axes(*table.T)
+    peak_bytes = peak_memory_bytes(space, pipeline, axes)
+    fits = ARRAYS.all_of(
+        peak_bytes <= space.memory_limit_bytes, *(r.holds for r in space.rules(ARRAYS, pipeline, axes))
+    )
+    return Feasible(pipeline, list(map(Axes._make, table[fits].astype(np.int64).tolist())), peak_bytes[fits])
+
+
+def fewest_gpus(space: Space) -> int | None:
+    """The least of the space's GPU counts at which some layout launches and fits."""
+    best = None
+    for pipeline in space.pipelines:
+        counts = tuple(count for count in space.num_gpus if best is None or count < best)
+        while counts and (problem := _build(replace(space, num_gpus=counts), pipeline)):
+            problem.solver.model.minimize(problem.solver.expression(problem.num_gpus))
+            solver = _solve(problem, None)
+            if solver is None:
+                break
+            count = solver.value(problem.solver.expression(problem.num_gpus))
+            if feasible_for(replace(space, num_gpus=(count,)), pipeline).layouts:
+                best = count
+                break
+            counts = tuple(other for other in counts if other > count)
+    return best
+
+
+def expand(rows: np.ndarray, domains: Domains) -> np.ndarray:
+    """Every micro-batch size and recompute mode for each row of solved axes.
+
+    The result holds floats: they are exact up to 2**53, and unlike 64-bit integers they cannot wrap round.
+    """
+    rest = np.array(list(product(domains.micro_batch_size, domains.recompute)))
+    return np.hstack([np.repeat(rows, len(rest), axis=0), np.tile(rest, (len(rows), 1))]).astype(float)
+
+
+def peak_memory_bytes(space: Space, pipeline: Pipeline, axes: Axes) -> np.ndarray:
+    terms = MemoryTerms(ARRAYS, space.workload, pipeline, axes)
+    return ARRAYS.maximum(*(terms.stage(load).peak for load in heaviest_loads(space.workload, pipeline)))
+
+
+def _build(space: Space, pipeline: Pipeline) -> _Problem | None:
+    """None when a rule fails whatever the variables are."""
+    workload, domains, math = space.workload, space.domains(pipeline.pp), Solver()
+    if not (domains.num_gpus and domains.dp):
+        return None
+    num_gpus, dp, tp, cp, ep, etp, zero = (math.choice(values) for values in domains[:7])
+    shard_sizes = domains.shard_size or {
+        size for dp_tp_cp in product(domains.dp, domains.tp, domains.cp) for size in space.shard_sizes(math, *dp_tp_cp)
+    }
+    shard_size = math.choice(shard_sizes) if domains.shard_size or 3 in domains.zero else dp * cp
+    leanest = gcd(*domains.micro_batch_size), max(domains.recompute)
+    axes = Axes(dp, tp, cp, ep, etp, zero, shard_size, math.choice(domains.sequence_parallel), *leanest)
+
+    conditions = [axes.stage_gpus * pipeline.pp == num_gpus]
+    for rule in (*space.ties(math, pipeline, axes), *space.rules(math, pipeline, axes)):
+        if rule.holds_at_smaller_micro_batches:
+            conditions.append(rule.holds)
+    if any(isinstance(condition, int) and not condition for condition in conditions):
+        return None
+    always_accumulates = dp * max(domains.micro_batch_size) <= workload.train.global_batch_size - 1
+    terms = MemoryTerms(math, workload, pipeline, axes, accumulates=always_accumulates, extra_in_flight=0)
+    try:
+        for condition in conditions:
+            math.require(condition)
+        for load in heaviest_loads(workload, pipeline):
+            math.require_at_most(terms.stage(load).peak, space.memory_limit_bytes)
+    except (OverflowError, TypeError) as error:  # a coefficient beyond 64 bits
+        raise _too_large() from error
+    return _Problem(math, domains, num_gpus, axes)
+
+
+class _Collector(cp_model.CpSolverSolutionCallback):
+    def __init__(self, variables: list[Any]):
+        super().__init__()
+        self.variables, self.rows = variables, []  # type: ignore[var-annotated]
+
+    def on_solution_callback(self) -> None:
+        self.rows.append(tuple(map(self.value, self.variables)))
+
+
+def _enumerate(problem: _Problem) -> list[tuple[int, ...]]:
+    collector = _Collector([problem.solver.variable(axis) for axis in problem.axes[:SOLVED_AXES]])
+    _solve(problem, collector)
+    return collector.rows
+
+
+def _solve(problem: _Problem, collector: _Collector | None) -> cp_model.CpSolver | None:
+    """None when there is no solution."""
+    decisions = [problem.solver.variable(value) for value in (problem.num_gpus, *problem.axes[:SOLVED_AXES])]
+    decisions = [variable for variable in decisions if not isinstance(variable, int)]
+    problem.solver.model.add_decision_strategy(decisions, cp_model.CHOOSE_FIRST, cp_model.SELECT_MIN_VALUE)
+    solver = cp_model.CpSolver()
+    parameters = solver.parameters
+    # Once the axes are fixed, propagation gives every other value. Relaxations and presolve would only cost time.
+    parameters.num_workers, parameters.linearization_level, parameters.symmetry_level = 1, 0, 0
+    parameters.cp_model_presolve, parameters.cp_model_probing_level = False, 0
+    parameters.search_branching = cp_model.FIXED_SEARCH
+    parameters.enumerate_all_solutions = collector is not None
+    parameters.catch_sigint_signal = False
+    status = solver.solve(problem.solver.model, collector)
+    if status == cp_model.MODEL_INVALID:
+        raise _too_large()
+    return None if status == cp_model.INFEASIBLE else solver
+
+
+def _too_large() -> InputError:
+    problem = "the job's memory terms are past the solver's limit of 2^63 bytes"
+    return InputError(problem, field="model", fix="Check the model's sizes and train.seq_len.")

@@ -1,0 +1,164 @@
+"""The layouts that a search covers: the values of each axis, and the ties between axes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import isqrt
+from typing import NamedTuple
+
+from ...models.arithmetic import Arithmetic, Value, ceil_div
+from ...models.axes import RECOMPUTE_MODES, Axes
+from ...models.costs.step import MAX_TIMELINE_PASSES
+from ...models.errors import InputError
+from ...models.job import Job, LayoutPins, SearchSettings
+from ...models.pipeline.schedules import SCHEDULES
+from ...models.pipeline.shape import Pipeline
+from ...models.resolve import checked_pipeline
+from ...models.rules import Rule
+from ...models.values import GIB
+from ...models.workload import Workload
+
+MAX_TP = 16
+MAX_PP = 64
+MAX_CP = 16
+MIN_TOKENS_PER_CP_RANK = 2048
+MAX_VPP = 16
+ALWAYS_TRIED_VPP = (2, 4, 8)
+MAX_MICRO_BATCH_TOKENS = 32768
+MAX_EXPERTS_FOR_ETP = 16
+FEWEST_DEFAULT_GPUS = 8
+
+
+class Domains(NamedTuple):
+    """For one pp. `shard_size` is empty unless pinned: it follows from the other axes."""
+
+    num_gpus: list[int]
+    dp: list[int]
+    tp: list[int]
+    cp: list[int]
+    ep: list[int]
+    etp: list[int]
+    zero: list[int]
+    shard_size: list[int]
+    sequence_parallel: list[int]
+    micro_batch_size: list[int]
+    recompute: list[int]
+
+
+def gpu_counts(job: Job) -> tuple[int, ...]:
+    most = job.search.max_gpus
+    doublings = [2**power for power in range(most.bit_length()) if 2**power >= FEWEST_DEFAULT_GPUS]
+    return job.cluster.num_gpus or tuple(doublings) or (most,)
+
+
+def divisors(number: int) -> list[int]:
+    small = [candidate for candidate in range(1, isqrt(number) + 1) if number % candidate == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number.bit_count() == 1
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    workload: Workload
+    pins: LayoutPins
+    settings: SearchSettings
+    num_gpus: tuple[int, ...]
+
+    @property
+    def memory_limit_bytes(self) -> int:
+        return int(self.workload.gpu.memory_gib * GIB * self.settings.max_memory_fraction)
+
+    @cached_property
+    def pipelines(self) -> list[Pipeline]:
+        """Raises the first pipeline's fault when the pins leave none that can be built."""
+        pipelines, faults = [], []
+        for pp in self.pins.pp or self._degrees(MAX_PP, odd_factors=self.settings.degrees != "pow2"):
+            for schedule in self.pins.schedule or self.workload.framework.schedules:
+                if pp == 1 and schedule != "1f1b" and not self.pins.schedule:
+                    continue
+                fixed = SCHEDULES[schedule].vpp
+                for vpp in self.pins.vpp or ((fixed,) if fixed else self._interleavings(pp)):
+                    try:
+                        pipelines.append(checked_pipeline(self.workload, self.pins, schedule, pp, vpp))
+                    except InputError as fault:
+                        faults.append(fault)
+        if faults and not pipelines:
+            raise faults[0]
+        return pipelines
+
+    def domains(self, pp: int) -> Domains:
+        """An axis that is left with no value means that the pipeline has no layout."""
+        workload, pins = self.workload, self.pins
+        experts, train, framework = workload.model.experts, workload.train, workload.framework
+        odd = self.settings.degrees == "any"
+        counts = [count for count in self.num_gpus if count % pp == 0]
+        tp = pins.tp or self._degrees(min(MAX_TP, workload.gpu.gpus_per_node), odd)
+        cp = pins.cp or self._degrees(max(min(MAX_CP, train.seq_len // MIN_TOKENS_PER_CP_RANK), 1), odd)
+        rest = {
+            count // (pp * one * other)
+            for count in counts
+            for one in tp
+            for other in cp
+            if count % (pp * one * other) == 0
+        }
+        dp = pins.dp or sorted(value for value in rest if self.settings.degrees != "pow2" or _is_power_of_two(value))
+        ep = [value for value in self._degrees(experts.count, odd) if experts.count % value == 0] if experts else [1]
+        largest = max(MAX_MICRO_BATCH_TOKENS // train.seq_len, 1)
+        sizes = [
+            size for size in divisors(train.global_batch_size) if size <= largest and (odd or _is_power_of_two(size))
+        ]
+        splits = (0, 1) if framework.has_sequence_parallel else (0,)
+        return Domains(
+            counts,
+            list(dp),
+            list(tp),
+            list(cp),
+            list(pins.ep or ep),
+            list(pins.etp or (sorted({1, *tp}) if experts and experts.count <= MAX_EXPERTS_FOR_ETP else [1])),
+            list(pins.zero or framework.zero_stages),
+            list(pins.shard_size),
+            sorted({0, *map(int, pins.sequence_parallel)}) if pins.sequence_parallel else list(splits),
+            list(pins.micro_batch_size or sizes),
+            [RECOMPUTE_MODES.index(mode) for mode in pins.recompute or framework.recompute_modes],
+        )
+
+    def shard_sizes(self, math: Arithmetic, dp: Value, tp: Value, cp: Value) -> tuple[Value, Value]:
+        """All of dp * cp, and the part of them in one scale-up domain."""
+        domain = 1 << self.workload.gpu.gpus_per_node.bit_length() - 1
+        return dp * cp, math.maximum(domain // tp, 1)
+
+    def ties(self, math: Arithmetic, pipeline: Pipeline, axes: Axes) -> Iterator[Rule]:
+        """What keeps the axes' values within the space. These are no launch rules: a pin lifts them."""
+        pins = self.pins
+        if not pins.etp:
+            yield Rule("etp_is_1_or_tp", math.any_of(axes.etp == 1, axes.etp == axes.tp), "etp is 1 or tp")
+        if not pins.shard_size:
+            whole, within_domain = self.shard_sizes(math, axes.dp, axes.tp, axes.cp)
+            hybrid = math.all_of(axes.zero == 3, axes.shard_size == within_domain, axes.shard_size > 1)
+            yield Rule("shards_all_or_domain", math.any_of(axes.shard_size == whole, hybrid), "ZeRO shards over all")
+        wanted = pins.sequence_parallel or (self.workload.framework.has_sequence_parallel,)
+        allowed = [axes.sequence_parallel == math.where(axes.tp > 1, int(value), 0) for value in wanted]
+        yield Rule("sequence_parallel_follows_tp", math.any_of(*allowed), "sequence parallelism is on when tp > 1")
+
+    def rules(self, math: Arithmetic, pipeline: Pipeline, axes: Axes) -> Iterator[Rule]:
+        yield from self.workload.rules(math, pipeline, axes)
+        most = MAX_TIMELINE_PASSES // len(pipeline.stage_layers)
+        holds = axes.micro_batches(self.workload.train.global_batch_size) <= most
+        needs = f"a step may have at most {MAX_TIMELINE_PASSES:,} passes: chunks times micro-batches"
+        yield Rule("timeline_limit", holds, needs, holds_at_smaller_micro_batches=False)
+
+    def _degrees(self, most: int, odd_factors: bool) -> list[int]:
+        return [value for value in self._count_divisors if value <= most and (odd_factors or _is_power_of_two(value))]
+
+    @cached_property
+    def _count_divisors(self) -> Sequence[int]:
+        return sorted({divisor for count in self.num_gpus for divisor in divisors(count)})
+
+    def _interleavings(self, pp: int) -> Iterable[int]:
+        if self.pins.stage_layers:
+            return [len(self.pins.stage_layers) // pp or 1]
+        stage_layers = ceil_div(self.workload.model.num_layers, pp)
+        return sorted({*ALWAYS_TRIED_VPP, *(value for value in divisors(stage_layers) if 1 < value <= MAX_VPP)})
