@@ -16,6 +16,10 @@ WEIGHT_SCALE = 0.02
 MOE_EMBEDDING_SCALE = 10.0
 
 
+class NoFusedAttention(ValueError):
+    """The model's attention has something that SDPA lacks, such as sinks."""
+
+
 @dataclass(frozen=True)
 class RankSpec:
     config: dict[str, Any]  # a Hugging Face config.json
@@ -25,7 +29,7 @@ class RankSpec:
     micro_batch_size: int = 1
     micro_batches: int = 1
     reshard: bool = True  # free the gathered weights after forward: ZeRO-3, as against ZeRO-2
-    recomputed_layers: int = 0
+    recompute: bool = False
     precision: str = "bf16"
     fused_attention: bool = True
     compiled: bool = False
@@ -34,6 +38,9 @@ class RankSpec:
 def build_model(spec: RankSpec, device: torch.device, all_gather: LocalAllGather) -> Any:
     """fp32 shards, with FSDP2 on each layer and at the root. Only this rank's share ever takes memory."""
     config = transformers.AutoConfig.for_model(**{**spec.config, "use_cache": False})
+    if spec.fused_attention and not transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa:
+        problem = f"transformers {transformers.__version__} cannot run {config.model_type} on PyTorch's fused attention"
+        raise NoFusedAttention(problem)
     attention = "sdpa" if spec.fused_attention else "eager"
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -41,10 +48,9 @@ def build_model(spec: RankSpec, device: torch.device, all_gather: LocalAllGather
         )
     lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     layers = next(layers for layers in lists if len(layers) == config.num_hidden_layers)
-    if spec.recomputed_layers:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        for layer in layers[spec.recomputed_layers :]:
-            layer.gradient_checkpointing = False
+    if spec.recompute:
+        # transformers has renamed it, and will drop the old name.
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     if spec.shard_size < spec.ranks:
         shape = spec.ranks // spec.shard_size, spec.shard_size
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cache, cached_property
 from math import exp, log
 from pathlib import Path
@@ -37,14 +37,12 @@ class CostTable:
         fallback: CostTable | None = None,
         cost_table_id: int | None = None,
         factors: Mapping[str, Mapping[str, float]] | None = None,
-        launch_s: float | None = None,
     ) -> None:
         self.card = card
         self.times_s = dict(times_s or {})
         self.fallback = fallback
         self.cost_table_id = cost_table_id
         self.factors = {framework: dict(values) for framework, values in (factors or {}).items()}
-        self.launch_s: float | None = launch_s or (fallback.launch_s if fallback else None)
         self.clear_caches()
 
     def timing(self, gpu: Gpu, kernel: Kernel) -> Timing:
@@ -137,12 +135,6 @@ def same_die(first: Gpu, second: Gpu) -> bool:
     return (first.generation, first.bf16_tflops) == (second.generation, second.bf16_tflops)
 
 
-def eager_launch_s(timed: Iterable[tuple[str, Mapping[str, Any], float]]) -> float | None:
-    """From measurements as op, shape and microseconds."""
-    times_us = [time_us for op, shape, time_us in timed if op == "launch" and shape == {"variant": "eager"}]
-    return times_us[-1] * 1e-6 if times_us else None
-
-
 ANALYTIC_TABLE = CostTable()
 
 
@@ -165,5 +157,4 @@ def _builtin_table(name: str) -> CostTable:
 def _read_builtin(card: Gpu) -> CostTable:
     rows = json.loads((BUILTIN_FOLDER / f"{card.name}.json").read_bytes())["rows"]
     timed = [(kernel_of(op, dtype, shape), time_us * 1e-6) for op, dtype, shape, time_us, _ in rows]
-    times_s = mean_times_s((kernel, time_s) for kernel, time_s in timed if kernel)
-    return CostTable(card, times_s, launch_s=eager_launch_s((op, shape, time_us) for op, _, shape, time_us, _ in rows))
+    return CostTable(card, mean_times_s((kernel, time_s) for kernel, time_s in timed if kernel))

@@ -25,6 +25,17 @@ COMMANDS = {
         "show": "Explain a stored plan: where its memory and time go.",
         "sql": "Run a read-only SQL query on the stored results.",
     },
+    "Launch and serve": {
+        "export": "Print the settings that launch a stored plan, or its trace.",
+        "serve": "Serve the HTTP API and the page.",
+    },
+    "Your hardware": {
+        "profile": "Time kernels on this device.",
+        "calibrate": "Build a cost table from profiles, nccl-tests logs or training runs.",
+        "tables": "List, compare and roll back cost tables.",
+        "replan": "Search again where stored plans are stale.",
+        "verify": "Run one rank of a plan on one GPU: predicted against measured.",
+    },
     "Catalogues": {
         "model": "Parameters, FLOPs and shapes of one model.",
         "models": "List the built-in models.",

@@ -1,0 +1,61 @@
+from typing import Any
+
+import typer
+
+from .common import (
+    EXIT_FAILED,
+    DbOption,
+    JsonOption,
+    number,
+    print_error,
+    print_heading,
+    print_json,
+    print_table,
+    print_text,
+    progress_bar,
+)
+from .measuring import signed
+from .plan_table import layout_text
+
+
+def command(db: DbOption = None, as_json: JsonOption = False) -> None:
+    """Searches again where a new cost table has made stored plans stale. The old plans stay."""
+    from ..calibration.replan import replan
+
+    with progress_bar() as progress:
+        reports = replan(db, progress)
+    done = [report for report in reports if "error" not in report]
+    if as_json:
+        print_json({"replanned": len(done), "failed": len(reports) - len(done), "searches": reports})
+    elif not reports:
+        print_text("Nothing to replan: every search, or its successor, rests on the active cost tables.")
+    for report in reports:
+        if "error" in report:
+            print_error(f"search {report['search_id']}: {report['error']}")
+        elif not as_json:
+            _print_report(report)
+    if len(done) < len(reports):
+        raise typer.Exit(EXIT_FAILED)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    print_heading(f"{report['name']}: search {report['search_id']} is now search {report['new_search_id']}")
+    old, new = report["old_best"], report["new_best"]
+    if not (old or new):
+        print_text("Still nothing fits.\n")
+        return
+    rows = [_row(label, plan) for label, plan in (("was", old), ("now", new)) if plan]
+    print_table(["", "plan", "GPUs", "layout", "step s", "days", "cost"], rows, left=(0, 2, 3), wrap=3)
+    if not (old and new):
+        print_text("Nothing fits any more.\n" if old else "Nothing fitted before.\n")
+    elif report["best_changed"]:
+        staying_s = number(report["old_best_step_time_now_s"])
+        print_text(f"The best plan has changed. The old one would now take {staying_s} s a step.\n")
+    else:
+        change = signed(new["step_time_s"] / old["step_time_s"] - 1)
+        print_text(f"The best plan is the same, and its step time moves by {change}.\n")
+
+
+def _row(label: str, plan: dict[str, Any]) -> list[str]:
+    figures = [number(plan[key]) for key in ("step_time_s", "train_days", "cost")]
+    return [label, str(plan["plan_id"]), f"{plan['num_gpus']} x {plan['gpu']}", layout_text(plan["layout"]), *figures]

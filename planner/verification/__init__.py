@@ -1,0 +1,1 @@
+"""Tries one rank of a stored plan on a real GPU."""
