@@ -1,0 +1,31 @@
+"""`meshplan export`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from .common import DbOption, JsonOption, print_json, print_note, write
+
+
+def command(
+    plan_id: Annotated[int, typer.Argument(metavar="PLAN_ID", help="As `search` and `plans` print it.")],
+    to: Annotated[
+        Literal["megatron", "torchtitan", "deepspeed", "accelerate", "trace"],
+        typer.Option("--to", case_sensitive=False, help="The plan's framework, or trace."),
+    ],
+    db: DbOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print the settings that launch a stored plan, or its simulated step as a Perfetto trace.
+
+    What the settings cannot say, and is left for you to do, goes to stderr.
+    """
+    from ..exports.run import export_plan
+
+    export = export_plan(plan_id, to, db)
+    if as_json:
+        print_json(export)
+        return
+    write(export.text)
+    for note in export.notes:
+        print_note(note)

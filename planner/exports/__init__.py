@@ -1,0 +1,1 @@
+"""Launch settings for a layout, and its simulated step as a trace."""

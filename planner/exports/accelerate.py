@@ -1,0 +1,78 @@
+"""Hugging Face Accelerate's launch config for FSDP2, as at 1.16."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from ...models.layout import Layout
+from ...models.workload import Workload
+from .common import Written, fsdp_degrees, micro_batches, nodes, total_steps
+
+FILE_NAME = "accelerate.yaml"
+
+
+def write(workload: Workload, layout: Layout) -> Written:
+    precision = workload.train.precision
+    config: dict[str, Any] = {
+        "compute_environment": "LOCAL_MACHINE",
+        "num_machines": nodes(workload, layout)[0],
+        "num_processes": layout.num_gpus,
+        "machine_rank": 0,
+        "rdzv_backend": "static",
+        "mixed_precision": "no" if precision == "fp32" else precision,
+        "dynamo_config": {"dynamo_backend": "INDUCTOR" if workload.software.compiled else "NO"},
+        **_parallelism(layout),
+    }
+    if precision == "fp8":
+        config["fp8_config"] = {"backend": "AO"}
+    notes = list(_notes(workload, layout))
+    comments = "".join(f"# {note}\n" for note in notes)
+    return Written(comments + yaml.safe_dump(config, sort_keys=False), notes)
+
+
+def _parallelism(layout: Layout) -> dict[str, Any]:
+    replicate, shard = fsdp_degrees(layout)
+    if shard == 1:  # Accelerate refuses FSDP2 with nothing to shard over
+        return {"distributed_type": "MULTI_GPU" if layout.num_gpus > 1 else "NO"}
+    return {
+        "distributed_type": "FSDP",
+        "fsdp_config": {
+            "fsdp_version": 2,
+            "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+            "fsdp_reshard_after_forward": layout.zero == 3,
+            "fsdp_activation_checkpointing": layout.recompute == "full",
+            "fsdp_offload_params": False,
+            "fsdp_cpu_ram_efficient_loading": True,
+            "fsdp_state_dict_type": "SHARDED_STATE_DICT",
+        },
+        "parallelism_config": {
+            "parallelism_config_dp_replicate_size": replicate,
+            "parallelism_config_dp_shard_size": shard,
+            "parallelism_config_tp_size": 1,
+            "parallelism_config_cp_size": 1,
+        },
+    }
+
+
+def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
+    ranks = " --machine_rank RANK --main_process_ip HOST --main_process_port PORT"
+    launch = f"accelerate launch --config_file {FILE_NAME}{ranks if nodes(workload, layout)[0] > 1 else ''} train.py"
+    yield f"Launch on {layout.num_gpus} GPUs: {launch}"
+    arguments = [
+        f"--per_device_train_batch_size {layout.micro_batch_size}",
+        f"--gradient_accumulation_steps {micro_batches(workload, layout)}",
+        "--optim adamw_torch_fused",
+    ]
+    if steps := total_steps(workload.train):
+        arguments.append(f"--max_steps {steps}")
+    if layout.recompute == "full" and fsdp_degrees(layout)[1] == 1:
+        arguments.append("--gradient_checkpointing")
+    yield f"Training arguments: {' '.join(arguments)}"
+    attention = "sdpa" if workload.software.attention == "flash" else "eager"
+    yield f'Load the model with attn_implementation="{attention}" and use_cache=False.'
+    yield f"Use sequences of {workload.train.seq_len} tokens."
+    if micro_batches(workload, layout) > 1 and fsdp_degrees(layout)[1] > 1:
+        yield "Set sync_each_batch=True in accelerator_config's gradient_accumulation_kwargs, or gradients stay whole."
+    if workload.software.fused_loss:
+        yield "Use a fused cross-entropy, such as Liger's."

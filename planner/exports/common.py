@@ -1,0 +1,61 @@
+"""What the writers share."""
+
+from typing import Literal, NamedTuple
+
+from ...models.architecture import Architecture
+from ...models.job import Train
+from ...models.layout import Layout
+from ...models.workload import Workload
+
+Target = Literal["megatron", "torchtitan", "deepspeed", "accelerate", "trace"]
+
+
+class Written(NamedTuple):
+    text: str
+    notes: list[str]  # what the file cannot say, and the user must do for the plan to hold
+
+
+def micro_batches(workload: Workload, layout: Layout) -> int:
+    return workload.train.global_batch_size // (layout.dp * layout.micro_batch_size)
+
+
+def total_steps(train: Train) -> int | None:
+    return -(-train.total_tokens // (train.seq_len * train.global_batch_size)) if train.total_tokens else None
+
+
+def nodes(workload: Workload, layout: Layout) -> tuple[int, int]:
+    """Hosts, and GPUs on each. A scale-up domain of more than 16 GPUs is a rack of four-GPU hosts."""
+    per_host = workload.gpu.gpus_per_node if workload.gpu.gpus_per_node <= 16 else 4
+    while layout.num_gpus % per_host:
+        per_host -= 1
+    return layout.num_gpus // per_host, per_host
+
+
+def torchrun(workload: Workload, layout: Layout) -> str:
+    hosts, per_host = nodes(workload, layout)
+    return f"torchrun --nnodes {hosts} --nproc-per-node {per_host}"
+
+
+def fsdp_degrees(layout: Layout) -> tuple[int, int]:
+    """FSDP2's replicate and shard degrees. Context-parallel ranks always shard too, so `shard_size` counts them."""
+    shard = layout.shard_size // layout.cp if layout.zero else 1
+    return layout.dp // shard, shard
+
+
+def unusual_features(model: Architecture) -> dict[str, bool]:
+    """What neither Megatron-LM's nor torchtitan's stock blocks have, and whether this model has it."""
+    return {
+        "norms after attention and the MLP": model.norm_placement != "pre",
+        "attention and the MLP in parallel": model.parallel_residual,
+        "soft-capped attention scores": model.attention.softcap,
+        "chunked attention (a sliding window stands in)": model.attention.chunked,
+        "soft-capped logits": model.logit_softcap,
+        "a query and key norm across all heads": model.attention.qk_norm == "full",
+    }
+
+
+def missing_features_note(framework: str, features: dict[str, bool], remedy: str) -> list[str]:
+    missing = [feature for feature, present in features.items() if present]
+    if not missing:
+        return []
+    return [f"{framework} cannot build this model exactly. Left out: {'; '.join(missing)}. {remedy}"]
