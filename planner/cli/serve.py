@@ -1,0 +1,59 @@
+"""`meshplan serve`."""
+
+import os
+import socket
+from typing import Annotated
+
+import typer
+
+from ...models.errors import InputError
+from ..service.settings import DEFAULT_QUEUE_SIZE, Settings
+from .common import DbOption, JsonOption, print_json, print_note
+
+DEFAULT_WORKERS = max(2, min((os.cpu_count() or 1) - 1, 4))
+SHUTDOWN_GRACE_S = 3
+
+
+def command(
+    host: Annotated[str, typer.Option(help="Any address but a loopback one needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    token: Annotated[
+        str | None, typer.Option(envvar="MESHPLAN_TOKEN", help="Clients send it as a bearer token.")
+    ] = None,
+    cors_origins: Annotated[
+        list[str] | None, typer.Option("--cors-origin", help="A site whose pages may call the API. Repeatable.")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1, max=64, help="Searches that run at once.")] = DEFAULT_WORKERS,
+    queue_size: Annotated[int, typer.Option(min=0, help="Searches that may wait.")] = DEFAULT_QUEUE_SIZE,
+    db: DbOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Serve the HTTP API, and the page at /ui, until interrupted."""
+    settings = Settings(db, host, token, tuple(cors_origins or ()), workers, queue_size)
+    with _bind(host, port) as listener:
+        import uvicorn
+
+        from ..service.app import create_app
+
+        app = create_app(settings)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        if as_json:
+            print_json({"url": url}, one_line=True)
+        print_note(f"the page is at {url}/ui and the API's reference at {url}/docs. Ctrl-C stops the server.")
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_GRACE_S)
+        try:
+            uvicorn.Server(config).run(sockets=[listener])
+        except KeyboardInterrupt:
+            print_note("stopped")
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Bound here, so that a port in use is an ordinary error, raised before the database is touched."""
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, UnicodeError, TypeError) as error:
+        problem = f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', None) or error}"
+        raise InputError(problem, fix="Choose another --host or --port.") from error
+    # Connections inherit this. Without it, Nagle's algorithm delays each answer on a kept-alive connection by 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,46 @@
+// Form fields, each with a place beside it for its error.
+import { h } from "./dom.js";
+
+let nextId = 0;
+
+/** `reports` names the job's field whose errors this one shows, those of its sub-fields included. */
+export function field(label, control, { reports, hint } = {}) {
+  const input = control.matches("input, select, textarea") ? control : control.querySelector("input, select");
+  input.id = `field-${nextId++}`;
+  input.setAttribute("aria-describedby", `${input.id}-hint ${input.id}-error`);
+  return h(
+    "div",
+    { class: "field", "data-reports": reports },
+    h("label", { for: input.id }, label),
+    control,
+    h("p", { class: "hint", id: `${input.id}-hint` }, hint),
+    h("p", { class: "error", id: `${input.id}-error`, role: "alert" }),
+  );
+}
+
+/** `options` holds values, or pairs of value and label. A value from a shared address is kept even if unknown. */
+export function select(attributes, options, value) {
+  const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
+  if (value != null && !pairs.some(([each]) => String(each) === String(value))) pairs.push([value, value]);
+  const option = ([each, label]) => h("option", { value: each, selected: String(each) === String(value) }, label);
+  return h("select", attributes, pairs.map(option));
+}
+
+export function clearErrors(form) {
+  for (const error of form.querySelectorAll(".error")) error.textContent = "";
+  for (const input of form.querySelectorAll("[aria-invalid]")) input.ariaInvalid = null;
+}
+
+/** Puts each problem beside its field, or else beside `fallback`. Returns the first input at fault. */
+export function showErrors(form, problems, fallback) {
+  clearErrors(form);
+  const fields = [...form.querySelectorAll("[data-reports]:not([hidden])")];
+  for (const { field: name, msg } of problems) {
+    const place = fields.find(({ dataset }) => `${name}.`.startsWith(`${dataset.reports}.`)) ?? fallback;
+    const text = name && name !== place.dataset.reports ? `${name}: ${msg}` : msg;
+    place.querySelector(".error").append(`${text} `);
+    place.querySelector("input, select, textarea")?.setAttribute("aria-invalid", "true");
+    place.closest("details")?.setAttribute("open", "");
+  }
+  return form.querySelector("[aria-invalid]");
+}

@@ -1,0 +1,30 @@
+// Numbers and layouts as text.
+
+export const MISSING = "–";
+
+/** At least three significant digits: 0.0123, 12.3, 1,234,567. */
+export function number(value, digits = 3) {
+  if (value == null) return MISSING;
+  if (value === 0) return "0";
+  const decimals = Math.min(Math.max(digits - 1 - Math.floor(Math.log10(Math.abs(value))), 0), 12);
+  return value.toLocaleString("en-US", { minimumFractionDigits: decimals, maximumFractionDigits: decimals });
+}
+
+export const whole = (value) => value.toLocaleString("en-US");
+export const percent = (fraction) => `${(fraction * 100).toFixed(1)}%`;
+export const seconds = (value) => (value >= 0.1 || value === 0 ? `${number(value)} s` : `${number(value * 1000)} ms`);
+export const dateTime = (text) => new Date(text).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+
+export function compact(value) {
+  return value?.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 }) ?? MISSING;
+}
+
+export function bytes(value) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), 4);
+  return `${Number((value / 1024 ** power).toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export function degrees(layout) {
+  const shown = ["dp", "tp", "pp", "vpp", "cp", "ep", "etp"].filter((axis) => axis === "dp" || layout[axis] > 1);
+  return shown.map((axis) => `${axis} ${layout[axis]}`).join(" · ");
+}

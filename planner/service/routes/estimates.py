@@ -1,0 +1,66 @@
+"""One layout that is not stored: its estimate, its timeline and its exports."""
+
+from fastapi import APIRouter, Response
+
+from ....models.job import Job
+from ....models.layout import Layout
+from ....models.results import Estimate
+from ....models.values import Frozen
+from ....models.workload import Workload
+from ... import api
+from ...exports.common import Target
+from ...exports.run import Export, export_layout
+from ...exports.trace import step_events
+from ..context import Context, ContextDep, active_workload
+from ..errors import documented
+from .jobs import JobBody, job_of
+
+MAX_TIMELINE_EVENTS = 12_000  # what a browser draws without lag; the trace export has them all
+
+router = APIRouter(tags=["estimates"], responses=documented(413))
+
+
+class TimelineEvent(Frozen):
+    stage: int
+    track: str
+    kind: str
+    chunk: int | None
+    micro_batch: int | None
+    start_s: float
+    duration_s: float
+
+
+class Timeline(Frozen):
+    events: tuple[TimelineEvent, ...]
+    omitted_s: tuple[float, float] | None  # the middle of a long step, whose events are left out
+
+
+@router.post("/estimate")
+async def estimate(body: JobBody, context: ContextDep, response: Response) -> Estimate:
+    """Memory, time and cost of the job's one layout, whether or not it fits."""
+    return await context.compute(lambda: api.estimate(job_of(body, response), context.store))
+
+
+@router.post("/timeline")
+async def timeline(body: JobBody, context: ContextDep, response: Response) -> Timeline:
+    """The simulated step, for drawing. Of a long one, the start and the end."""
+    return await context.compute(lambda: _timeline(*_resolve(job_of(body, response), context)))
+
+
+@router.post("/export")
+async def export(body: JobBody, to: Target, context: ContextDep, response: Response) -> Export:
+    """Launch settings for the job's one layout, or its step as a Perfetto trace."""
+    return await context.compute(lambda: export_layout(*_resolve(job_of(body, response), context), to))
+
+
+def _resolve(job: Job, context: Context) -> tuple[Workload, Layout]:
+    return active_workload(job, context.store), api.estimate(job, context.store).layout
+
+
+def _timeline(workload: Workload, layout: Layout) -> Timeline:
+    events, omitted_s = step_events(workload, layout), None
+    if len(events) > MAX_TIMELINE_EVENTS:
+        half = MAX_TIMELINE_EVENTS // 2
+        omitted_s = events[half].start_s, events[-half].start_s
+        events = events[:half] + events[-half:]
+    return Timeline(events=tuple(TimelineEvent(**event._asdict()) for event in events), omitted_s=omitted_s)

@@ -1,0 +1,111 @@
+"""Stored plans."""
+
+from datetime import datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel
+
+from ....models.inputs.jobs import job_to_dict
+from ....models.results import Plan
+from ....models.values import FrameworkName, Frozen, Precision, Recompute, ScheduleName
+from ....storage.plans import PlanFilter, PlanOrder, count_plans, list_plans
+from ... import api
+from ...exports.common import Target
+from ...exports.run import Export, export_plan, targets_for
+from ..context import ContextDep
+from ..errors import documented
+
+MAX_PAGE_SIZE = 1000
+
+router = APIRouter(prefix="/plans", tags=["plans"])
+
+
+class PlanRow(BaseModel):
+    """A row of the `plans` view."""
+
+    plan_id: int
+    search_id: int
+    created_at: datetime
+    rank: int
+    model: str
+    gpu: str
+    num_gpus: int
+    framework: FrameworkName
+    precision: Precision
+    seq_len: int
+    global_batch_size: int
+    dp: int
+    tp: int
+    pp: int
+    cp: int
+    ep: int
+    vpp: int
+    zero: int
+    micro_batch_size: int
+    recompute: Recompute
+    schedule: ScheduleName
+    step_time_s: float
+    peak_memory_gib: float
+    mfu: float
+    train_days: float | None
+    gpu_hours: float | None
+    cost: float | None
+    cost_table_id: int | None
+    stale: bool
+
+
+class PlanPage(Frozen):
+    total: int  # of all pages
+    limit: int
+    offset: int
+    plans: tuple[PlanRow, ...]
+
+
+class PlanDetail(Plan):
+    search_id: int
+    created_at: datetime
+    stale: bool
+    exports: tuple[Target, ...]
+    job: dict[str, Any]  # with the layout pinned: change it, and send it to /v1/estimate
+
+
+@router.get("")
+def get_plans(
+    context: ContextDep,
+    search_id: int | None = None,
+    model: str | None = None,
+    gpu: str | None = None,
+    num_gpus: int | None = None,
+    framework: FrameworkName | None = None,
+    stale: bool | None = None,
+    order: PlanOrder = "newest",
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE_SIZE)] = 50,
+    offset: Annotated[int, Query(ge=0)] = 0,
+) -> PlanPage:
+    """Newest or best first. A plan is stale when its GPU's active cost table is not the one that priced it."""
+    where = PlanFilter(search_id=search_id, model=model, gpu=gpu, num_gpus=num_gpus, framework=framework, stale=stale)
+    with context.store.reading():
+        rows = list_plans(context.store, where, order=order, limit=limit, offset=offset)
+        total = count_plans(context.store, where)
+    return PlanPage(total=total, limit=limit, offset=offset, plans=tuple(PlanRow(**row) for row in rows))
+
+
+@router.get("/{plan_id}", responses=documented(404))
+def get_plan(plan_id: int, context: ContextDep) -> PlanDetail:
+    """The whole estimate as it was stored, and the job that gives it."""
+    job, stored = api.load_plan(plan_id, context.store)
+    return PlanDetail(
+        **dict(stored.plan),
+        search_id=stored.search_id,
+        created_at=stored.created_at,
+        stale=stored.stale,
+        exports=tuple(targets_for(stored.plan.framework)),
+        job=job_to_dict(job),
+    )
+
+
+@router.get("/{plan_id}/export", responses=documented(404))
+async def get_export(plan_id: int, to: Target, context: ContextDep) -> Export:
+    """What `meshplan export --json` prints."""
+    return await context.compute(export_plan, plan_id, to, context.store)
