@@ -9,19 +9,29 @@ _PTX = tl.constexpr(NVIDIA)
 
 
 @triton.jit
-def add_min(a, b, limit):
-    """`min(a + b, limit)` of uint32: one instruction on Hopper, if LLVM is kept from regrouping a chain of them."""
+def _add_min(a, a_offset, b, b_offset):
+    least = tl.inline_asm_elementwise(
+        "{ .reg .u32 a, b; add.u32 a, $1, $2; add.u32 b, $3, $4; min.u32 $0, a, b; }",
+        "=r,r,r,r,r",
+        [a, a_offset, b, b_offset],
+        dtype=tl.uint32,
+        is_pure=True,
+        pack=1,
+    )
+    return least, tl.zeros_like(least)
+
+
+@triton.jit
+def least_sum(block, offset):
+    """The minimum of `block + offset` over the first dim, in uint32.
+
+    Hopper adds and takes a minimum in one instruction, but only where the two stand side by side in a chain.
+    """
     if _PTX:
-        result = tl.inline_asm_elementwise(
-            "{ .reg .u32 sum; add.u32 sum, $1, $2; min.u32 $0, sum, $3; }",
-            "=r,r,r,r",
-            [a, b, limit],
-            dtype=tl.uint32,
-            is_pure=True,
-            pack=1,
-        )
+        least, rest = tl.reduce((block, tl.broadcast_to(offset, block.shape)), 0, _add_min, keep_dims=True)
+        result = least + rest
     else:
-        result = tl.minimum(a + b, limit)
+        result = tl.min(block + offset, axis=0, keep_dims=True)
     return result
 
 

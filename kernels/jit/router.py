@@ -9,7 +9,7 @@ import triton.language as tl
 from . import portable
 from .launch import INTERPRETED, Config, cdiv, launch, next_power_of_2, unit_column_stride
 from .ptx import sigmoid_or_nan
-from .selection import MASKED, load_row, row_layout, select, vector_width
+from .selection import MASKED, load_rows, row_layout, select, vector_width
 
 # Below this, rows spread over whole warps: the GPU is not full, and only the time of one row counts.
 _FEW_TOKENS = 2048
@@ -17,9 +17,10 @@ _FEW_TOKENS = 2048
 
 @triton.jit
 def _program_rows(n_tokens, ROWS: tl.constexpr):
-    """This program's rows [ROWS, 1] and which exist. The rest repeat the last row, so loads need no mask."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    return tl.minimum(rows, n_tokens - 1), rows < n_tokens
+    """This program's first row, its rows [ROWS, 1], and which exist. The rest repeat the last, to spare loads a mask."""
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    rows = first + tl.arange(0, ROWS)[:, None]
+    return first, tl.minimum(rows, n_tokens - 1), rows < n_tokens
 
 
 @triton.jit(do_not_specialize=["n_tokens"])
@@ -34,10 +35,10 @@ def _topk_kernel(
     LANES: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    rows, exists = _program_rows(n_tokens, ROWS)
-    chosen = select(load_row(scores_ptr + rows * (stride // WIDTH) * WIDTH, N, LANES, WIDTH), K, WIDTH)
+    first, rows, exists = _program_rows(n_tokens, ROWS)
+    chosen = select(load_rows(scores_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH), N, K, WIDTH)
     for part in tl.static_range(len(chosen)):
-        rank = part * LANES + tl.arange(0, LANES)[None, :]
+        rank = part * LANES + tl.arange(0, LANES)[None, None, :]
         tl.store(indices_ptr + rows * K + rank, chosen[part].to(tl.int64), mask=exists & (rank < K))
 
 
@@ -59,14 +60,14 @@ def _gate_kernel(
     LANES: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    rows, exists = _program_rows(n_tokens, ROWS)
-    lane = tl.arange(0, LANES)[None, :]
-    row_ptr = logits_ptr + rows * (stride // WIDTH) * WIDTH
-    logits = load_row(row_ptr, N, LANES, WIDTH)
-    biases = load_row(bias_ptr + tl.zeros((ROWS, 1), tl.int32), N, LANES, WIDTH)
+    first, rows, exists = _program_rows(n_tokens, ROWS)
+    lane = tl.arange(0, LANES)[None, None, :]
+    row_ptr = logits_ptr + rows * stride
+    logits = load_rows(logits_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH)
+    biases = load_rows(bias_ptr, 0, 0, 0, N, ROWS, LANES, WIDTH)
     scale = route_scale * tl.load(global_scale_ptr).to(tl.float32)
 
-    total = tl.zeros((ROWS, LANES), tl.float32)
+    total = tl.zeros((1, ROWS, LANES), tl.float32)
     shared = ()
     for start in tl.static_range(0, S, LANES):
         logit = tl.load(row_ptr + N + start + lane, mask=start + lane < S, other=MASKED).to(tl.float32)
@@ -75,9 +76,9 @@ def _gate_kernel(
         total += sigmoid
 
     scores = ()
-    for register in tl.static_range(len(logits)):
-        scores += (sigmoid_or_nan(logits[register]) + biases[register],)
-    chosen = select(scores, K, WIDTH)
+    for index in tl.static_range(len(logits)):
+        scores += (sigmoid_or_nan(logits[index]) + biases[index],)
+    chosen = select(scores, N, K, WIDTH)
 
     routed = ()
     for part in tl.static_range(len(chosen)):
@@ -86,7 +87,7 @@ def _gate_kernel(
         sigmoid = tl.where(counts, sigmoid_or_nan(logit), 0.0)
         routed += (sigmoid,)
         total += sigmoid
-    total = tl.sum(total, axis=1, keep_dims=True)
+    total = tl.sum(total, axis=2, keep_dims=True)
     total = tl.where(total > 0, total, 1.0)
 
     for part in tl.static_range(len(chosen)):
@@ -118,7 +119,7 @@ def _gate_backward_kernel(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    rows, exists = _program_rows(n_tokens, ROWS)
+    first_row, rows, exists = _program_rows(n_tokens, ROWS)
     slot = tl.arange(0, SLOTS)[None, :]
     is_routed = slot < K
     is_shared = (slot >= K) & (slot < K + S)
@@ -130,7 +131,6 @@ def _gate_backward_kernel(
     bias = tl.load(bias_ptr + column, mask=is_routed, other=0.0)
 
     # Nearly all of the gradient is zero: clear the rows as one run of memory, then write the few that are not.
-    first_row = tl.program_id(0).to(tl.int64) * ROWS
     block_ptr = logits_grad_ptr + first_row * (N + S)
     if first_row + ROWS <= n_tokens:
         for start in range(0, ROWS * (N + S), BLOCK):
@@ -193,12 +193,14 @@ def gate_forward(
     logits = unit_column_stride(logits)
     n_tokens, n_columns = logits.shape
     n_experts = n_columns - n_shared
-    tensors = (logits, global_scale, bias.contiguous(), routed, indices, shared)
+    bias = bias.contiguous()
+    tensors = (logits, global_scale, bias, routed, indices, shared)
     numbers = (n_tokens, logits.stride(0), route_scale)
     if _is_portable(logits, force_portable):
         portable.gate_forward(tensors, numbers, n_experts, n_shared, k)
         return
-    rows, config = _gate_config(n_experts, n_shared, k, vector_width(logits, n_experts), n_tokens < _FEW_TOKENS)
+    width = 1 if bias.data_ptr() & 15 else vector_width(logits, n_experts)
+    rows, config = _gate_config(n_experts, n_shared, k, width, n_tokens < _FEW_TOKENS)
     launch(_gate_kernel, cdiv(n_tokens, rows), tensors, numbers, config)
 
 

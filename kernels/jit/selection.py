@@ -1,7 +1,7 @@
 """Exact, stable top-k of short rows, held in registers.
 
-A few lanes of a warp share a row. A row is a tuple of [rows, lanes] tensors, one for each register, so any expert
-count fits without padding to a power of two, and most of the work needs no talk between lanes.
+A few lanes of a warp share a row, so most of the work needs no talk between lanes. Scores are a tuple of blocks
+[registers, rows, lanes], so that any expert count fits without padding to a power of two.
 
 A key is a score's distance below the best score, in float32 steps, with its register's number in the low bits.
 Keys are distinct within a lane, so the next one is `min(key - floor)`: those already taken wrap around and lose.
@@ -17,10 +17,9 @@ import triton
 import triton.language as tl
 
 from .launch import INTERPRETED, WARP_SIZE, cdiv, next_power_of_2
-from .ptx import add_min
+from .ptx import least_sum
 
 MASKED = tl.constexpr(float("-inf"))
-_INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 def vector_width(matrix: torch.Tensor, n_experts: int) -> int:
@@ -45,27 +44,10 @@ def row_layout(n_experts: int, k: int, width: int, few_tokens: bool) -> tuple[in
     return rows, lanes, width, max(1, lanes // WARP_SIZE)
 
 
-@triton.jit
-def load_row(row_ptr, N: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr):
-    """Columns 0 to N of the rows at `row_ptr` [rows, 1], as float32 registers; -inf past the end."""
-    registers = ()
-    for start in tl.static_range(0, N, LANES * WIDTH):
-        columns = start + tl.arange(0, LANES * WIDTH)[None, :]
-        if start + LANES * WIDTH <= N:
-            chunk = tl.load(row_ptr + columns).to(tl.float32)
-        else:
-            chunk = tl.load(row_ptr + columns, mask=columns < N, other=MASKED).to(tl.float32)
-        if WIDTH == 1:
-            registers += (chunk,)
-        elif WIDTH == 2:
-            first, second = tl.split(tl.reshape(chunk, (chunk.shape[0], LANES, 2)))
-            registers += (first, second)
-        else:
-            even, odd = tl.split(tl.reshape(chunk, (chunk.shape[0], LANES, 2, 2)))
-            first, third = tl.split(even)
-            second, fourth = tl.split(odd)
-            registers += (first, second, third, fourth)
-    return registers
+@triton.constexpr_function
+def _block_start(total, size):
+    """Where the block of `size` starts when `total` is cut into powers of two, the largest first."""
+    return total & -(2 * size)
 
 
 @triton.constexpr_function
@@ -75,41 +57,80 @@ def _span(registers):
 
 
 @triton.jit
-def _keys(distances, window):
-    """Distances of `window` or more become equal, and come after every other."""
+def load_rows(
+    base_ptr, first, last, stride, N: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr
+):
+    """N columns of ROWS rows from `first` on, as float32 blocks. Rows past `last` repeat it; columns past N are -inf."""
+    LOADS: tl.constexpr = (N + LANES * WIDTH - 1) // (LANES * WIDTH)
+    blocks = ()
+    for bit in tl.static_range(6, -1, -1):
+        if LOADS & (1 << bit):
+            blocks += (_load_block(base_ptr, first, last, stride, N, ROWS, LANES, WIDTH, LOADS, 1 << bit),)
+    return blocks
+
+
+@triton.jit
+def _load_block(
+    base_ptr,
+    first,
+    last,
+    stride,
+    N: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LOADS: tl.constexpr,
+    SIZE: tl.constexpr,
+):
+    # Triton deals a matrix out to threads line by line, as wide as it knows the alignment to be. So a line is one
+    # load of one row, rows take turns, and the alignment is stated as no more than WIDTH.
+    START: tl.constexpr = _block_start(LOADS, SIZE)
+    ALIGNMENT: tl.constexpr = WIDTH * base_ptr.dtype.element_ty.primitive_bitwidth // 8
+    line = tl.arange(0, SIZE * ROWS)[:, None]
+    columns = (line // ROWS + START) * (LANES * WIDTH) + tl.arange(0, LANES * WIDTH)[None, :]
+    pointers = tl.multiple_of(base_ptr + (tl.minimum(first + line % ROWS, last) * stride + columns), (1, ALIGNMENT))
+    if (START + SIZE) * LANES * WIDTH <= N:  # noqa: SIM108 - Triton decides only a statement at compile time
+        lines = tl.load(pointers)
+    else:
+        lines = tl.load(pointers, mask=columns < N, other=MASKED)
+    block = tl.permute(tl.reshape(lines.to(tl.float32), (SIZE, ROWS, LANES, WIDTH)), (0, 3, 1, 2))
+    return tl.reshape(block, (SIZE * WIDTH, ROWS, LANES))
+
+
+@triton.jit
+def _keys(blocks, direction, origin, window, REGISTERS: tl.constexpr):
+    """Keys for the distances `blocks * direction + origin`. From `window` on they are equal, and come last."""
     keys = ()
-    for register in tl.static_range(len(distances)):
-        keys += (tl.minimum(distances[register], window) * _span(len(distances)) + register,)
+    for index in tl.static_range(len(blocks)):
+        distances = blocks[index].to(tl.uint32, bitcast=True) * direction + origin
+        register = tl.arange(0, distances.shape[0])[:, None, None] + _block_start(REGISTERS, distances.shape[0])
+        keys += (tl.minimum(distances, window) * _span(REGISTERS) + register.to(tl.uint32),)
     return keys
 
 
 @triton.jit
 def _next(keys, taken):
     """Each lane's smallest key from `-taken` on, or all ones."""
-    even = taken - 1
-    odd = even  # two chains halve the wait for results
-    for register in tl.static_range(len(keys)):
-        if register % 2 == 0:
-            even = add_min(keys[register], taken, even)
-        else:
-            odd = add_min(keys[register], taken, odd)
-    return tl.minimum(even, odd) - taken
+    gap = taken - 1
+    for index in tl.static_range(len(keys)):
+        gap = tl.minimum(gap, least_sum(keys[index], taken))
+    return gap - taken
 
 
 @triton.jit
 def _best(head, WIDTH: tl.constexpr):
     """The row's smallest key, less the bits that order the scores of one load: the lane ranks above those."""
-    return tl.min(head | (WIDTH - 1), axis=1, keep_dims=True)
+    return tl.min(head | (WIDTH - 1), axis=2, keep_dims=True)
 
 
 @triton.jit
 def _take(chosen, rank, head, best, taken, SPAN: tl.constexpr, WIDTH: tl.constexpr):
     """Give `rank` to the lowest column among the lanes that hold `best`, and move that lane on."""
-    LANES: tl.constexpr = head.shape[1]
-    lane = tl.arange(0, LANES)[None, :]
+    LANES: tl.constexpr = head.shape[2]
+    lane = tl.arange(0, LANES)[None, None, :]
     register = (head & (SPAN - 1)).to(tl.int32)
     column = (register & -WIDTH) * LANES + lane * WIDTH + (register & (WIDTH - 1))
-    winner = tl.min(tl.where((head | (WIDTH - 1)) == best, column, 1 << 30), axis=1, keep_dims=True)
+    winner = tl.min(tl.where((head | (WIDTH - 1)) == best, column, 1 << 30), axis=2, keep_dims=True)
     updated = ()
     for part in tl.static_range(len(chosen)):
         updated += (tl.where(lane == rank - part * LANES, winner, chosen[part]),)
@@ -118,43 +139,33 @@ def _take(chosen, rank, head, best, taken, SPAN: tl.constexpr, WIDTH: tl.constex
 
 @triton.jit
 def _any(flags):
-    """Whether a flag [rows, 1] is set."""
-    return tl.max(flags.to(tl.int32)) != 0
+    """Whether any of `flags` [1, rows, 1] is set."""
+    return tl.max(tl.max(tl.max(flags.to(tl.int32), axis=2), axis=1), axis=0) != 0
 
 
 @triton.jit
-def _depth(score):
-    """Float32 steps below +inf. NaN counts as -inf, and -0.0 as +0.0."""
-    bits = tl.where(score > MASKED, score, MASKED).to(tl.int32, bitcast=True)
-    return (tl.where(bits < 0, bits & 0x7FFFFFFF, -bits) + _INFINITY_BITS).to(tl.uint32, bitcast=True)
-
-
-@triton.jit
-def _window_at(depths, top):
-    window = tl.minimum(0xFF000001 - top, 2**32 // _span(len(depths)) - 2)
-    distances = ()
-    for register in tl.static_range(len(depths)):
-        distances += (depths[register] - top,)
-    return _keys(distances, window), window
-
-
-@triton.jit
-def _select_with_moving_window(scores, chosen, K: tl.constexpr, WIDTH: tl.constexpr):
-    SPAN: tl.constexpr = _span(len(scores))
+def _select_with_moving_window(scores, chosen, K: tl.constexpr, WIDTH: tl.constexpr, REGISTERS: tl.constexpr):
+    SPAN: tl.constexpr = _span(REGISTERS)
+    WINDOW: tl.constexpr = 2**32 // SPAN - 2
+    # A depth counts float32 steps below +inf. NaN becomes -inf, the deepest, and -0.0 becomes +0.0.
     depths = ()
-    for register in tl.static_range(len(scores)):
-        depths += (_depth(scores[register]),)
-    taken = tl.zeros(scores[0].shape, tl.uint32)
-    top = tl.min(_next(depths, taken), axis=1, keep_dims=True)
-    keys, window = _window_at(depths, top)
+    for index in tl.static_range(len(scores)):
+        bits = tl.where(scores[index] > MASKED, scores[index], MASKED).to(tl.int32, bitcast=True)
+        depths += ((tl.where(bits < 0, bits & 0x7FFFFFFF, -bits) + 0x7F800000).to(tl.uint32, bitcast=True),)
+
+    taken = tl.zeros(chosen[0].shape, tl.uint32)
+    top = tl.min(_next(depths, taken), axis=2, keep_dims=True)
+    window = tl.minimum(0xFF000001 - top, WINDOW)  # it ends with -inf, or depths above the top would wrap into it
+    keys = _keys(depths, 1, 0 - top, window, REGISTERS)
     for rank in range(K):
         head = _next(keys, taken)
         best = _best(head, WIDTH)
         used_up = best >= window * SPAN
         if _any(used_up):
-            top = tl.where(used_up, tl.min(_next(depths, 0 - (top + window)), axis=1, keep_dims=True), top)
+            top = tl.where(used_up, tl.min(_next(depths, 0 - (top + window)), axis=2, keep_dims=True), top)
+            window = tl.minimum(0xFF000001 - top, WINDOW)
+            keys = _keys(depths, 1, 0 - top, window, REGISTERS)
             taken = tl.where(used_up, 0, taken)
-            keys, window = _window_at(depths, top)
             head = _next(keys, taken)
             best = _best(head, WIDTH)
         chosen, taken = _take(chosen, rank, head, best, taken, SPAN, WIDTH)
@@ -162,14 +173,16 @@ def _select_with_moving_window(scores, chosen, K: tl.constexpr, WIDTH: tl.conste
 
 
 @triton.jit
-def select(scores, K: tl.constexpr, WIDTH: tl.constexpr):
-    """The columns of the K best scores: part p of the result holds rank `p * lanes + lane`."""
-    SPAN: tl.constexpr = _span(len(scores))
-    LANES: tl.constexpr = scores[0].shape[1]
-    top = tl.full(scores[0].shape, MASKED, tl.float32)
-    for register in tl.static_range(len(scores)):
-        top = tl.maximum(top, scores[register])
-    top = tl.max(top, axis=1, keep_dims=True)
+def select(scores, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr):
+    """The columns of the K best scores, in parts [1, rows, lanes]: part p holds the ranks `p * lanes + lane`."""
+    ROWS: tl.constexpr = scores[0].shape[1]
+    LANES: tl.constexpr = scores[0].shape[2]
+    REGISTERS: tl.constexpr = (N + LANES * WIDTH - 1) // (LANES * WIDTH) * WIDTH
+    SPAN: tl.constexpr = _span(REGISTERS)
+    top = tl.max(scores[0], axis=0, keep_dims=True)
+    for index in tl.static_range(1, len(scores)):
+        top = tl.maximum(top, tl.max(scores[index], axis=0, keep_dims=True))
+    top = tl.max(top, axis=2, keep_dims=True)
 
     # Floats of one sign are ordered as their bits are, or in reverse. The window ends before zero and before -inf,
     # so the other sign and NaN fall outside it.
@@ -178,21 +191,17 @@ def select(scores, K: tl.constexpr, WIDTH: tl.constexpr):
     window = tl.where(top < 0, 0x7F800000 - magnitude, tl.where(top > 0, magnitude, 0))
     window = tl.minimum(window, 2**32 // SPAN - 2)
     direction = tl.where(top < 0, 1, -1).to(tl.uint32, bitcast=True)
-    origin = 0 - top_bits * direction
-    distances = ()
-    for register in tl.static_range(len(scores)):
-        distances += (scores[register].to(tl.uint32, bitcast=True) * direction + origin,)
-    keys = _keys(distances, window)
+    keys = _keys(scores, direction, 0 - top_bits * direction, window, REGISTERS)
 
     chosen = ()
     for _ in tl.static_range(0, K, LANES):
-        chosen += (tl.zeros(scores[0].shape, tl.int32),)
-    taken = tl.zeros(scores[0].shape, tl.uint32)
+        chosen += (tl.zeros((1, ROWS, LANES), tl.int32),)
+    taken = tl.zeros((1, ROWS, LANES), tl.uint32)
     best = top_bits
     for rank in tl.range(K, loop_unroll_factor=K if K <= 10 else 2):
         head = _next(keys, taken)
         best = _best(head, WIDTH)
         chosen, taken = _take(chosen, rank, head, best, taken, SPAN, WIDTH)
     if _any(best >= window * SPAN):
-        chosen = _select_with_moving_window(scores, chosen, K, WIDTH)
+        chosen = _select_with_moving_window(scores, chosen, K, WIDTH, REGISTERS)
     return chosen

@@ -102,6 +102,7 @@ def run_cases(cases: Sequence[Case], jobs: int) -> list[dict[str, Any]]:
             if index >= len(cases):
                 break
             timers[index] = attempt(index, cases[index])
+            print(f"compiled case {index + 1} of {len(cases)}", file=sys.stderr, flush=True)
         compiled.wait()
         with gpu:
             for index, timer in timers.items():
