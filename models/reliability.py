@@ -1,16 +1,24 @@
 """Calendar time: the run with checkpoints, failures and restarts."""
 
-from math import expm1
-
-from scipy.special import lambertw
+from math import exp, expm1
 
 from .errors import InputError
+from .graph.totals import parameter_counts
 from .job import Reliability
 from .values import SECONDS_PER_DAY
+from .workload import Workload
 
 SECONDS_PER_YEAR = 365.25 * SECONDS_PER_DAY
 CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 weights and Adam's two moments
 HOPELESS_FAILURES = 20  # expected within one checkpoint and restart
+
+
+def workload_goodput(workload: Workload, num_gpus: int) -> tuple[float | None, float]:
+    """`best_goodput` with a checkpoint of every parameter that the framework trains."""
+    if workload.reliability is None:
+        return None, 1.0
+    counts = parameter_counts(workload.model)
+    return best_goodput(workload.reliability, num_gpus, counts.total + (counts.mtp if workload.mtp_layers else 0))
 
 
 def best_goodput(reliability: Reliability, num_gpus: int, parameters: int) -> tuple[float | None, float]:
@@ -30,6 +38,8 @@ def best_goodput(reliability: Reliability, num_gpus: int, parameters: int) -> tu
             field="reliability",
             fix="Check the units: failures a year for one GPU, GB/s for the whole job, and seconds.",
         )
+    from scipy.special import lambertw  # slow to import, and few jobs need it
+
     # Near the branch point Lambert's W loses its digits, and Young's square root is exact enough.
     interval = (2 * checkpoint) ** 0.5 if checkpoint < 1e-9 else 1 + lambertw(-1 - expm1(-checkpoint - 1)).real
-    return interval * between_s, interval / ((1 + expm1(restart)) * expm1(interval + checkpoint))
+    return float(interval * between_s), float(interval / (exp(restart) * expm1(interval + checkpoint)))

@@ -26,6 +26,7 @@ from .values import CURRENT_YEAR, ScheduleName
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+EXPANDABLE_SEGMENTS_YEAR = 2024
 OLDEST_YEAR = 2021  # older software is taken to be no slower than the oldest that the constants were fitted on
 
 
@@ -72,6 +73,11 @@ class Workload:
     @property
     def age_years(self) -> int:
         return CURRENT_YEAR - min(max(self.software.year, OLDEST_YEAR), CURRENT_YEAR)
+
+    @property
+    def fragmentation(self) -> float:
+        expandable = self.software.year >= EXPANDABLE_SEGMENTS_YEAR
+        return self.constants.fragmentation if expandable else self.constants.early_fragmentation
 
     @property
     def mtp_layers(self) -> int:

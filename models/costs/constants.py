@@ -25,14 +25,16 @@ class Constants:
     ampere_matmul_slowdown: float = _fitted(1.0, 0.85, 1.4)
     hopper_matmul_slowdown: float = _fitted(1.0, 0.85, 1.4)
     blackwell_matmul_slowdown: float = _fitted(1.0, 0.8, 1.4)
-    fp8_matmul_slowdown: float = _fitted(1.0, 0.8, 1.5)
+    fp8_matmul_slowdown: float = _fitted(1.0, 0.8, 1.5)  # on top of those
+    blackwell_fp8_matmul_slowdown: float = _fitted(1.0, 0.6, 1.5)
     expert_matmul_slowdown: float = _fitted(1.05, 0.8, 1.8)
     flash1_slowdown: float = _fitted(1.0, 0.6, 1.8)
     flash2_slowdown: float = _fitted(1.0, 0.8, 1.5)
     vendor_attention_slowdown: float = _fitted(1.0, 0.8, 1.5)
     fused_stream_slowdown: float = _fitted(1.25, 0.9, 2.5)
     eager_stream_slowdown: float = _fitted(1.1, 0.6, 2.0)
-    routing_slowdown: float = _fitted(1.5, 0.7, 4.0)
+    fused_routing_slowdown: float = _fitted(1.5, 0.7, 4.0)
+    eager_routing_slowdown: float = _fitted(1.5, 0.7, 4.0)  # masks, broadcasts and scatters are not vectorised
     fp8_cast_slowdown: float = _fitted(1.0, 0.3, 3.0)
     parameter_copy_slowdown: float = _fitted(1.3, 0.8, 3.0)
     optimizer_slowdown: float = _fitted(1.2, 0.9, 3.0)
@@ -43,10 +45,11 @@ class Constants:
     launch_aging_per_year: float = _fitted(0.1, 0.005, 0.6)
 
     # The host.
-    fused_launch_s: float = _fitted(25e-6, 5e-6, 80e-6)  # a fused-kernel library does much in Python for each kernel
+    fused_launch_s: float = _fitted(35e-6, 5e-6, 120e-6)  # a fused-kernel library does much in Python for each kernel
     eager_launch_s: float = _fitted(10e-6, 4e-6, 30e-6)
     collective_launch_s: float = _fitted(60e-6, 10e-6, 400e-6)
     routing_stall_s: float = _fitted(200e-6, 10e-6, 2e-3)  # waiting for the experts' row counts to reach the host
+    expert_launch_s: float = _fitted(15e-6, 2e-6, 100e-6)  # a grouped GEMM that launches once for each expert
     step_overhead_s: float = _fitted(0.01, 0.001, 0.08)  # data, logging, the gradient norm
 
     # Collectives in training over collectives in a benchmark.
@@ -57,6 +60,7 @@ class Constants:
     pipeline_send_slowdown: float = _fitted(1.3, 0.9, 4.0)
     rank_skew_s: float = _fitted(20e-6, 2e-6, 300e-6)  # a blocking collective waits for its last rank
     straggling_per_doubling: float = _fitted(0.004, 0.0002, 0.02)  # of the GPUs in a job
+    lockstep_per_doubling: float = _fitted(0.01, 0.0005, 0.06)  # of the GPUs that wait for each other in every layer
     dropless_imbalance: float = _fitted(0.15, 0.02, 0.6)
 
     # The part of a transfer that hides behind the compute that is there to hide it.
@@ -69,6 +73,7 @@ class Constants:
     context_gib: float = _fitted(1.0, 0.5, 2.5)
     communicator_gib: float = _fitted(0.5, 0.1, 1.5)  # for each parallel axis in use
     fragmentation: float = _fitted(0.03, 0.005, 0.25)  # of what is allocated and freed within a step
+    early_fragmentation: float = _fitted(0.08, 0.005, 0.3)  # before the allocator had expandable segments
 
 
 DEFAULT_CONSTANTS = Constants(**json.loads(FITTED_PATH.read_text()))

@@ -83,6 +83,8 @@ class Pricer:
             "blackwell": constants.blackwell_matmul_slowdown,
         }
         matmul = by_generation.get(workload.gpu.generation, constants.hopper_matmul_slowdown) * site("matmul", 1.0)
+        blackwell = workload.gpu.generation == "blackwell"
+        fp8 = constants.blackwell_fp8_matmul_slowdown if blackwell else constants.fp8_matmul_slowdown
         attention = {
             "flash1": constants.flash1_slowdown,
             "flash2": constants.flash2_slowdown,
@@ -94,12 +96,14 @@ class Pricer:
         self.moe_aging = (1 + constants.moe_aging_per_year) ** age
         self.kernel_slowdowns = [
             matmul,
-            matmul * constants.fp8_matmul_slowdown,
+            matmul * fp8,
             matmul * constants.expert_matmul_slowdown,
-            matmul * constants.expert_matmul_slowdown * constants.fp8_matmul_slowdown,
-            attention * site("attention", 1.0),
+            matmul * constants.expert_matmul_slowdown * fp8,
+            attention * site("attention", 1.0) * (constants.blackwell_matmul_slowdown if blackwell else 1),
             stream,
-            stream * (constants.routing_slowdown if style.fused_routing else 1) * self.moe_aging,
+            stream
+            * (constants.fused_routing_slowdown if style.fused_routing else constants.eager_routing_slowdown)
+            * self.moe_aging,
             stream * constants.fp8_cast_slowdown,
         ]
         self.host = site("launch", 1.0) * (1 + constants.launch_aging_per_year) ** age
@@ -129,6 +133,7 @@ class Pricer:
             sync_of(workload, piece, axes, placement, pp > 1)
         )
         straggling = constants.straggling_per_doubling * log2(axes.stage_gpus * pp)
+        lockstep = constants.lockstep_per_doubling * log2(axes.tp * axes.cp)
         hides = constants.dp_overlap_efficiency if workload.software.dp_overlap else 0.0
 
         totals, alone, links, exposed = [], [], [], [0.0] * 5
@@ -136,7 +141,12 @@ class Pricer:
             compute_s += copy_s[index]
             sharded_up_s, sharded_out_s = sharded_s[2 * index : 2 * index + 2]
             fsdp_s = _exposed(sharded_up_s + sharded_out_s, compute_s + tp_s + cp_s + ep_s, hides)
-            waits = (tp_s, cp_s, ep_s, fsdp_s + straggling * compute_s)
+            waits = (
+                tp_s + lockstep * compute_s * (axes.tp > 1),
+                cp_s + lockstep * compute_s * (axes.tp == 1),
+                ep_s,
+                fsdp_s + straggling * compute_s,
+            )
             alone.append(_host_limited(compute_s, host_s))
             totals.append(_host_limited(compute_s + sum(waits), host_s))
             scale = (totals[-1] - alone[-1]) / (sum(waits) or 1)
@@ -168,12 +178,27 @@ class Pricer:
         slowdowns = self._slowdowns(split, load)
         phases = [seconds[work.INPUT_GRADIENT], seconds[work.WEIGHT_GRADIENT]]
         backward = map(sum, zip(*phases, *([] if replay is None else [seconds[replay]]), strict=True))
-        routes = piece.block.moe and self.workload.software.routing != "capacity"
+        forward_stall_s, backward_stall_s = self._stalls_s(split) if piece.block.moe else (0.0, 0.0)
         return (
-            self._price(list(map(mul, seconds[work.FORWARD], slowdowns)), overlaps_experts, routes),
-            self._price(list(map(mul, backward, slowdowns)), overlaps_experts, routes and replay == work.FORWARD),
+            self._price(list(map(mul, seconds[work.FORWARD], slowdowns)), overlaps_experts, forward_stall_s),
+            self._price(
+                list(map(mul, backward, slowdowns)),
+                overlaps_experts,
+                backward_stall_s + forward_stall_s * (replay == work.FORWARD),
+            ),
             sum(map(mul, seconds[work.WEIGHT_GRADIENT], slowdowns)),
         )
+
+    def _stalls_s(self, split: Split) -> tuple[float, float]:
+        """The device idles in an MoE layer: the host waits for the experts' row counts, then launches each expert."""
+        workload, constants = self.workload, self.workload.constants
+        wait_s = constants.routing_stall_s if workload.software.routing != "capacity" else 0.0
+        launch_s = 0.0
+        if workload.style.accumulates_in_gemm and workload.model.experts:
+            kernels_per_expert = 4 if workload.style.precision == "fp8" else 2  # two matmuls, with their casts
+            launch_s = constants.expert_launch_s * kernels_per_expert * workload.model.experts.count / split.ep.ranks
+        aging = self.moe_aging * self.site.get("launch", 1.0)
+        return aging * (wait_s + launch_s), aging * 2 * launch_s
 
     def _slowdowns(self, split: Split, load: float) -> list[float]:
         """By category. Under uneven routing, every rank waits for the one with the most rows."""
@@ -192,11 +217,13 @@ class Pricer:
             slowdowns[category + SCALEOUT] = factor * self.link_slowdown(max(nodes, 2))
         return slowdowns
 
-    def _price(self, seconds: list[float], overlaps_experts: bool, waits_for_routing: bool) -> _Pass:
+    def _price(self, seconds: list[float], overlaps_experts: bool, stall_s: float) -> _Pass:
         constants, software = self.workload.constants, self.workload.software
         compute_s, matmul_s = sum(seconds[:TP]), seconds[work.MATMUL] + seconds[work.FP8_MATMUL]
         link_s = sum(seconds[TP:LAUNCHES:2]), sum(seconds[TP + 1 : LAUNCHES : 2])
         tp_s, hidden_tp_s, cp_s, ep_s, etp_s = (sum(seconds[at : at + 2]) for at in (TP, HIDDEN_TP, CP, EP, ETP))
+        if self.workload.style.deduplicates_dispatch:  # the hop within a node is pipelined with the one between nodes
+            ep_s = max(seconds[EP : EP + 2])
         if tp_s + hidden_tp_s + cp_s + ep_s + etp_s:
             skew = 1 + constants.rank_skew_s * seconds[COLLECTIVES] / sum(link_s)
             tp_s, hidden_tp_s, cp_s, ep_s, etp_s = (skew * time for time in (tp_s, hidden_tp_s, cp_s, ep_s, etp_s))
@@ -208,7 +235,6 @@ class Pricer:
             _exposed(ep_s + etp_s, compute_s, constants.ep_overlap_efficiency if overlaps_experts else 0.0),
         )
         host_s = seconds[LAUNCHES] * self.launch_s + seconds[COLLECTIVES] * self.host * constants.collective_launch_s
-        stall_s = constants.routing_stall_s * self.moe_aging if waits_for_routing else 0.0
         return _Pass(compute_s + stall_s, host_s, exposed_s, link_s, sum(seconds[work.STREAM : TP]))
 
     def _sync(self, sync: SyncWork) -> tuple[list[float], list[float], list[float]]:

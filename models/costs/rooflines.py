@@ -23,11 +23,11 @@ class Chip(NamedTuple):
 
 
 _PORTABLE_ATTENTION = {"flash1": (0.3, 0.25), "flash2": (0.55, 0.42), "vendor": (0.65, 0.5)}
-_AMPERE_ATTENTION = {"flash1": (0.6, 0.45), "flash2": (0.85, 0.76), "vendor": (0.85, 0.76)}
+_AMPERE_ATTENTION = {"flash1": (0.58, 0.42), "flash2": (0.88, 0.78), "vendor": (0.88, 0.78)}
 CHIPS: dict[Generation, Chip] = {
     "ampere": Chip(108, 0.87, 0.95, _AMPERE_ATTENTION),
     "ada": Chip(142, 0.7, 0.85, _AMPERE_ATTENTION),
-    "hopper": Chip(132, 0.8, 0.85, {"flash1": (0.38, 0.3), "flash2": (0.53, 0.46), "vendor": (0.97, 0.8)}),
+    "hopper": Chip(132, 0.8, 0.85, {"flash1": (0.34, 0.26), "flash2": (0.48, 0.43), "vendor": (0.93, 0.76)}),
     "blackwell": Chip(148, 0.77, 0.85, {"flash1": (0.2, 0.16), "flash2": (0.27, 0.24), "vendor": (0.9, 0.75)}),
     "cdna3": Chip(304, 0.51, 0.9, _PORTABLE_ATTENTION),
     "cdna4": Chip(256, 0.62, 0.9, _PORTABLE_ATTENTION),
@@ -147,12 +147,14 @@ def _attention_time_s(gpu: Gpu, attention: FusedAttention) -> float:
     width = attention.head_dim + attention.value_dim
     padded_width = _padded(attention.head_dim, 32) + _padded(attention.value_dim, 32)
     # Softmax costs the same for every score, so narrow heads pay relatively more for it.
-    width_efficiency = width / padded_width * min(1.0, 1.3 * padded_width / (padded_width + 77))
+    width_efficiency = width / padded_width * min(1.0, 1.45 * padded_width / (padded_width + 115))
     tiles = attention.batch * attention.heads * ceil(attention.seq_len / TILE)
     of_gemm = CHIPS[gpu.generation].attention_of_gemm[attention.kernel][attention.backward]
     if gpu.tdp_w and gpu.bf16_tflops / gpu.tdp_w < UNTHROTTLED_TFLOPS_PER_W:
         of_gemm = max(of_gemm, _AMPERE_ATTENTION[attention.kernel][attention.backward])
-    efficiency = of_gemm * width_efficiency * _occupancy(gpu, tiles) * keys / (keys + ATTENTION_RAMP_KEYS)
+    # Causal tiles differ in length, so the longest ones leave about a whole wave idle.
+    occupancy = tiles / (tiles + CHIPS[gpu.generation].processors)
+    efficiency = of_gemm * width_efficiency * occupancy * keys / (keys + ATTENTION_RAMP_KEYS)
     math_s = flops(attention) / (sustained_flops_per_s(gpu, "bf16") * efficiency)
     return KERNEL_START_S + max(math_s, hbm_bytes(attention) / (gpu.hbm_gb_per_s * 1e9 * COPY_OF_PEAK))
 

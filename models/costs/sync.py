@@ -34,6 +34,8 @@ def sync_work(workload: Workload, piece: Piece, axes: Axes, placement: Placement
 
     def add(when: When, group: Group, op: CollectiveOp, size_bytes: float) -> None:
         if group.ranks > 1 and size_bytes:
+            if group.nodes > 1 and not workload.framework.shares_nics(workload.software.year):
+                group = Group(group.ranks, group.ranks)
             collective = group.collective(op, size_bytes)
             transfers.append(Transfer(when, collective, workload.table.timing(workload.gpu, collective).time_s))
 

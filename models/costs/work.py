@@ -1,6 +1,6 @@
 """The kernels and collectives that one block runs for one micro-batch, timed as in a benchmark."""
 
-from math import ceil
+from math import ceil, comb
 from typing import NamedTuple
 
 from ..architecture import Experts
@@ -87,6 +87,8 @@ class _CallLister:
             self._linear(work)
         elif isinstance(work, CoreAttention):
             self._attention(work)
+        elif work.kind == "gather_tp":
+            self._send(FORWARD, TP, self.split.tp, "all_gather", work.bytes_per_token * self.tokens[Share.WHOLE])
         elif work.kind in ("enter_tp", "leave_tp"):
             self._tensor_parallel(work)
         else:
@@ -135,7 +137,7 @@ class _CallLister:
         if work.fused:
             # Each step of the ring does as much as the local, causal block; a window needs fewer steps.
             window = min(work.window or local, local)
-            steps = visible_keys(seq_len, work.window) / visible_keys(local, window)
+            steps = visible_keys(seq_len, work.window, attention.chunked) / visible_keys(local, window)
             kernel = self.style.attention_kernel if self.style.precision != "fp32" else "flash1"
             for phase in (FORWARD, INPUT_GRADIENT):
                 shape = (batch, heads, kv_heads, local, attention.head_dim, attention.value_dim, window)
@@ -204,7 +206,9 @@ def _matmul(dtype: Precision, groups: int, shape: tuple[int, int, int]) -> Gemm 
 
 def _distinct_targets(targets: int, experts: Experts) -> float:
     """How many of `targets` equal parts of the experts a token is expected to reach."""
-    reachable = targets
+    reachable: float = targets
     if experts.top_groups < experts.groups:
-        reachable = min(max(targets * experts.top_groups // experts.groups, experts.top_groups), targets)
+        # A target is out of reach when none of its groups is among the token's.
+        own = max(experts.groups // targets, 1)
+        reachable *= 1 - comb(experts.groups - own, experts.top_groups) / comb(experts.groups, experts.top_groups)
     return reachable * (1 - (1 - 1 / reachable) ** experts.top_k)

@@ -83,6 +83,10 @@ class Framework(ABC):
         """Whether `ep_overlap` can take effect."""
         return False
 
+    def shares_nics(self, year: int) -> bool:
+        """Whether a sharded collective spreads over all of a node's NICs."""
+        return True
+
     def round_size(self, math: Arithmetic, micro_batches: Value, pp: int) -> Value:
         """Micro-batches that an interleaved stage runs before it changes chunk."""
         return pp

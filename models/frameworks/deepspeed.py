@@ -7,6 +7,7 @@ from ..values import FrameworkName, Precision
 from .base import Holding, State
 from .transformers import Transformers
 
+COALESCED_YEAR = 2022
 BUCKET_ELEMENTS = 500_000_000  # its default reduce_bucket_size
 
 
@@ -30,6 +31,10 @@ class DeepSpeed(Transformers):
             reduces_per_micro_batch=zero >= 2,
             bucket_bytes=size * BUCKET_ELEMENTS if zero >= 1 else 0,
         )
+
+    def shares_nics(self, year: int) -> bool:
+        """Inferred, not read in its source: the first ZeRO-3 runs moved their weights at the rate of one NIC."""
+        return year >= COALESCED_YEAR
 
     def rules(self, candidate: Candidate) -> Iterator[Rule]:
         math, axes = candidate.math, candidate.axes

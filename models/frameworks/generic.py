@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import get_args
 
+from ..graph.ops import Style
+from ..job import Software
 from ..pipeline.shape import Pipeline
 from ..rules import Candidate, Rule
-from ..values import FrameworkName, ScheduleName
+from ..values import FrameworkName, Precision, ScheduleName
 from .megatron import Megatron
 
 
@@ -14,6 +16,10 @@ class Generic(Megatron):
     zero_stages = (0, 1, 2, 3)
     schedules = get_args(ScheduleName)
     attention_years = (2023, 2025)
+
+    def style(self, software: Software, precision: Precision) -> Style:
+        """Without a loss kernel of its own, such a stack calls PyTorch's."""
+        return super().style(software, precision)._replace(gathers_logits=True)
 
     def overlaps_experts(self, pipeline: Pipeline, fully_recomputed: bool) -> bool:
         return True

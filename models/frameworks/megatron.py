@@ -52,7 +52,8 @@ class Megatron(Framework):
         gradients = Holding(4)
         if precision == "fp16":
             gradients = Holding(2, 4) if zero >= 1 else Holding(6)
-        fp8_copies = 2 if precision == "fp8" and zero < 3 else 0  # one in each orientation
+        # fp8 keeps a copy in each orientation. The distributed optimizer gathers those, and needs no 16-bit weights.
+        fp8_copies = 2 if precision == "fp8" and zero == 0 else 0
         return State(
             Holding(weight_bytes + fp8_copies).sharded_if(zero >= 3),
             gradients.sharded_if(zero >= 2),

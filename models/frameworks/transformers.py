@@ -40,6 +40,7 @@ class Transformers(Framework):
             attention_kernel=self.attention_kernel(software.year),
             accumulates_in_gemm=False,
             deduplicates_dispatch=False,
+            gathers_logits=True,
             masks_windows=True,
         )
 

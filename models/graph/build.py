@@ -5,7 +5,7 @@ from .attention_ops import attention_ops
 from .blocks import Block
 from .common_ops import FP32, enter_tp, leave_tp, linear, norm, residual_add
 from .mlp_ops import dense_mlp_ops, moe_ops
-from .ops import BlockGraph, Elementwise, Linear, Op, Share, Style, Tensor
+from .ops import BlockGraph, Elementwise, Exchange, Linear, Op, Share, Style, Tensor
 
 
 def block_graph(model: Architecture, style: Style, seq_len: int, block: Block) -> BlockGraph:
@@ -63,8 +63,14 @@ def _head(model: Architecture, style: Style) -> list[Op]:
     if model.logit_softcap:
         ops.append(Op("loss", Elementwise(6 * size * vocab, 7 * size * vocab, Share.TENSOR), (3, 3), (logits,)))
     upcast = Tensor(FP32 * vocab, Share.TENSOR)
-    if style.fused_projections:  # a vocabulary-parallel loss: an fp32 softmax, turned into the gradient in place
+    if (
+        style.fused_projections and not style.gathers_logits
+    ):  # a vocabulary-parallel loss: an fp32 softmax, turned into the gradient in place
         work = Elementwise((size + 9 * FP32) * vocab, (size + 3 * FP32) * vocab, Share.TENSOR)
         return [*ops, Op("loss", work, (16, 6), (upcast,), scratch=(logits,))]
-    work = Elementwise((size + 4 * FP32) * vocab, (size + 5 * FP32) * vocab, Share.TENSOR)
+    share = Share.WHOLE if style.gathers_logits else Share.TENSOR
+    if style.gathers_logits:  # the gathered parts, and their concatenation, outlive the loss
+        ops.append(Op("loss", Exchange("gather_tp", size * vocab), (0, 0), (Tensor(2 * size * vocab, Share.GATHERED),)))
+    upcast = Tensor(FP32 * vocab, share)
+    work = Elementwise((size + 4 * FP32) * vocab, (size + 5 * FP32) * vocab, share)
     return [*ops, Op("loss", work, (6, 5), (upcast,), scratch=(upcast, upcast))]

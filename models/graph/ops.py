@@ -20,6 +20,7 @@ class Share(IntEnum):
     ROUTED = 4  # an expert's input or output: ep moves rows but keeps their number, etp copies them
     EXPERT = 5  # an expert's inner width
     RING = 6  # as TENSOR, but only under context parallelism
+    GATHERED = 7  # as WHOLE, but only under tensor parallelism
 
 
 def token_shares(math: Arithmetic, model: Architecture, seq_len: int, axes: Axes, load_percent: Value) -> list[Value]:
@@ -36,6 +37,7 @@ def token_shares(math: Arithmetic, model: Architecture, seq_len: int, axes: Axes
         routed * axes.etp,
         routed,
         math.where(axes.cp > 1, split, 0),
+        math.where(axes.tp > 1, tokens, 0),
     ]
     return [axes.micro_batch_size * share for share in per_sequence]
 
@@ -71,7 +73,7 @@ class Elementwise(NamedTuple):
 class Exchange(NamedTuple):
     """Communication at the edge of a parallel region."""
 
-    kind: Literal["enter_tp", "leave_tp", "dispatch", "combine"]
+    kind: Literal["enter_tp", "leave_tp", "gather_tp", "dispatch", "combine"]
     bytes_per_token: int
 
 
@@ -112,6 +114,7 @@ class Style(NamedTuple):
     attention_kernel: Literal["flash1", "flash2", "vendor"]
     accumulates_in_gemm: bool  # the weight-gradient GEMM adds straight into the gradient buffer
     deduplicates_dispatch: bool  # a token crosses to a node once, however many of its experts are there
+    gathers_logits: bool = False  # the unfused loss is PyTorch's own, which needs the whole vocabulary on each rank
     masks_windows: bool = False  # a sliding window is a dense mask, which the kernel cannot skip
 
     @property

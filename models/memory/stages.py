@@ -130,7 +130,7 @@ class MemoryTerms:
         moments = self._moments(load, weights, gradients)
         allocated = master + adam + self.math.maximum(*(moment.total for moment in moments))
         lasting = master + adam + self._if(lambda state: not state.lazy_gradients, weights + gradients)
-        fragments = (allocated - lasting) // 1024 * round(1024 * self.workload.constants.fragmentation)
+        fragments = (allocated - lasting) // 1024 * round(1024 * self.workload.fragmentation)
         return StageMemory(moments, master, master + adam, allocated, allocated + fragments + self._outside_allocator)
 
     def _moments(self, load: StageLoad, weights: Value, gradients: Value) -> list[Moment]:
