@@ -197,7 +197,11 @@ sweep_cells = Table(
     Column("cell_key", Text, primary_key=True),  # a hash of the cell's job and cost table
     _now("created_at"),
     Column("search_id", ForeignKey("search_records.search_id")),
-    Column("error", Text),  # in place of a search
+    Column("error", Text),  # in place of a search, as are the four below
+    Column("model", Text),
+    Column("gpu", Text),
+    Column("num_gpus", Integer),
+    Column("job_json", Text),
 )
 
 # The service's background searches.

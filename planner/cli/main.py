@@ -20,6 +20,9 @@ COMMANDS = {
         "search": "Rank the layouts that fit, and store the best.",
         "estimate": "Memory, time and cost of one layout.",
     },
+    "Wider questions": {
+        "sweep": "Search many models, GPUs, counts and settings; resumable.",
+    },
     "Stored results": {
         "plans": "List stored plans.",
         "show": "Explain a stored plan: where its memory and time go.",

@@ -9,8 +9,8 @@ from ...models.axes import layout_of
 from ...models.costs.bound import lower_bound
 from ...models.costs.step import LayoutPrices, StepCosts
 from ...models.errors import InputError
-from ...models.graph.totals import parameter_counts
 from ...models.layout import Layout
+from ...models.reliability import workload_goodput
 from ...models.values import Objective
 from ...models.workload import Workload
 from .solve import Feasible
@@ -22,10 +22,7 @@ FEATURES = ("imbalance", "sends", "sync", "idle", "interleaving", "split_backwar
 def objective_value(objective: Objective, workload: Workload, step_s: np.ndarray, num_gpus: np.ndarray) -> np.ndarray:
     """Proportional to what the objective minimises, and increasing in the step time."""
     if workload.reliability:
-        from ...models.reliability import best_goodput  # SciPy is slow to import, and few jobs need it
-
-        parameters = parameter_counts(workload.model).total
-        goodput = {count: best_goodput(workload.reliability, count, parameters)[1] for count in set(num_gpus.tolist())}
+        goodput = {count: workload_goodput(workload, count)[1] for count in set(num_gpus.tolist())}
         step_s = step_s / np.array([goodput[count] for count in num_gpus.tolist()])
     if objective == "time":
         return step_s

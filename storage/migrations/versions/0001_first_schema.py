@@ -29,6 +29,8 @@ VIEWS = {
     "cost_tables": """
         SELECT t.cost_table_id, t.created_at, t.gpu, a.gpu IS NOT NULL AS active, t.source
         FROM cost_table_records t LEFT JOIN active_cost_tables a ON a.cost_table_id = t.cost_table_id""",
+    "failed_cells": """
+        SELECT created_at, model, gpu, num_gpus, error AS reason, job_json FROM sweep_cells WHERE search_id IS NULL""",
 }
 
 
@@ -188,6 +190,10 @@ def _create_work_in_progress() -> None:
         _time("created_at"),
         _search(),
         Column("error", Text),
+        Column("model", Text),
+        Column("gpu", Text),
+        Column("num_gpus", Integer),
+        Column("job_json", Text),
     )
     op.create_table(
         "search_tasks",

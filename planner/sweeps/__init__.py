@@ -1,0 +1,1 @@
+"""Many searches at once: on local processes or on Dask, stored cell by cell, and summed up."""

@@ -1,0 +1,78 @@
+"""The cells of sweeps: each one search, or the reason that it failed."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import and_, delete, insert, select
+
+from ..models.inputs.jobs import job_to_dict
+from ..models.job import Job
+from ..models.results import Plan, SearchResult
+from .schema import plan_details, plan_records, search_records, sweep_cells
+from .searches import save_search
+from .store import Store
+
+KEYS_A_QUERY = 500
+
+
+class StoredCell(NamedTuple):
+    status: str  # its search's, or "failed"
+    search_id: int | None
+    reasons: list[str]  # why it failed, or why nothing fits
+    best: Plan | None
+
+
+def finished_keys(store: Store, keys: Sequence[str]) -> set[str]:
+    """Those of `keys` that have a search. A failure is not final."""
+    searched = select(sweep_cells.c.cell_key).where(sweep_cells.c.search_id.is_not(None))
+    with store.reading() as connection:
+        return {
+            key
+            for batch in _batches(keys)
+            for key in connection.scalars(searched.where(sweep_cells.c.cell_key.in_(batch)))
+        }
+
+
+def save_cell(
+    store: Store, key: str, job: Job, outcome: SearchResult | str, cost_table_id: int | None, weights_id: int | None
+) -> bool:
+    """Stores a search, or why it failed, in one transaction. False, storing nothing, if the cell has a search."""
+    gpu = job.cluster.gpus[0].name
+    with store.writing() as connection:
+        if finished_keys(store, [key]):
+            return False
+        row: dict[str, object] = {"cell_key": key}
+        if isinstance(outcome, str):
+            row |= {"error": outcome, "model": job.model.name, "gpu": gpu, "num_gpus": job.cluster.num_gpus[0]}
+            row["job_json"] = json.dumps(job_to_dict(job))
+        else:
+            saved = save_search(store, job, outcome, cost_table_ids={gpu: cost_table_id}, rank_weights_id=weights_id)
+            row["search_id"] = saved.search_id
+        connection.execute(delete(sweep_cells).where(sweep_cells.c.cell_key == key))
+        connection.execute(insert(sweep_cells), row)
+    return True
+
+
+def load_cells(store: Store, keys: Sequence[str]) -> Iterator[tuple[str, StoredCell]]:
+    """Those of `keys` that are stored, in that order, a few at a time."""
+    cells, searches, plans = sweep_cells.c, search_records.c, plan_records.c
+    query = (
+        select(cells.cell_key, cells.search_id, cells.error, searches.status, searches.reasons_json)
+        .add_columns(plan_details.c.estimate_json)
+        .select_from(sweep_cells)
+        .outerjoin(search_records, searches.search_id == cells.search_id)
+        .outerjoin(plan_records, and_(plans.search_id == cells.search_id, plans.rank == 1))
+        .outerjoin(plan_details, plan_details.c.plan_id == plans.plan_id)
+    )
+    for batch in _batches(keys):
+        with store.reading() as connection:
+            rows = {row.cell_key: row for row in connection.execute(query.where(cells.cell_key.in_(batch)))}
+        for row in (rows[key] for key in batch if key in rows):
+            reasons = [row.error] if row.search_id is None else json.loads(row.reasons_json)
+            best = Plan.model_validate_json(row.estimate_json) if row.estimate_json else None
+            yield row.cell_key, StoredCell(row.status or "failed", row.search_id, reasons, best)
+
+
+def _batches(keys: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (keys[first : first + KEYS_A_QUERY] for first in range(0, len(keys), KEYS_A_QUERY))
