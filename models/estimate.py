@@ -137,7 +137,7 @@ class _Times:
         stages = by_stage.sum(axis=1)
         busy_s = stages[:, [COST.forward_alone_s, COST.input_gradient_alone_s, COST.weight_gradient_s]].sum(axis=1)
         busiest = stages[busy_s.argmax()].tolist()
-        optimizer_s = float(alone.update_s[0].min() if costs.staggered else alone.update_s[0].max()) + costs.overhead_s
+        optimizer_s = float(alone.update_s[0].min() if costs.staggered else alone.update_s[0].max())
         compute_s = min(float(busy_s.max()), self.compute_s - optimizer_s)
 
         waits_s = stages.sum(axis=0)[COST.tp_s : COST.scaleout_s + 1].tolist()

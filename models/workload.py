@@ -75,9 +75,12 @@ class Workload:
         return CURRENT_YEAR - min(max(self.software.year, OLDEST_YEAR), CURRENT_YEAR)
 
     @property
+    def expandable_segments(self) -> bool:
+        return self.software.year >= EXPANDABLE_SEGMENTS_YEAR
+
+    @property
     def fragmentation(self) -> float:
-        expandable = self.software.year >= EXPANDABLE_SEGMENTS_YEAR
-        return self.constants.fragmentation if expandable else self.constants.early_fragmentation
+        return self.constants.fragmentation if self.expandable_segments else self.constants.early_fragmentation
 
     @property
     def mtp_layers(self) -> int:
@@ -119,17 +122,20 @@ class Workload:
         wanted = self.software.ep_overlap and self.framework.overlaps_experts(pipeline, fully_recomputed)
         return self.model.experts is not None and bool(wanted or pipeline.schedule.pairs_passes)
 
-    def expert_load_percent(self, math: Arithmetic, ep: Value) -> Value:
-        """The busiest rank's expert rows against the mean. With real routing, the fewer experts a rank has and the
+    def expert_load(self, ep: int) -> float:
+        """The busiest rank's expert rows over the mean. With real routing, the fewer experts a rank has and the
         more ranks there are, the further its load strays: the expected maximum of ep sums of like variables."""
         experts = self.model.experts
         if experts is None or self.software.routing != "dropless":
-            return 100
+            return 1.0
+        ranks = min(1 << ep.bit_length() - 1, experts.count)
+        return 1 + self.constants.dropless_imbalance * sqrt(2 * log(ranks) * ranks / experts.count)
+
+    def expert_load_percent(self, math: Arithmetic, ep: Value) -> Value:
         percent = 100
-        for doublings in range(1, experts.count.bit_length()):
-            ranks = 2**doublings
-            excess = self.constants.dropless_imbalance * sqrt(2 * log(ranks) * ranks / experts.count)
-            percent = math.where(ep >= ranks, round(100 * (1 + excess)), percent)
+        if self.model.experts and self.software.routing == "dropless":
+            for ranks in (2**power for power in range(1, self.model.experts.count.bit_length())):
+                percent = math.where(ep >= ranks, round(100 * self.expert_load(ranks)), percent)
         return percent
 
     def candidate(self, math: Arithmetic, pipeline: Pipeline, axes: Axes) -> Candidate:

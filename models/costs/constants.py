@@ -27,7 +27,7 @@ class Constants:
     blackwell_matmul_slowdown: float = _fitted(1.0, 0.8, 1.4)
     fp8_matmul_slowdown: float = _fitted(1.0, 0.8, 1.5)  # on top of those
     blackwell_fp8_matmul_slowdown: float = _fitted(1.0, 0.6, 1.5)
-    expert_matmul_slowdown: float = _fitted(1.05, 0.8, 1.8)
+    expert_matmul_slowdown: float = _fitted(1.0, 0.7, 1.5)  # a fused-kernel library against torch._grouped_mm
     flash1_slowdown: float = _fitted(1.0, 0.6, 1.8)
     flash2_slowdown: float = _fitted(1.0, 0.8, 1.5)
     vendor_attention_slowdown: float = _fitted(1.0, 0.8, 1.5)
@@ -37,7 +37,6 @@ class Constants:
     eager_routing_slowdown: float = _fitted(1.5, 0.7, 4.0)  # masks, broadcasts and scatters are not vectorised
     fp8_cast_slowdown: float = _fitted(1.0, 0.3, 3.0)
     parameter_copy_slowdown: float = _fitted(1.3, 0.8, 3.0)
-    optimizer_slowdown: float = _fitted(1.2, 0.9, 3.0)
 
     # Each year of a software stack's age multiplies these times by one plus the constant.
     stream_aging_per_year: float = _fitted(0.05, 0.005, 0.4)
@@ -46,11 +45,11 @@ class Constants:
 
     # The host.
     fused_launch_s: float = _fitted(35e-6, 5e-6, 120e-6)  # a fused-kernel library does much in Python for each kernel
-    eager_launch_s: float = _fitted(10e-6, 4e-6, 30e-6)
+    eager_launch_s: float = _fitted(15e-6, 4e-6, 40e-6)
+    graphed_moe_launch_share: float = _fitted(0.6, 0.15, 1.0)  # left once CUDA graphs and device-side dispatch came
     collective_launch_s: float = _fitted(60e-6, 10e-6, 400e-6)
     routing_stall_s: float = _fitted(200e-6, 10e-6, 2e-3)  # waiting for the experts' row counts to reach the host
     expert_launch_s: float = _fitted(15e-6, 2e-6, 100e-6)  # a grouped GEMM that launches once for each expert
-    step_overhead_s: float = _fitted(0.01, 0.001, 0.08)  # data, logging, the gradient norm
 
     # Collectives in training over collectives in a benchmark.
     scaleup_slowdown: float = _fitted(1.1, 0.7, 2.0)
@@ -58,6 +57,7 @@ class Constants:
     congestion_per_doubling: float = _fitted(0.03, 0.001, 0.25)  # of the nodes in a collective
     all_to_all_slowdown: float = _fitted(1.2, 0.8, 3.0)
     pipeline_send_slowdown: float = _fitted(1.3, 0.9, 4.0)
+    step_overhead_s: float = _fitted(0.01, 0.001, 0.08)  # the ranks agree on the loss, the norm and any overflow
     rank_skew_s: float = _fitted(20e-6, 2e-6, 300e-6)  # a blocking collective waits for its last rank
     straggling_per_doubling: float = _fitted(0.004, 0.0002, 0.02)  # of the GPUs in a job
     lockstep_per_doubling: float = _fitted(0.01, 0.0005, 0.06)  # of the GPUs that wait for each other in every layer

@@ -4,7 +4,6 @@ from math import log2
 from operator import mul
 from typing import NamedTuple
 
-from ..arithmetic import SCALARS
 from ..axes import FULL_RECOMPUTE, NO_RECOMPUTE, SELECTIVE_RECOMPUTE, Axes
 from ..pipeline.shape import Piece
 from ..workload import Workload
@@ -85,6 +84,7 @@ class Pricer:
         matmul = by_generation.get(workload.gpu.generation, constants.hopper_matmul_slowdown) * site("matmul", 1.0)
         blackwell = workload.gpu.generation == "blackwell"
         fp8 = constants.blackwell_fp8_matmul_slowdown if blackwell else constants.fp8_matmul_slowdown
+        experts = constants.expert_matmul_slowdown if style.accumulates_in_gemm else 1.0
         attention = {
             "flash1": constants.flash1_slowdown,
             "flash2": constants.flash2_slowdown,
@@ -97,8 +97,8 @@ class Pricer:
         self.kernel_slowdowns = [
             matmul,
             matmul * fp8,
-            matmul * constants.expert_matmul_slowdown,
-            matmul * constants.expert_matmul_slowdown * fp8,
+            matmul * experts,
+            matmul * experts * fp8,
             attention * site("attention", 1.0) * (constants.blackwell_matmul_slowdown if blackwell else 1),
             stream,
             stream
@@ -109,6 +109,7 @@ class Pricer:
         self.host = site("launch", 1.0) * (1 + constants.launch_aging_per_year) ** age
         launch_s = constants.fused_launch_s if style.accumulates_in_gemm else constants.eager_launch_s
         self.launch_s = self.host * launch_s * (COMPILED_LAUNCH_SHARE if workload.software.compiled else 1)
+        self.graphed = constants.graphed_moe_launch_share if style.graphs_moe and workload.model.experts else 1.0
         self._passes: dict[tuple[object, ...], tuple[_Pass, _Pass, float]] = {}
         self._syncs: dict[int, tuple[list[float], list[float], list[float]]] = {}
 
@@ -174,7 +175,7 @@ class Pricer:
         self, piece: Piece, split: Split, replay: int | None, overlaps_experts: bool
     ) -> tuple[_Pass, _Pass, float]:
         seconds = block_work(self.workload, piece.block, split).seconds
-        load = self.workload.expert_load_percent(SCALARS, split.ep.ranks) / 100
+        load = self.workload.expert_load(split.ep.ranks)
         slowdowns = self._slowdowns(split, load)
         phases = [seconds[work.INPUT_GRADIENT], seconds[work.WEIGHT_GRADIENT]]
         backward = map(sum, zip(*phases, *([] if replay is None else [seconds[replay]]), strict=True))
@@ -197,7 +198,7 @@ class Pricer:
         if workload.style.accumulates_in_gemm and workload.model.experts:
             kernels_per_expert = 4 if workload.style.precision == "fp8" else 2  # two matmuls, with their casts
             launch_s = constants.expert_launch_s * kernels_per_expert * workload.model.experts.count / split.ep.ranks
-        aging = self.moe_aging * self.site.get("launch", 1.0)
+        aging = self.graphed * self.moe_aging * self.site.get("launch", 1.0)
         return aging * (wait_s + launch_s), aging * 2 * launch_s
 
     def _slowdowns(self, split: Split, load: float) -> list[float]:
@@ -235,7 +236,7 @@ class Pricer:
             _exposed(ep_s + etp_s, compute_s, constants.ep_overlap_efficiency if overlaps_experts else 0.0),
         )
         host_s = seconds[LAUNCHES] * self.launch_s + seconds[COLLECTIVES] * self.host * constants.collective_launch_s
-        return _Pass(compute_s + stall_s, host_s, exposed_s, link_s, sum(seconds[work.STREAM : TP]))
+        return _Pass(compute_s + stall_s, self.graphed * host_s, exposed_s, link_s, sum(seconds[work.STREAM : TP]))
 
     def _sync(self, sync: SyncWork) -> tuple[list[float], list[float], list[float]]:
         """Copies by pass; sharded traffic by pass and link; and once a step, reduce, gather and optimizer."""
@@ -249,7 +250,7 @@ class Pricer:
                 else:
                     sharded_s[2 * (when == "backward") + (collective.nodes > 1)] += time_s
             copy_s = [self._stream_s(copy) * constants.parameter_copy_slowdown for copy in sync.copies]
-            optimizer_s = self._stream_s(sync.optimizer) * constants.optimizer_slowdown
+            optimizer_s = self._stream_s(sync.optimizer)
             self._syncs[id(sync)] = copy_s, sharded_s, [*once_s.values(), optimizer_s]
         return self._syncs[id(sync)]
 

@@ -106,7 +106,7 @@ class StepCosts:
         self.links = _Links(*np.array([links for links, _ in rows]).T)
         self.pieces = np.array([costs for _, costs in rows])  # layout, piece, PieceCost's field
         self.stage_gpus = np.array([axes.stage_gpus for axes in layouts])
-        self.overhead_s = workload.constants.step_overhead_s * prices.pricer.host
+        self.overhead_s = workload.constants.step_overhead_s * prices.pricer.host * (self.stage_gpus * pipeline.pp > 1)
         self.staggered = pipeline.schedule.staggers_steps and workload.framework.staggers_steps
 
     def durations(self, rows: slice, communication: Communication = "all") -> StepDurations:
@@ -126,6 +126,7 @@ class StepCosts:
             return StepDurations(slots, late_sync_s, update_s)
 
         reduce_s, gather_s = costs[..., COST.reduce_s], costs[..., COST.gather_s].reshape(by_stage)
+        late_sync_s += self.overhead_s[rows, None]
         if pipeline.shares_vocabulary_across_stages:
             late_sync_s[:, [0, -1]] += self.links.vocabulary_sync_s[rows, None]  # type: ignore[index]
         if pipeline.schedule.copies > 1:
@@ -167,8 +168,8 @@ class StepCosts:
         """Step times, from when each stage's passes start and end. Clipping makes every stage wait for the last."""
         synced_s = end_s + durations.late_sync_s
         if self.staggered:
-            return (synced_s - start_s + durations.update_s).max(axis=1) + self.overhead_s
-        return synced_s.max(axis=1) + durations.update_s.max(axis=1) + self.overhead_s
+            return (synced_s - start_s + durations.update_s).max(axis=1)
+        return synced_s.max(axis=1) + durations.update_s.max(axis=1)
 
     def _add_sends(self, slots: np.ndarray, rows: slice) -> None:
         pipeline, links = self.pipeline, _Links(*(column[rows, None, None] for column in self.links))  # type: ignore[index]

@@ -128,6 +128,8 @@ class _CallLister:
         # Summing into an fp32 buffer reads and writes it. Inside the GEMM, the math hides about half of that.
         if self.style.accumulates_in_gemm:
             self._stream(WEIGHT_GRADIENT, STREAM, 3 * groups * inputs * outputs)
+        elif work.routed:  # the grouped GEMM takes the weights transposed, and autograd transposes the gradient back
+            self._stream(WEIGHT_GRADIENT, ROUTING, 2 * self.style.element_bytes * groups * inputs * outputs)
 
     def _attention(self, work: CoreAttention) -> None:
         attention, split, seq_len = self.model.attention, self.split, self.workload.train.seq_len

@@ -13,6 +13,7 @@ from .base import Framework, Holding, Practice, State
 
 OVERLAP_YEAR = 2024  # overlapped collectives and the fused loss became usual
 FUSED_MOE_YEAR = 2025  # fused permutation, and dispatch through DeepEP
+GRAPHED_MOE_YEAR = 2026
 
 
 class Megatron(Framework):
@@ -42,6 +43,7 @@ class Megatron(Framework):
             attention_kernel=self.attention_kernel(software.year),
             accumulates_in_gemm=True,
             deduplicates_dispatch=software.year >= FUSED_MOE_YEAR or bool(software.ep_overlap),
+            graphs_moe=software.year >= GRAPHED_MOE_YEAR,
         )
 
     def state(self, zero: int, precision: Precision, pipelined: bool) -> State:

@@ -110,8 +110,8 @@ def _unfused_core(model: Architecture, style: Style, seq_len: int) -> list[Op]:
         in_fp32 = model.norm != "layer" and not attention.sinks and size < FP32
         saved_bytes, scratch, launches = size + FP32 * in_fp32, 2 * (FP32 if in_fp32 else size), (5, 4)
         forward, backward = 6 * size + 16 * in_fp32, 5 * size + 18 * in_fp32
-        if attention.sinks:  # the sink joins the scores, their maximum is taken off, and it is dropped again
-            saved_bytes, forward, backward = saved_bytes + size, forward + 7 * size, backward + 10 * size
+        if attention.sinks:  # one more column joins the scores, and rows of odd length are not vectorised
+            saved_bytes, forward, backward = saved_bytes + size, forward + 18 * size, backward + 16 * size
     if attention.softcap:
         saved_bytes, forward, backward = saved_bytes + size, forward + 2 * size, backward + 3 * size
     if attention.dropout:

@@ -114,6 +114,7 @@ class Style(NamedTuple):
     attention_kernel: Literal["flash1", "flash2", "vendor"]
     accumulates_in_gemm: bool  # the weight-gradient GEMM adds straight into the gradient buffer
     deduplicates_dispatch: bool  # a token crosses to a node once, however many of its experts are there
+    graphs_moe: bool = False  # CUDA graphs replay the parts of an MoE layer whose shapes are fixed
     gathers_logits: bool = False  # the unfused loss is PyTorch's own, which needs the whole vocabulary on each rank
     masks_windows: bool = False  # a sliding window is a dense mask, which the kernel cannot skip
 

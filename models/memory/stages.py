@@ -131,6 +131,10 @@ class MemoryTerms:
         allocated = master + adam + self.math.maximum(*(moment.total for moment in moments))
         lasting = master + adam + self._if(lambda state: not state.lazy_gradients, weights + gradients)
         fragments = (allocated - lasting) // 1024 * round(1024 * self.workload.fragmentation)
+        if not self.workload.expandable_segments and any(piece.block == HEAD for piece in load.pieces):
+            # A segment made for the logits is split up for smaller tensors, so the next logits need another.
+            logits = max(tensor for op in self.workload.graph(HEAD).ops if op.module == "loss" for tensor in op.scratch)
+            fragments = fragments + logits.bytes_per_token * self.shares[logits.share]
         return StageMemory(moments, master, master + adam, allocated, allocated + fragments + self._outside_allocator)
 
     def _moments(self, load: StageLoad, weights: Value, gradients: Value) -> list[Moment]:
