@@ -156,7 +156,7 @@ class _Times:
         }
         sends_s = slots[:, timeline.SEND_S : timeline.SEND_LINK]
         crossing = float((sends_s * slots[:, timeline.SEND_LINK : timeline.SYNC_S]).sum() / (sends_s.sum() or 1))
-        scaleout_s += pp_s * crossing + sync_s * bool(costs.links.sync_link[0] == SCALEOUT)  # type: ignore[index]
+        scaleout_s += pp_s * crossing + sync_s * bool(costs.links.sync_link[0] == SCALEOUT)
         self.by_link_s = {"scaleup": max(step_s - self.compute_s - scaleout_s, 0.0), "scaleout": scaleout_s}
         self.memory_bound_share = min(busiest[COST.memory_bound_s] / float(busy_s.max()), 1.0)
 

@@ -1,20 +1,26 @@
 """What one piece costs inside a training step: its benchmark times, slowed, overlapped and limited by the host."""
 
+from collections.abc import Sequence
 from math import log2
 from operator import mul
 from typing import NamedTuple
 
+import numpy as np
+
+from ..arithmetic import Value
 from ..axes import FULL_RECOMPUTE, NO_RECOMPUTE, SELECTIVE_RECOMPUTE, Axes
 from ..pipeline.shape import Piece
 from ..workload import Workload
 from . import work
 from .kernels import Collective, Stream
-from .placement import SCALEOUT, SCALEUP, Placement
+from .placement import SCALEOUT, SCALEUP, Group, Placement
+from .rows import RowCache
 from .sync import SyncWork, sync_work
 from .work import CATEGORIES, COLLECTIVES, CP, EP, ETP, HIDDEN_TP, LAUNCHES, TP, BlockWork, Split, block_work
 
 HOST_LIMIT_SHARPNESS = 4  # the host's launches are uneven, so they begin to show before their mean rate falls behind
 COMPILED_LAUNCH_SHARE = 0.5  # of eager Python's time for each kernel
+_ALONE = Group(1, 1)
 
 
 class PieceCost(NamedTuple):
@@ -43,9 +49,13 @@ class PieceCost(NamedTuple):
 class _Pass(NamedTuple):
     compute_s: float
     host_s: float
-    exposed_s: tuple[float, float, float]  # tp, cp, ep
-    link_s: tuple[float, float]
+    tp_s: float  # exposed
+    cp_s: float
+    ep_s: float
+    scaleup_s: float  # that the link is busy
+    scaleout_s: float
     memory_bound_s: float
+    weight_gradient_s: float
 
 
 def replay_phase(piece: Piece, recompute: int) -> int | None:
@@ -57,16 +67,23 @@ def replay_phase(piece: Piece, recompute: int) -> int | None:
 
 
 def work_of(workload: Workload, piece: Piece, axes: Axes, placement: Placement) -> BlockWork:
-    return block_work(workload, piece.block, _split(axes, placement))
+    return block_work(
+        workload, piece.block, _split(piece, placement[1:5], axes.sequence_parallel, axes.micro_batch_size)
+    )
 
 
 def sync_of(workload: Workload, piece: Piece, axes: Axes, placement: Placement, pipelined: bool) -> SyncWork:
     sharding = Axes(*axes[:7], 0, 1, 0)
+    if not piece.block.moe:
+        sharding = Axes(*axes[:3], 1, 1, *sharding[5:])
+        placement = Placement(0, _ALONE, _ALONE, _ALONE, _ALONE, placement.shards, placement.replicas, _ALONE, _ALONE)
     return sync_work(workload, Piece(piece.block, borrowed=piece.borrowed), sharding, placement, pipelined)
 
 
-def _split(axes: Axes, placement: Placement) -> Split:
-    return Split(*placement[1:5], axes.sequence_parallel, axes.micro_batch_size)
+def _split(piece: Piece, groups: tuple[Group, ...], sequence_parallel: int, micro_batch_size: int) -> Split:
+    """`groups` are those of tp, cp, ep and etp. Only experts see the last two, so more layouts share other blocks."""
+    tp, cp, ep, etp = groups if piece.block.moe else (*groups[:2], _ALONE, _ALONE)
+    return Split(tp, cp, ep, etp, sequence_parallel, micro_batch_size)
 
 
 class Pricer:
@@ -110,8 +127,9 @@ class Pricer:
         launch_s = constants.fused_launch_s if style.accumulates_in_gemm else constants.eager_launch_s
         self.launch_s = self.host * launch_s * (COMPILED_LAUNCH_SHARE if workload.software.compiled else 1)
         self.graphed = constants.graphed_moe_launch_share if style.graphs_moe and workload.model.experts else 1.0
-        self._passes: dict[tuple[object, ...], tuple[_Pass, _Pass, float]] = {}
-        self._syncs: dict[int, tuple[list[float], list[float], list[float]]] = {}
+        self._passes: dict[tuple[object, ...], tuple[_Pass, _Pass]] = {}
+        self._syncs: dict[int, list[float]] = {}
+        self._pass_rows, self._sync_rows = RowCache(), RowCache()
 
     def link_slowdown(self, nodes: int) -> float:
         constants = self.workload.constants
@@ -123,57 +141,63 @@ class Pricer:
     def collective_s(self, collective: Collective) -> float:
         return self.workload.table.timing(self.workload.gpu, collective).time_s * self.link_slowdown(collective.nodes)
 
-    def piece_cost(self, piece: Piece, axes: Axes, placement: Placement, pp: int, overlaps_experts: bool) -> PieceCost:
+    def piece_costs(
+        self, pieces: tuple[Piece, ...], pp: int, layouts: Sequence[Axes], placed: list[Placement], overlaps: list[bool]
+    ) -> np.ndarray:
+        """By layout, piece and PieceCost's field. `overlaps` is whether each layout hides its all-to-alls."""
         workload, constants = self.workload, self.workload.constants
-        split, replay = _split(axes, placement), replay_phase(piece, axes.recompute)
-        key = (piece.block, split, replay, overlaps_experts)
-        if key not in self._passes:
-            self._passes[key] = self._price_passes(piece, split, replay, overlaps_experts)
-        *passes, weight_gradient_s = self._passes[key]
-        copy_s, sharded_s, (reduce_s, gather_s, optimizer_s) = self._sync(
-            sync_of(workload, piece, axes, placement, pp > 1)
+        passes = self._pass_rows.gather(
+            pieces,
+            [(at[1:5], *axes[7:], overlap) for axes, at, overlap in zip(layouts, placed, overlaps, strict=True)],
+            lambda *key: [self._known_passes(piece, *key) for piece in pieces],
         )
-        straggling = constants.straggling_per_doubling * log2(axes.stage_gpus * pp)
-        lockstep = constants.lockstep_per_doubling * log2(axes.tp * axes.cp)
+        syncs = self._sync_rows.gather(
+            (pieces, pp),
+            [(axes[:7], at) for axes, at in zip(layouts, placed, strict=True)],
+            lambda axes, at: [self._sync(sync_of(workload, one, Axes(*axes, 0, 1, 0), at, pp > 1)) for one in pieces],
+        ).T
+        # From here on, arrays are by pass, piece and layout.
+        compute_s, host_s, tp_s, cp_s, ep_s, scaleup_s, scaleout_s, memory_bound_s, weight_gradient_s = passes.T
+        copy_s, sharded_up_s, sharded_out_s, once_s = syncs[:2], syncs[2:6:2], syncs[3:6:2], syncs[6:]
+        dp, tp, cp, domain = np.array([(*axes[:3], at.domain) for axes, at in zip(layouts, placed, strict=True)]).T
+        num_gpus = dp * tp * cp * pp
         hides = constants.dp_overlap_efficiency if workload.software.dp_overlap else 0.0
 
-        totals, alone, links, exposed = [], [], [], [0.0] * 5
-        for index, (compute_s, host_s, (tp_s, cp_s, ep_s), (scaleup_s, scaleout_s), _) in enumerate(passes):
-            compute_s += copy_s[index]
-            sharded_up_s, sharded_out_s = sharded_s[2 * index : 2 * index + 2]
-            fsdp_s = _exposed(sharded_up_s + sharded_out_s, compute_s + tp_s + cp_s + ep_s, hides)
-            waits = (
-                tp_s + lockstep * compute_s * (axes.tp > 1),
-                cp_s + lockstep * compute_s * (axes.tp == 1),
-                ep_s,
-                fsdp_s + straggling * compute_s,
-            )
-            alone.append(_host_limited(compute_s, host_s))
-            totals.append(_host_limited(compute_s + sum(waits), host_s))
-            scale = (totals[-1] - alone[-1]) / (sum(waits) or 1)
-            for axis, wait_s in enumerate(waits):
-                exposed[axis] += scale * wait_s
-            exposed[4] += scale * (tp_s + cp_s + ep_s) * scaleout_s / ((scaleup_s + scaleout_s) or 1)
-            exposed[4] += scale * fsdp_s * sharded_out_s / ((sharded_up_s + sharded_out_s) or 1)
-            exposed[4] += scale * straggling * compute_s * (axes.stage_gpus * pp > placement.domain)
-            links += [scaleup_s + sharded_up_s, scaleout_s + sharded_out_s]
-        return PieceCost(
-            totals[0],
-            totals[1] - weight_gradient_s,
-            weight_gradient_s,
-            *links,  # type: ignore[arg-type]
-            alone[0],
-            alone[1] - weight_gradient_s,
-            *exposed,
-            passes[0].memory_bound_s + passes[1].memory_bound_s + sum(copy_s),
-            reduce_s,
-            gather_s,
-            optimizer_s,
+        compute_s = compute_s + copy_s
+        straggling_s = constants.straggling_per_doubling * np.log2(num_gpus) * compute_s
+        lockstep_s = constants.lockstep_per_doubling * np.log2(tp * cp) * compute_s
+        collectives_s = tp_s + cp_s + ep_s
+        fsdp_s = _exposed(sharded_up_s + sharded_out_s, compute_s + collectives_s, hides)
+        on_scaleout_s = collectives_s * _ratio(scaleout_s, scaleup_s + scaleout_s) + straggling_s * (num_gpus > domain)
+        on_scaleout_s += fsdp_s * _ratio(sharded_out_s, sharded_up_s + sharded_out_s)
+        waits_s = tp_s + lockstep_s * (tp > 1), cp_s + lockstep_s * (tp == 1), ep_s, fsdp_s + straggling_s
+        wait_s = sum(waits_s)
+        alone_s, total_s = _host_limited(compute_s, host_s), _host_limited(compute_s + wait_s, host_s)
+        exposed_s = np.array([*waits_s, on_scaleout_s]) * _ratio(total_s - alone_s, wait_s)
+        up_s, out_s = scaleup_s + sharded_up_s, scaleout_s + sharded_out_s
+        fields = (
+            *(total_s - weight_gradient_s),
+            weight_gradient_s[1],
+            *(up_s[0], out_s[0], up_s[1], out_s[1]),
+            *(alone_s - weight_gradient_s),
+            *exposed_s.sum(axis=1),
+            (memory_bound_s + copy_s).sum(axis=0),
+            *once_s,
         )
+        return np.ascontiguousarray(np.array(fields).T)
+
+    def _known_passes(
+        self, piece: Piece, groups: tuple[Group, ...], splits_sequence: int, size: int, recompute: int, overlaps: bool
+    ) -> tuple[_Pass, _Pass]:
+        split, replay = _split(piece, groups, splits_sequence, size), replay_phase(piece, recompute)
+        key = (piece.block, split, replay, overlaps and piece.block.moe)
+        if key not in self._passes:
+            self._passes[key] = self._price_passes(piece, split, replay, overlaps)
+        return self._passes[key]
 
     def _price_passes(
         self, piece: Piece, split: Split, replay: int | None, overlaps_experts: bool
-    ) -> tuple[_Pass, _Pass, float]:
+    ) -> tuple[_Pass, _Pass]:
         seconds = block_work(self.workload, piece.block, split).seconds
         load = self.workload.expert_load(split.ep.ranks)
         slowdowns = self._slowdowns(split, load)
@@ -186,8 +210,8 @@ class Pricer:
                 list(map(mul, backward, slowdowns)),
                 overlaps_experts,
                 backward_stall_s + forward_stall_s * (replay == work.FORWARD),
+                sum(map(mul, seconds[work.WEIGHT_GRADIENT], slowdowns)),
             ),
-            sum(map(mul, seconds[work.WEIGHT_GRADIENT], slowdowns)),
         )
 
     def _stalls_s(self, split: Split) -> tuple[float, float]:
@@ -218,7 +242,9 @@ class Pricer:
             slowdowns[category + SCALEOUT] = factor * self.link_slowdown(max(nodes, 2))
         return slowdowns
 
-    def _price(self, seconds: list[float], overlaps_experts: bool, stall_s: float) -> _Pass:
+    def _price(
+        self, seconds: list[float], overlaps_experts: bool, stall_s: float, weight_gradient_s: float = 0.0
+    ) -> _Pass:
         constants, software = self.workload.constants, self.workload.software
         compute_s, matmul_s = sum(seconds[:TP]), seconds[work.MATMUL] + seconds[work.FP8_MATMUL]
         link_s = sum(seconds[TP:LAUNCHES:2]), sum(seconds[TP + 1 : LAUNCHES : 2])
@@ -236,9 +262,10 @@ class Pricer:
             _exposed(ep_s + etp_s, compute_s, constants.ep_overlap_efficiency if overlaps_experts else 0.0),
         )
         host_s = seconds[LAUNCHES] * self.launch_s + seconds[COLLECTIVES] * self.host * constants.collective_launch_s
-        return _Pass(compute_s + stall_s, self.graphed * host_s, exposed_s, link_s, sum(seconds[work.STREAM : TP]))
+        memory_bound_s = sum(seconds[work.STREAM : TP])
+        return _Pass(compute_s + stall_s, self.graphed * host_s, *exposed_s, *link_s, memory_bound_s, weight_gradient_s)
 
-    def _sync(self, sync: SyncWork) -> tuple[list[float], list[float], list[float]]:
+    def _sync(self, sync: SyncWork) -> list[float]:
         """Copies by pass; sharded traffic by pass and link; and once a step, reduce, gather and optimizer."""
         if id(sync) not in self._syncs:  # the workload keeps each one alive
             constants = self.workload.constants
@@ -251,17 +278,22 @@ class Pricer:
                     sharded_s[2 * (when == "backward") + (collective.nodes > 1)] += time_s
             copy_s = [self._stream_s(copy) * constants.parameter_copy_slowdown for copy in sync.copies]
             optimizer_s = self._stream_s(sync.optimizer)
-            self._syncs[id(sync)] = copy_s, sharded_s, [*once_s.values(), optimizer_s]
+            self._syncs[id(sync)] = [*copy_s, *sharded_s, *once_s.values(), optimizer_s]
         return self._syncs[id(sync)]
 
     def _stream_s(self, stream: Stream) -> float:
         return self.workload.table.timing(self.workload.gpu, stream).time_s * self.memory_bound if stream.bytes else 0.0
 
 
-def _exposed(transfer_s: float, cover_s: float, efficiency: float) -> float:
+def _exposed(transfer_s: Value, cover_s: Value, efficiency: float) -> Value:
     """What overlap fails to hide includes the processors and bandwidth that the transfer takes from compute."""
-    return transfer_s - efficiency * min(transfer_s, cover_s)
+    least = np.minimum if isinstance(transfer_s, np.ndarray) else min
+    return transfer_s - efficiency * least(transfer_s, cover_s)
 
 
-def _host_limited(device_s: float, host_s: float) -> float:
+def _ratio(part: Value, whole: Value) -> np.ndarray:
+    return part / (whole + (whole == 0))
+
+
+def _host_limited(device_s: np.ndarray, host_s: np.ndarray) -> np.ndarray:
     return (device_s**HOST_LIMIT_SHARPNESS + host_s**HOST_LIMIT_SHARPNESS) ** (1 / HOST_LIMIT_SHARPNESS)

@@ -18,6 +18,7 @@ from ..pipeline.timeline import Timeline
 from .kernels import Collective
 from .pieces import PieceCost, Pricer
 from .placement import Placement, place
+from .rows import RowCache
 
 MAX_TIMELINE_PASSES = 2**24  # chunks times micro-batches: 500 times those of the largest published runs
 COST = PieceCost(*range(len(PieceCost._fields)))  # column numbers, by name
@@ -35,11 +36,13 @@ class StepDurations(NamedTuple):
 
 
 class _Links(NamedTuple):
-    domain: int
-    sync_link: int
-    send_scaleup_s: float
-    send_scaleout_s: float
-    vocabulary_sync_s: float
+    """By layout."""
+
+    domain: np.ndarray
+    sync_link: np.ndarray
+    send_scaleup_s: np.ndarray
+    send_scaleout_s: np.ndarray
+    vocabulary_sync_s: np.ndarray
 
 
 def send_collective(pricer: Pricer, axes: Axes, nodes: int) -> Collective:
@@ -65,32 +68,41 @@ class LayoutPrices:
 
     def __init__(self, pricer: Pricer):
         self.pricer = pricer
-        self._known: dict[tuple[Axes, int, bool], tuple[Placement, _Links, dict[object, PieceCost]]] = {}
+        self._placements: dict[tuple[int, tuple[int, ...]], Placement] = {}
+        self._group_rows, self._send_rows = RowCache(), RowCache()
 
-    def of(self, pipeline: Pipeline, axes: Axes, overlaps_experts: bool) -> tuple[_Links, list[PieceCost]]:
-        key = (axes, pipeline.pp, overlaps_experts)
-        if key not in self._known:
-            placement = place(axes, pipeline.pp, self.pricer.workload.gpu.gpus_per_node)
-            self._known[key] = placement, self._links(axes, pipeline.pp, placement), {}
-        placement, links, costs = self._known[key]
-        for piece in pipeline.pieces:
-            if piece not in costs:
-                costs[piece] = self.pricer.piece_cost(piece, axes, placement, pipeline.pp, overlaps_experts)
-        return links, [costs[piece] for piece in pipeline.pieces]
+    def of(self, pipeline: Pipeline, layouts: Sequence[Axes], overlaps: list[bool]) -> tuple[_Links, np.ndarray]:
+        """The links by layout, and the costs by layout, piece and PieceCost's field."""
+        pp, placed = pipeline.pp, [self._placement(axes, pipeline.pp) for axes in layouts]
+        domain, sync_link, vocabulary_s = self._group_rows.gather(
+            pp, [(axes[:7],) for axes in layouts], lambda axes: self._groups(Axes(*axes, 0, 1, 0), pp)
+        ).T
+        send_s = self._send_rows.gather(
+            pp > 1,
+            [(axes[1:3], axes[7:9]) for axes in layouts],
+            lambda tp_cp, rest: self._sends_s(Axes._make((1, *tp_cp, 1, 1, 0, 1, *rest, 0))) if pp > 1 else [0, 0],
+        ).T
+        links = _Links(domain, sync_link, send_s[0], send_s[1], vocabulary_s)
+        return links, self.pricer.piece_costs(pipeline.pieces, pp, layouts, placed, overlaps)
 
-    def _links(self, axes: Axes, pp: int, placement: Placement) -> _Links:
-        pricer = self.pricer
-        sync_link = max(group.link for group in placement[5:])
-        if pp == 1:
-            return _Links(placement.domain, sync_link, 0.0, 0.0, 0.0)
-        constants = pricer.workload.constants
-        send_s = [
+    def _placement(self, axes: Axes, pp: int) -> Placement:
+        key = pp, axes[:7]
+        if key not in self._placements:
+            self._placements[key] = place(axes, pp, self.pricer.workload.gpu.gpus_per_node)
+        return self._placements[key]
+
+    def _groups(self, axes: Axes, pp: int) -> list[float]:
+        pricer, placement = self.pricer, self._placement(axes, pp)
+        vocabulary_s = pricer.collective_s(vocabulary_collective(pricer, axes, pp, placement)) if pp > 1 else 0
+        return [placement.domain, max(group.link for group in placement[5:]), vocabulary_s]
+
+    def _sends_s(self, axes: Axes) -> list[float]:
+        pricer, constants = self.pricer, self.pricer.workload.constants
+        return [
             pricer.collective_s(send_collective(pricer, axes, nodes)) * constants.pipeline_send_slowdown
             + pricer.host * constants.collective_launch_s
             for nodes in (1, 2)
         ]
-        vocabulary_s = pricer.collective_s(vocabulary_collective(pricer, axes, pp, placement))
-        return _Links(placement.domain, sync_link, send_s[0], send_s[1], vocabulary_s)
 
 
 class StepCosts:
@@ -99,12 +111,11 @@ class StepCosts:
         self.pipeline, self.layouts = pipeline, layouts
         self.micro_batches = np.array([axes.micro_batches(workload.train.global_batch_size) for axes in layouts])
         overlaps = [workload.overlaps_experts(pipeline, full) for full in (False, True)]
-        rows = [
-            prices.of(pipeline, axes, overlaps[axes.recompute == FULL_RECOMPUTE] and count > 1)
+        hides = [
+            overlaps[axes.recompute == FULL_RECOMPUTE] and count > 1
             for axes, count in zip(layouts, self.micro_batches.tolist(), strict=True)
         ]
-        self.links = _Links(*np.array([links for links, _ in rows]).T)
-        self.pieces = np.array([costs for _, costs in rows])  # layout, piece, PieceCost's field
+        self.links, self.pieces = prices.of(pipeline, layouts, hides)  # pieces: layout, piece, PieceCost's field
         self.stage_gpus = np.array([axes.stage_gpus for axes in layouts])
         self.overhead_s = workload.constants.step_overhead_s * prices.pricer.host * (self.stage_gpus * pipeline.pp > 1)
         self.staggered = pipeline.schedule.staggers_steps and workload.framework.staggers_steps
@@ -128,7 +139,7 @@ class StepCosts:
         reduce_s, gather_s = costs[..., COST.reduce_s], costs[..., COST.gather_s].reshape(by_stage)
         late_sync_s += self.overhead_s[rows, None]
         if pipeline.shares_vocabulary_across_stages:
-            late_sync_s[:, [0, -1]] += self.links.vocabulary_sync_s[rows, None]  # type: ignore[index]
+            late_sync_s[:, [0, -1]] += self.links.vocabulary_sync_s[rows, None]
         if pipeline.schedule.copies > 1:
             reduce_s = reduce_s * pipeline.schedule.copies  # the two copies' gradients are summed as well
         if not self.workload.software.dp_overlap:
@@ -139,7 +150,7 @@ class StepCosts:
         )
         slots[..., timeline.SYNC_S] = reduce_s
         slots[..., timeline.SYNC_TAIL_S] = np.minimum(last_reduce_s, reduce_s)
-        slots[..., timeline.SYNC_LINK] = self.links.sync_link[rows, None]  # type: ignore[index]
+        slots[..., timeline.SYNC_LINK] = self.links.sync_link[rows, None]
         hideable_s = np.minimum(reduce_s + gather_s.reshape(reduce_s.shape), slots[..., : timeline.LINK_USE_S].sum(2))
         slots[..., timeline.CONTENTION_S] = (1 - constants.dp_overlap_efficiency) * hideable_s
         first_gather_s = np.minimum(first_gather_s.reshape(by_stage)[..., 0], gather_s[..., 0])
@@ -172,7 +183,7 @@ class StepCosts:
         return synced_s.max(axis=1) + durations.update_s.max(axis=1)
 
     def _add_sends(self, slots: np.ndarray, rows: slice) -> None:
-        pipeline, links = self.pipeline, _Links(*(column[rows, None, None] for column in self.links))  # type: ignore[index]
+        pipeline, links = self.pipeline, _Links(*(column[rows, None, None] for column in self.links))
         own = np.arange(len(pipeline.neighbours))[:, None] // pipeline.slots_per_stage
         other = pipeline.neighbours // pipeline.slots_per_stage
         gpus = self.stage_gpus[rows, None, None]
