@@ -46,11 +46,11 @@ def trace_step(workload: Workload, layout: Layout) -> list[TraceEvent]:
             TraceEvent(stage, track, kind, pipeline.chunk_of_slot[slot], micro_batch, start_s, end_s - start_s)
         )
     synced_s = (result.end_s + durations.late_sync_s[0]).tolist()
-    sync_link = _LINKS[int(costs.links.sync_link[0])]  # type: ignore[index]
+    sync_link = _LINKS[int(costs.links.sync_link[0])]
     for stage, done_s in enumerate(result.compute_end_s.tolist()):
         if synced_s[stage] > done_s:
             events.append(TraceEvent(stage, sync_link, "gradient_sync", None, None, done_s, synced_s[stage] - done_s))
-        start_s, update_s = synced_s[stage], float(durations.update_s[0, stage]) + costs.overhead_s
+        start_s, update_s = synced_s[stage], float(durations.update_s[0, stage])
         if not costs.staggered:
             start_s = max(synced_s)
             update_s = min(update_s, step_s - start_s)

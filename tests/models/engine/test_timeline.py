@@ -1,0 +1,166 @@
+"""The compiled timeline against a plain event simulation, and the trace and the breakdown against the step time."""
+
+import heapq
+from collections import Counter, defaultdict
+from itertools import pairwise, product
+
+import numpy as np
+import pytest
+
+from meshplan.models.estimate import estimate_layout
+from meshplan.models.pipeline import timeline
+from meshplan.models.pipeline.schedules import (
+    BACKWARD,
+    CHUNK_LIMIT,
+    FORWARD,
+    INPUT_GRADIENT,
+    PAIRED_FORWARD,
+    SCHEDULES,
+    WEIGHT_GRADIENT,
+    Position,
+)
+from meshplan.models.pipeline.trace import trace_step
+from meshplan.models.resolve import resolve_layout
+from meshplan.models.workload import workload_of
+
+
+def units_of(pipeline, stage, counts):
+    """A stage's order as lists of (kind, slot, micro-batch) that run as one, without the surplus steps."""
+    done, units, paired = Counter(), [], False
+    for step in pipeline.schedule.order(Position(stage, pipeline.pp, pipeline.vpp, counts[0], pipeline.pp)):
+        kind, slot = step - step % CHUNK_LIMIT, pipeline.slots_of(stage)[step % CHUNK_LIMIT]
+        units += [] if paired else [[]]
+        paired = kind == PAIRED_FORWARD
+        kind = FORWARD if paired else kind
+        parts = (INPUT_GRADIENT, WEIGHT_GRADIENT) if kind == BACKWARD else (kind,)
+        batch = done[parts[0], slot]
+        if batch < (done[INPUT_GRADIENT, slot] if kind == WEIGHT_GRADIENT else counts[slot]):
+            units[-1].append((kind, slot, batch))
+            done.update((part, slot) for part in parts)
+    return [unit for unit in units if unit]
+
+
+def stage_process(pipeline, stage, counts, durations, arrivals, log):
+    """Yields each message that it waits for, and each time that it sleeps until."""
+    now, link_free, weight_gradients = 0.0, [0.0, 0.0], Counter()
+    before = {after: slot for route in pipeline.routes for slot, after in pairwise(route)}
+    peers = [{slot: after for after, slot in before.items()}, before]
+    for unit in units_of(pipeline, stage, counts):
+        idle_from = now
+        messages = [(slot, int(kind != FORWARD), batch) for kind, slot, batch in unit if kind != WEIGHT_GRADIENT]
+        for slot, back, batch in messages:
+            if slot in peers[1 - back]:
+                yield slot, back, batch
+                now = max(now, arrivals[slot, back, batch])
+        for kind, slot, batch in unit:
+            row, back, start, link_s = durations[slot], int(kind != FORWARD), now, 0.0
+            if kind != WEIGHT_GRADIENT:
+                uses = row[timeline.LINK_USE_S + 2 * back :][:2]
+                queued = [free + use for free, use in zip(link_free, uses, strict=True) if use]
+                weights_ready = row[timeline.WEIGHTS_READY_S] if (kind, batch) == (FORWARD, 0) else 0
+                now, link_s = max(now + row[back], *queued, weights_ready), uses[int(row[timeline.SYNC_LINK])]
+            last = kind in (BACKWARD, WEIGHT_GRADIENT) and weight_gradients[slot] == counts[slot] - 1
+            if kind in (BACKWARD, WEIGHT_GRADIENT):
+                weight_gradients[slot] += 1
+                now += row[timeline.WEIGHT_GRADIENT_S] + last * row[timeline.CONTENTION_S]
+            sync = (row[timeline.SYNC_S], row[timeline.SYNC_TAIL_S]) if last else (0, 0)
+            log.append(((kind, slot, batch), start, now, start - idle_from, max(now - start - link_s, 0), *sync))
+            idle_from = now
+        yield now
+        finished = now
+        for slot, back, batch in messages:
+            if slot in peers[back]:
+                link, send_s = int(durations[slot][timeline.SEND_LINK + back]), durations[slot][timeline.SEND_S + back]
+                if send_s:
+                    link_free[link] = max(link_free[link], finished) + send_s
+                arrivals[peers[back][slot], back, batch] = link_free[link] if send_s else finished
+                now = link_free[link] if send_s and pipeline.schedule.blocking_sends else now
+    log.append(now)
+
+
+def event_simulation(pipeline, durations, micro_batches):
+    counts, arrivals = timeline.micro_batches_by_slot(pipeline, micro_batches).tolist(), {}
+    logs = [[] for _ in range(pipeline.pp)]
+    processes = [stage_process(pipeline, stage, counts, durations, arrivals, log) for stage, log in enumerate(logs)]
+    agenda, waiting = [(0.0, stage) for stage in range(pipeline.pp)], {}
+    while agenda:
+        _, stage = heapq.heappop(agenda)
+        request = next(processes[stage], None)
+        if isinstance(request, tuple):
+            waiting[request] = stage
+        elif request is not None:
+            heapq.heappush(agenda, (request, stage))
+        for message in [message for message in waiting if message in arrivals]:
+            heapq.heappush(agenda, (arrivals[message], waiting.pop(message)))
+    assert not waiting
+    return logs
+
+
+def sync_backlog(passes):
+    """A queue's length is the most that any stretch up to the end adds, less what the idle link takes away."""
+    backlog = since = 0.0
+    for _, _, _, idle_before_s, idle_within_s, sync_s, tail_s in reversed(passes):
+        backlog = max(backlog, since + max(sync_s - idle_within_s, tail_s))
+        since += sync_s - idle_within_s - idle_before_s
+    return backlog
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_timeline_equals_an_event_simulation_on_uneven_stages(pipeline_of, schedule):
+    for seed in range(25):
+        draw = np.random.default_rng(seed)
+        pp = int(draw.integers(1, 4)) * 2 if schedule == "dualpipe" else int(draw.integers(1, 7))
+        pipeline, micro_batches = pipeline_of(schedule, pp, int(draw.integers(2, 5))), int(draw.integers(1, 4 * pp + 2))
+        shape = (len(pipeline.chunk_of_slot), timeline.COLUMNS)
+        durations = draw.uniform(0.1, 2, shape)
+        durations[:, timeline.LINK_USE_S :] *= draw.random(shape)[:, timeline.LINK_USE_S :] < 0.7
+        durations[:, [timeline.SYNC_S, timeline.WEIGHTS_READY_S]] *= 8
+        for column in (timeline.SEND_LINK, timeline.SEND_LINK + 1, timeline.SYNC_LINK):
+            durations[:, column] = draw.integers(0, 2, len(durations))
+
+        result = timeline.simulate(pipeline, durations, micro_batches, pp, record=True)
+        logs = event_simulation(pipeline, durations.tolist(), micro_batches)
+        ran = {tuple(row[:3]): row[3:5] for row in result.events.tolist() if row[0] != timeline.SEND}
+        expected = {name: [start, end] for log in logs for name, start, end, *_ in log[:-1]}
+        assert ran.keys() == expected.keys()
+        np.testing.assert_allclose([ran[name] for name in expected], list(expected.values()))
+        np.testing.assert_allclose(result.start_s, [log[0][1] for log in logs])
+        np.testing.assert_allclose(result.end_s, [log[-1] + sync_backlog(log[:-1]) for log in logs])
+        assert timeline.simulate(pipeline, durations, micro_batches, pp).end_s.tolist() == result.end_s.tolist()
+
+
+LAYOUTS = [
+    ("llama-2-7b", 8, {}),
+    ("llama-2-7b", 64, {"tp": 2, "cp": 2, "zero": 3}),
+    *(
+        (model, 32, {"pp": 4, "schedule": name, "vpp": SCHEDULES[name].vpp or 3, **degrees})
+        for name in SCHEDULES
+        for model, degrees in (("llama-3.2-1b", {"tp": 2}), ("qwen3-30b-a3b", {"ep": 4, "zero": 2}))
+    ),
+]
+
+
+@pytest.mark.parametrize(("model", "num_gpus", "pins"), LAYOUTS)
+def test_the_trace_and_the_breakdown_add_up_to_the_step(job_of, model, num_gpus, pins):
+    for batch, overlap, framework in product((16, 80), (False, True), ("generic", "torchtitan")):
+        job = job_of(model, num_gpus, batch=batch, software={"framework": framework, "dp_overlap": overlap}, **pins)
+        workload = workload_of(job)
+        layout = resolve_layout(workload, job.layout, num_gpus)
+        estimate, events = estimate_layout(workload, layout), trace_step(workload, layout)
+        step_s, parts = estimate.step_time_s, estimate.time_breakdown_s
+        assert sum(parts.values()) == pytest.approx(step_s)
+        assert min(parts.values()) >= 0
+        assert parts["compute"] + parts["bubble"] + parts["optimizer"] == pytest.approx(estimate.compute_time_s)
+        assert sum(estimate.exposed_by_link_s.values()) == pytest.approx(step_s - estimate.compute_time_s)
+
+        tracks = defaultdict(list)
+        for event in events:
+            tracks[event.stage, "sync" if event.kind == "gradient_sync" else event.track].append(event)
+        for track in tracks.values():
+            assert all(one.start_s + one.duration_s <= other.start_s + 1e-9 for one, other in pairwise(track))
+        staggered = workload.framework.staggers_steps and SCHEDULES[layout.schedule].staggers_steps
+        computes = [tracks[stage, "compute"] for stage in range(layout.pp)]
+        spans = [track[-1].start_s + track[-1].duration_s - staggered * track[0].start_s for track in computes]
+        assert max(spans) == pytest.approx(step_s)
+        forwards = sorted((event.chunk, event.micro_batch) for event in events if event.kind == "forward")
+        assert forwards == list(product(range(layout.pp * layout.vpp), range(batch // layout.dp)))
