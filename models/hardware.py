@@ -29,7 +29,7 @@ class Gpu(Section):
     fp8_tflops: Tflops | None = None
     tf32_tflops: Tflops | None = None
     fp32_tflops: Tflops | None = None
-    burst_matmul_tflops: Tflops | None = None  # the best bf16 GEMM that anyone measured
+    burst_matmul_tflops: Annotated[float, real(0.01, 1e6, thousands=True)] | None = None  # the best measured bf16 GEMM
     scaleup_gb_per_s: GbPerS
     scaleup_topology: Annotated[Topology, choice(Topology, {"fullmesh": "mesh"})] = "switched"
     gpus_per_node: GpusPerNode = 8  # the scale-up domain

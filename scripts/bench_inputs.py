@@ -1,4 +1,4 @@
-"""CPU time and memory of reading input: at a usual size, at ten times that, and to refuse what is past a limit."""
+"""CPU time and memory of a job at a usual size and at ten times that, and of refusing what is past a limit."""
 
 import json
 import tempfile
@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from meshplan.models.errors import InputError
+from meshplan.models.estimate import estimate_job
 from meshplan.models.inputs import limits
 from meshplan.models.inputs.jobs import load_job, load_sweep
 from meshplan.models.inputs.runs import read_runs
+from meshplan.models.job import LayoutPins
+from meshplan.planner.search.run import run_search
 
 Task = Callable[[], object]
 SHORTEST_TIMING_S = 0.3
@@ -37,11 +40,15 @@ def scaled_tasks(folder: Path, scale: int) -> dict[str, Task]:
     lines = (json.dumps({"job": job(), "measured": {"step_time_s": 2.5}}) + "\n") * 1000 * scale
     table = "model,gpu,seq_len,global_batch_size,tp,step_time_s\n" + "qwen3-8b,H100,8192,2048,4,2.5\n" * 1000 * scale
     sweep = job(gpus=list(range(8, 88, 8)), seq_len=list(range(1024, 1024 + 50 * scale)))
+    scaled = load_job(job(layers=80 * scale, gpus=1024 * scale), overrides={"train.global_batch_size": 2048 * scale})
+    unpinned = scaled.model_copy(update={"layout": LayoutPins()})
     return {
         "a job with an inline config of 80 layers": partial(load_job, job(layers=80 * scale)),
         "1,000 runs as JSON lines": partial(read_runs, written(folder / f"{scale}.jsonl", lines)),
         "1,000 runs as CSV": partial(read_runs, written(folder / f"{scale}.csv", table)),
         "a sweep of 500 cells": partial(load_sweep, sweep),
+        "an estimate: 80 layers, 1,024 GPUs": partial(estimate_job, scaled),
+        "a search: 80 layers, 1,024 GPUs": partial(run_search, unpinned),
     }
 
 
@@ -91,10 +98,10 @@ def refusal(task: Task) -> str:
 
 
 def main() -> None:
-    load_job(job())  # pydantic builds its validators on first use
     with tempfile.TemporaryDirectory() as name:
         usual, tenfold = scaled_tasks(Path(name), 1), scaled_tasks(Path(name), 10)
         for label, task in usual.items():
+            task()  # validators and kernels are built on first use
             time_s, memory = cpu_time_s(task), peak_bytes(task)
             growth = (
                 f"{cpu_time_s(tenfold[label]) / time_s:.1f}x time, {peak_bytes(tenfold[label]) / memory:.1f}x memory"
