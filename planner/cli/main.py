@@ -33,6 +33,7 @@ COMMANDS = {
         "serve": "Serve the HTTP API and the page.",
     },
     "Your hardware": {
+        "validate": "Score predictions against measured runs, built in or your own.",
         "profile": "Time kernels on this device.",
         "calibrate": "Build a cost table from profiles, nccl-tests logs or training runs.",
         "tables": "List, compare and roll back cost tables.",
