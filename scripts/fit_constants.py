@@ -28,6 +28,7 @@ from meshplan.models.layout import Layout
 from meshplan.models.resolve import resolve_layout
 from meshplan.models.workload import Workload, workload_of
 from meshplan.planner.validation import BUILTIN_RUNS_PATH
+from meshplan.planner.validation.score import Prediction, by_source, score
 
 MEMORY_NAMES = ("context_gib", "communicator_gib", "fragmentation", "early_fragmentation")
 TIME_FIELDS = [field for field in fields(Constants) if field.name not in MEMORY_NAMES]
@@ -141,8 +142,8 @@ def memory_terms(case: Case, constants: Constants) -> np.ndarray:
     )
 
 
-def fit_memory(cases: list[Case], constants: Constants) -> tuple[Constants, dict[str, float]]:
-    """Also returns the wrong verdicts, in percent, with each source judged by constants chosen without it."""
+def fit_memory(cases: list[Case], constants: Constants) -> tuple[Constants, np.ndarray, np.ndarray]:
+    """Also returns whether each run fits: by these constants, and by those chosen without the run's source."""
     ranges = {field.name: field.metadata["range"] for field in fields(Constants)}
     grid = np.array(list(product(*(np.geomspace(*ranges[name], 12) for name in MEMORY_NAMES))))
     terms = [memory_terms(case, constants) for case in cases]
@@ -159,28 +160,23 @@ def fit_memory(cases: list[Case], constants: Constants) -> tuple[Constants, dict
     sources, said_no = np.array([case.run.source for case in cases]), np.zeros(len(cases), dtype=bool)
     for source in np.unique(sources):
         said_no[sources == source] = excess_gib[sources == source, choose(sources != source)] > 0
-    chosen = grid[choose(np.ones(len(cases), dtype=bool))]
-    values = {name: float(f"{value:.3g}") for name, value in zip(MEMORY_NAMES, chosen, strict=True)}
-    left_out = {"said_fits_but_oom": 100 * (~said_no[oom]).mean(), "said_oom_but_ran": 100 * said_no[~oom].mean()}
-    return replace(constants, **values), {name: round(value, 1) for name, value in left_out.items()}
+    best = choose(np.ones(len(cases), dtype=bool))
+    values = {name: float(f"{value:.3g}") for name, value in zip(MEMORY_NAMES, grid[best], strict=True)}
+    return replace(constants, **values), excess_gib[:, best] <= 0, ~said_no
 
 
-def summary(cases: list[Case], errors: np.ndarray) -> dict:
-    percent, sources = 100 * np.abs(np.expm1(errors)), np.array([case.run.source for case in cases])
-    stepped = np.array([case.run.measured.step_time_s is not None for case in cases])
-    moe = np.array([validity.model_kind(case.workload) == "moe" for case in cases])
-
-    def by_source(rows: np.ndarray) -> dict[str, float]:
-        return {str(source): percent[rows & (sources == source)].mean() for source in np.unique(sources[rows])}
-
-    figures = {
-        "time_mean": np.mean(list(by_source(stepped).values())),
-        "time_median": np.median(percent[stepped]),
-        "time_moe_mean": np.mean(list(by_source(stepped & moe).values())),
-        "compute_mean": np.mean(list(by_source(~stepped).values())),
+def summary(cases: list[Case], errors: dict[str, float], fits: np.ndarray) -> dict:
+    """`errors` has the log error of each timed run. Allocated memory has no fitted constant but uneven routing's."""
+    predictions = []
+    for case, verdict in zip(cases, fits.tolist(), strict=True):
+        time_s = case.measured_s and case.measured_s * float(np.exp(errors[case.run.id]))
+        stages = stage_estimates(case.workload, case.workload.pipeline_of(case.layout), axes_of(case.layout))
+        predictions.append(Prediction(case.run, time_s, time_s, max(s.peak_allocated_gib for s in stages), verdict))
+    sources = {source: score(own) for source, own in by_source(predictions).items()}
+    return {
+        **{name: round(value, 1) for name, value in score(predictions)},
+        "by_source": {source: round(own.time_mean or own.compute_mean, 1) for source, own in sources.items()},
     }
-    rounded = {source: round(float(error), 1) for source, error in by_source(np.ones_like(stepped)).items()}
-    return {**{name: round(float(value), 1) for name, value in figures.items()}, "by_source": rounded}
 
 
 def validated(cases: list[Case], timed: list[Case], left_out: np.ndarray) -> dict:
@@ -211,9 +207,12 @@ def main() -> None:
     stored = np.clip(np.log([getattr(DEFAULT_CONSTANTS, field.name) for field in TIME_FIELDS]), LOW, HIGH)
     start, reaches = (stored, [0.2, 0.1]) if arguments.quick else (PRIOR, [0.25, 0.25, 0.2, 0.1, 0.05, 0.03])
     point, slopes = fit_time(timed, start, reaches)
-    constants, verdicts = fit_memory(cases, constants_at(point))
-    left_out = errors_left_out(timed, point, slopes)
-    report = {"fitted": summary(timed, log_errors(timed, point)), "left_out": {**summary(timed, left_out), **verdicts}}
+    constants, fits, fits_left_out = fit_memory(cases, constants_at(point))
+    left_out, ids = errors_left_out(timed, point, slopes), [case.run.id for case in timed]
+    report = {
+        "fitted": summary(cases, dict(zip(ids, log_errors(timed, point), strict=True)), fits),
+        "left_out": summary(cases, dict(zip(ids, left_out, strict=True)), fits_left_out),
+    }
     print(json.dumps(asdict(constants)), *(f"{name}: {json.dumps(part)}" for name, part in report.items()), sep="\n")
     if arguments.write:
         FITTED_PATH.write_text(json.dumps(asdict(constants), indent=2) + "\n")

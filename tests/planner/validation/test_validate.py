@@ -1,0 +1,125 @@
+import json
+from dataclasses import fields
+from xml.etree import ElementTree
+
+import pytest
+
+from meshplan.models.costs.constants import DEFAULT_CONSTANTS, FITTED_PATH, Constants
+from meshplan.models.estimate import estimate_job
+from meshplan.models.inputs.jobs import load_job
+from meshplan.models.inputs.runs import read_runs
+from meshplan.planner.validation import BUILTIN_RUNS_PATH
+from meshplan.planner.validation.score import predict, score
+
+# In percent. A change that needs one of these raised has made the model worse.
+CEILINGS = {
+    "unanswered": 0,
+    "time_mean": 8.2,
+    "time_median": 5.2,
+    "time_moe_mean": 11.5,
+    "compute_mean": 5,
+    "memory_mean": 1.2,
+    "regret_mean": 3,
+    "said_fits_but_oom": 6,
+    "said_oom_but_ran": 5,
+}
+
+
+def job(gpu="H100", **layout):
+    train = {"seq_len": 4096, "global_batch_size": 64}
+    return {"model": "llama-3.1-8b", "cluster": {"gpu": gpu, "num_gpus": 8}, "train": train, "layout": layout}
+
+
+def write_runs(path, runs):
+    path.write_text("".join(json.dumps(run) + "\n" for run in runs))
+    return path
+
+
+@pytest.fixture(scope="module")
+def builtin():
+    return predict(read_runs(BUILTIN_RUNS_PATH), {})
+
+
+def test_accuracy_has_not_fallen_back(builtin):
+    scores = score(builtin).model_dump()
+    assert {name: scores[name] for name, ceiling in CEILINGS.items() if scores[name] > ceiling} == {}
+
+
+def test_the_largest_moe_run_is_within_a_tenth(builtin):
+    (deepseek,) = (each for each in builtin if each.run.source == "deepseek-v3")
+    assert abs(deepseek.error("step_time_s")) < 10
+
+
+def test_every_builtin_run_is_credited(builtin):
+    assert all(each.run.credit for each in builtin)
+
+
+def test_every_constant_is_fitted_and_plausible():
+    assert set(json.loads(FITTED_PATH.read_text())) == {field.name for field in fields(Constants)}
+    for field in fields(Constants):
+        low, high = field.metadata["range"]
+        assert low <= getattr(DEFAULT_CONSTANTS, field.name) <= high, field.name
+
+
+def test_a_renamed_model_gets_the_same_estimate(builtin):
+    for each in builtin[::40]:
+        model = each.run.job.model.model_copy(update={"name": "x", "family": "y"})
+        renamed = estimate_job(each.run.job.model_copy(update={"model": model, "name": "z"}))
+        assert (renamed.step_time_s, renamed.peak_allocated_gib) == (each.step_time_s, each.peak_allocated_gib)
+
+
+def test_the_interval_holds_most_measured_times(builtin):
+    timed = [each.run for each in builtin[::3] if each.run.measured.step_time_s]
+    intervals = [estimate_job(run.job).step_time_interval_s for run in timed]
+    inside = [low <= run.measured.step_time_s <= high for run, (low, high) in zip(timed, intervals, strict=True)]
+    assert 0.8 <= sum(inside) / len(inside) < 1
+
+
+@pytest.mark.parametrize(
+    ("gpu", "validated"), [("H100", True), ("H20", False), ("MI300X", False), ("Ascend 910B", False)]
+)
+def test_an_estimate_says_when_no_run_backs_it(gpu, validated):
+    assert (estimate_job(load_job(job(gpu))).outside_validation == ()) == validated
+
+
+def test_scores_of_runs_with_known_errors(cli, tmp_path):
+    layouts = [{"tp": tp} for tp in (1, 2, 4, 8)]
+    times_s = [estimate_job(load_job(job(**layout))).step_time_s for layout in layouts]
+    # The layout predicted best runs twice as long as predicted; the others run as predicted.
+    measured_s = [time_s * (2 if time_s == min(times_s) else 1) for time_s in times_s]
+    runs = [
+        {"source": "sweep", "group": "g", "job": job(**layout), "measured": {"step_time_s": time_s}}
+        for layout, time_s in zip(layouts, measured_s, strict=True)
+    ]
+    runs.append({"source": "single", "job": job(tp=8), "measured": {"step_time_s": times_s[3] / 1.25}})
+    runs.append({"source": "single", "job": job(tp=8), "measured": {"oom": True}})
+    report = cli("validate", write_runs(tmp_path / "runs.jsonl", runs), "--json").json
+    assert report["sources"]["sweep"]["time_mean"] == pytest.approx(50 / 4)
+    assert report["overall"]["time_mean"] == pytest.approx((50 / 4 + 25) / 2)
+    assert report["overall"]["regret_mean"] == pytest.approx(100 * (2 * min(times_s) / min(measured_s) - 1))
+    assert report["overall"]["said_fits_but_oom"] == 100
+    assert report["overall"]["memory_mean"] is None
+
+
+def test_a_run_with_no_estimate_is_named_and_counts_as_wrong(cli, tmp_path):
+    runs = [{"id": "odd", "job": job(tp=3), "measured": {"step_time_s": 1}}]
+    result = cli("validate", write_runs(tmp_path / "runs.jsonl", runs), "--json")
+    assert (result.json["overall"]["unanswered"], result.json["overall"]["time_mean"]) == (1, 100)
+    assert "odd" in result.err
+
+
+def test_csv_runs_are_scored_and_drawn(cli, tmp_path):
+    runs = tmp_path / "runs.csv"
+    runs.write_text(
+        "source,model,gpu,num_gpus,seq_len,global_batch_size,step_time_s\n$a^<b>$,gpt2,H100,8,1024,64,0.1\n"
+    )
+    result = cli("validate", runs, "--plot", tmp_path / "plot.svg")
+    assert result.code == 0 and "$a^<b>$" in result.out
+    assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
+
+
+@pytest.mark.parametrize("plot", ["plot.txt", "absent/plot.png"])
+def test_a_plot_that_cannot_be_written_is_bad_input(cli, tmp_path, plot):
+    runs = write_runs(tmp_path / "runs.jsonl", [{"job": job(), "measured": {"step_time_s": 1}}])
+    result = cli("validate", runs, "--plot", tmp_path / plot)
+    assert result.code == 2 and "--plot" in result.err
