@@ -79,10 +79,12 @@ def list_plans(
     store: Store, where: PlanFilter | None = None, *, order: PlanOrder = "newest", limit: int = 50, offset: int = 0
 ) -> list[dict[str, Any]]:
     """Rows of the `plans` view, best or newest first."""
+    conditions = _conditions(where)
+    ordering = _ordering(order, filtered=bool(conditions))
     # Ids first: the indexes alone can usually answer that, and only one page of whole rows is then read.
-    page = select(_view.c.plan_id).where(*_conditions(where)).order_by(*_ordering(order))
+    page = select(_view.c.plan_id).where(*conditions).order_by(*ordering)
     page = page.limit(min(limit, LARGEST_ID)).offset(min(offset, LARGEST_ID)).correlate(None)
-    query = select(_view).where(_view.c.plan_id.in_(page)).order_by(*_ordering(order))
+    query = select(_view).where(_view.c.plan_id.in_(page)).order_by(*ordering)
     with store.reading() as connection:
         return [dict(row) for row in connection.execute(query).mappings()]
 
@@ -104,8 +106,9 @@ def _storable(value: int | str) -> bool:
     return not any(character == "\0" or "\ud800" <= character <= "\udfff" for character in value)
 
 
-def _ordering(order: PlanOrder) -> list[ColumnElement[Any]]:
+def _ordering(order: PlanOrder, *, filtered: bool) -> list[ColumnElement[Any]]:
     if order == "newest":
-        return [_view.c.search_id.desc(), _view.c.rank]
+        # "+ 0" rules out the index on search_id. Under a filter that few plans pass, it would visit every row.
+        return [(_view.c.search_id + 0 if filtered else _view.c.search_id).desc(), _view.c.rank]
     best_first = _view.c.mfu.desc() if order == "mfu" else _view.c[order].asc().nulls_last()
     return [best_first, _view.c.plan_id]

@@ -88,10 +88,10 @@ def csv_text(rows: Iterable[Sequence[Any]]) -> str:
 
 
 def print_text(text: str = "", style: str | None = None) -> None:
-    """Prose on stdout, wrapped to the terminal."""
-    width = Console().width
-    lines = (textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False) for line in text.split("\n"))
-    write(_styled(Console(), "\n".join(lines), style) + "\n")
+    """Prose on stdout, wrapped to the terminal. A line that starts with "- " wraps as an item of a list."""
+    console = Console()
+    lines = ("\n".join(_wrapped(line, console.width, "  " * line.startswith("- "))) for line in text.split("\n"))
+    write(_styled(console, "\n".join(lines), style) + "\n")
 
 
 def print_heading(text: str) -> None:
@@ -125,7 +125,7 @@ def print_table(
         spare = console.width - sum(widths) - len(_COLUMN_GAP) * (len(widths) - 1)
         for row in body if spare < 0 else ():
             room = max(widths[wrap] + spare, _NARROWEST_WRAPPED_COLUMN)
-            row[wrap] = textwrap.wrap(" ".join(row[wrap]), room, break_long_words=False, break_on_hyphens=False)
+            row[wrap] = _wrapped(" ".join(row[wrap]), room)
     widths = _widths([head, *body])
     if head:
         write(_styled(console, _aligned(head, widths, left), "bold") + "\n")
@@ -178,6 +178,10 @@ def _as_json(value: Any) -> Any:
 def _printable(text: str) -> str:
     """A name must not be able to send the terminal commands."""
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def _wrapped(text: str, width: int, indent: str = "") -> list[str]:
+    return textwrap.wrap(text, max(width, 1), subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
 
 
 def _styled(console: Console, text: str, style: str | None) -> str:

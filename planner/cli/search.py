@@ -66,12 +66,15 @@ def print_search(result: "SearchResult", *, as_json: bool) -> None:
 
 
 def _print_ranking(result: "SearchResult") -> None:
-    rows = [plan_row(plan) for plan in result.plans]
+    # A job with `reliability` is ranked with failures counted, so those are the figures to show.
+    rows = [{**plan_row(plan), **dict(plan.with_failures or ())} for plan in result.plans]
     if rows:
         print_heading(f"{rows[0]['model']}, ranked by {_OBJECTIVES[result.objective]}")
         print_text(settings_text(rows[0]))
         print_plan_table(rows)
         print_text()
+        if result.plans[0].with_failures:
+            print_text("The ranking, days, GPU-hours and cost count failures, restarts and checkpoints.")
     effort = f"{result.simulated:,} of {result.feasible_layouts:,} feasible layouts"
     if result.status == "proven":
         print_text(f"Ranking proven: simulated {effort}; a lower bound rules out the rest.")

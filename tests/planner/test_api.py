@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 import meshplan
@@ -8,6 +11,7 @@ from meshplan.storage.searches import load_search
 from meshplan.storage.settings import save_rank_weights
 from meshplan.storage.store import open_store
 
+ROOT = Path(__file__).parents[2]
 JOB = {
     "model": "llama-3.2-1b",
     "cluster": {"gpu": "H100_80G_SXM", "num_gpus": 8},
@@ -19,6 +23,19 @@ JOB = {
 def test_every_public_name_loads():
     assert all(getattr(meshplan, name).__name__ == name for name in meshplan.__all__)
     assert not hasattr(meshplan, "serach")
+
+
+def test_the_manuals_python_runs(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", Path("docs/python.md").read_text(), re.DOTALL)), {})
+    assert capsys.readouterr().out.splitlines()[-1].startswith("train.seq_len ")
+
+
+def test_the_manual_names_every_key_of_the_results():
+    manual = (ROOT / "docs" / "commands.md").read_text()
+    assert [
+        key for kind in (meshplan.Plan, meshplan.SearchResult) for key in kind.model_fields if f"`{key}`" not in manual
+    ] == []
 
 
 def test_a_search_is_stored_whole(any_db):

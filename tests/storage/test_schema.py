@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -45,6 +46,12 @@ def test_the_views_begin_with_their_documented_columns(store):
     for view, names in PUBLIC_VIEWS.items():
         assert view_columns(store, view)[: len(names.split())] == names.split()
     assert view_columns(store, "plans") == list(PLAN_COLUMNS)
+
+
+def test_the_manual_names_every_column(db):
+    manual = (Path(__file__).parents[2] / "docs" / "database.md").read_text()
+    with open_store(db) as store:
+        assert [name for view in PUBLIC_VIEWS for name in view_columns(store, view) if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.parametrize(

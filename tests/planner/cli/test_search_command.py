@@ -23,6 +23,15 @@ def test_a_search_prints_its_ranking_and_stores_it(cli, job_file):
         assert line.split()[-3:] == [number(row[name]) for name in ("train_days", "gpu_hours", "cost")]
 
 
+def test_a_ranking_with_failures_shows_the_figures_that_count_them(cli, job_file):
+    failures = "reliability={failures_per_gpu_year: 50, checkpoint_gb_per_s: 0.1, restart_s: 600}"
+    text = cli("search", job_file, "--set", failures).out
+    best = cli("show", 1, "--json").json
+    assert number(best["with_failures"]["cost"]) in text.split()
+    assert number(best["cost"]) not in text.split()
+    assert "count failures" in text
+
+
 def test_flags_alone_give_what_the_file_gives(cli, searched):
     flagged = cli("search", *FLAGS, "--top", 3, "--json").json
     assert {"search_id", "status", "gap", "feasible_layouts", "simulated", "plans"} <= set(flagged)
