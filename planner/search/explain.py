@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import product
+from math import ceil, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -39,27 +40,34 @@ def every_layout(space: Space, pipeline: Pipeline) -> np.ndarray:
 
 def why_infeasible(space: Space) -> list[str]:
     gpu, counts = space.workload.gpu, ", ".join(f"{count:,}" for count in space.num_gpus)
-    limit = f"{space.memory_limit_bytes / GIB:,.1f} GiB, which is {space.settings.max_memory_fraction:.0%} of capacity"
+    percent = 100 * space.settings.max_memory_fraction
+    limit = f"{space.memory_limit_bytes / GIB:,.1f} GiB, which is {percent:g}% of capacity"
     needs = {MEMORY_RULE: f"every stage must fit in {limit}"}
     broken_together, nearest = _violations(space, needs)
     where = f"on {counts} x {gpu.name}"
     pinned = [f"{axis}={','.join(map(str, values))}" for axis, values in space.pins if values]
     if broken_together:
-        clash = "; ".join(f"{name} ({needs[name]})" for name in _minimal_clash(broken_together, list(needs)))
-        reasons = [f"No layout {where} meets these rules: {clash}."]
+        clash = [f"{name} ({needs[name]})" for name in _minimal_clash(broken_together, list(needs))]
+        rules = "this rule" if len(clash) == 1 else "these rules together"
+        reasons = [f"No layout {where} meets {rules}: {'; '.join(clash)}."]
     else:
         powers = " of powers of two (search.degrees is pow2)" if space.settings.degrees == "pow2" else ""
         reasons = [f"No product dp * tp * pp * cp{powers} gives a layout {where}."]
     if pinned:
         reasons.append(f"The layout pins {'; '.join(pinned)}.")
     if nearest:
-        layout, over_gib = nearest.layout, (nearest.peak_bytes - space.memory_limit_bytes) / GIB
-        degrees = " ".join(f"{axis}={getattr(layout, axis)}" for axis in ("dp", "tp", "pp", "cp", "ep", "zero"))
-        reasons.append(
-            f"The nearest layout ({degrees} recompute={layout.recompute}) needs {nearest.peak_bytes / GIB:,.1f} GiB "
-            f"a GPU: {over_gib:,.1f} GiB over the memory limit."
-        )
-    return [*reasons, _more_gpus(space)]
+        reasons += _about_nearest(space, nearest)
+    return [*reasons, _other_count(space)]
+
+
+def _about_nearest(space: Space, nearest: Nearest) -> list[str]:
+    peak_gib, limit_gib = nearest.peak_bytes / GIB, space.memory_limit_bytes / GIB
+    axes = " ".join(f"{axis}={str(value).lower()}" for axis, value in nearest.layout if not isinstance(value, tuple))
+    over = f"{max(peak_gib - limit_gib, 0.1):,.1f} GiB over the memory limit"
+    reasons = [f"The nearest layout ({axes}) needs {peak_gib:,.1f} GiB a GPU: {over}."]
+    if (fraction := ceil(1000 * peak_gib / space.workload.gpu.memory_gib) / 1000) <= 1:
+        reasons.append(f"It fits with search.max_memory_fraction: {fraction:g}, with little to spare.")
+    return reasons
 
 
 def _violations(space: Space, needs: dict[str, str]) -> tuple[set[frozenset[str]], Nearest | None]:
@@ -94,12 +102,15 @@ def _minimal_clash(broken_together: set[frozenset[str]], names: list[str]) -> li
     return [name for name in names if name in clash]
 
 
-def _more_gpus(space: Space) -> str:
-    largest = max(space.num_gpus)
-    odd = largest // (largest & -largest)
-    counts = {base * 2**power for base in (1, odd) for power in range(MOST_GPUS_SUGGESTED.bit_length())}
+def _other_count(space: Space) -> str:
+    """Tries the powers of two, and their multiples by the odd factor of the GPU count or of the pinned degrees."""
+    pins = space.pins
+    pinned = prod(values[0] for values in (pins.dp, pins.tp, pins.pp, pins.cp) if values)
+    odd = sorted({count // (count & -count) for count in (1, max(space.num_gpus), pinned, *pins.ep[:1])})
+    counts = {factor * 2**power for factor in odd for power in range(MOST_GPUS_SUGGESTED.bit_length())}
     others = tuple(sorted(count for count in counts - set(space.num_gpus) if count <= MOST_GPUS_SUGGESTED))
+    tried = "powers of two" + "".join(f" and {factor} times those" for factor in odd[1:])
     fewest = fewest_gpus(replace(space, num_gpus=others)) if others else None
     if fewest is None:
-        return f"No power of two up to {MOST_GPUS_SUGGESTED:,} GPUs would do either: change the batch, pins or GPU."
-    return f"The fewest GPUs that would do: {fewest:,}."
+        return f"No other GPU count would do ({tried}, up to {MOST_GPUS_SUGGESTED:,}): change the job, not the count."
+    return f"The fewest GPUs that would do: {fewest:,} (of {tried}; `meshplan size` tries the counts between)."

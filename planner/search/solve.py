@@ -2,21 +2,22 @@
 
 There is one model for each pipeline (pp, vpp, schedule), since that fixes which layers each stage holds. The GPU
 count, dp, tp, cp, ep, etp, ZeRO and its shard size are its variables. Memory only grows with the micro-batch and
-shrinks with recompute, so the solver works at the leanest of both, and NumPy then tries the rest on the same terms.
+is least under full recompute, so the solver works at the leanest of both, and NumPy tries the rest on the same terms.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from math import gcd
+from math import gcd, inf
 from typing import Any, NamedTuple
 
 import numpy as np
 from ortools.sat.python import cp_model
 
-from ...models.arithmetic import ARRAYS, Value
-from ...models.axes import Axes
+from ...models.arithmetic import ARRAYS, SCALARS, Value
+from ...models.axes import FULL_RECOMPUTE, ZERO_STAGES, Axes
 from ...models.errors import InputError
+from ...models.graph.totals import parameter_counts
 from ...models.memory.stages import MemoryTerms, heaviest_loads
 from ...models.pipeline.shape import Pipeline
 from .space import Domains, Space
@@ -45,7 +46,7 @@ def feasible_layouts(space: Space) -> Iterator[Feasible]:
 
 def feasible_for(space: Space, pipeline: Pipeline) -> Feasible:
     problem = _build(space, pipeline)
-    rows = sorted(_enumerate(problem)) if problem else []
+    rows = sorted(set(_enumerate(problem))) if problem else []
     if not (problem and rows):
         return Feasible(pipeline, [], np.empty(0))
     table = expand(np.array(rows), problem.domains)
@@ -59,9 +60,9 @@ def feasible_for(space: Space, pipeline: Pipeline) -> Feasible:
 
 def fewest_gpus(space: Space) -> int | None:
     """The least of the space's GPU counts at which some layout launches and fits."""
-    best = None
+    best, least = None, _least_state_bytes(space) / space.memory_limit_bytes
     for pipeline in space.pipelines:
-        counts = tuple(count for count in space.num_gpus if best is None or count < best)
+        counts = tuple(count for count in space.num_gpus if least <= count < (best or inf) and count % pipeline.pp == 0)
         while counts and (problem := _build(replace(space, num_gpus=counts), pipeline)):
             problem.solver.model.minimize(problem.solver.expression(problem.num_gpus))
             solver = _solve(problem, None)
@@ -73,6 +74,14 @@ def fewest_gpus(space: Space) -> int | None:
                 break
             counts = tuple(other for other in counts if other > count)
     return best
+
+
+def _least_state_bytes(space: Space) -> int:
+    """However they are spread, the GPUs together hold each parameter's gradient and optimizer state."""
+    workload = space.workload
+    states = [workload.state(zero, pipelined) for zero in ZERO_STAGES for pipelined in (False, True)]
+    each = min(sum(state.gradients) + sum(state.master) + sum(state.moments) for state in states)
+    return each * parameter_counts(workload.model).total
 
 
 def expand(rows: np.ndarray, domains: Domains) -> np.ndarray:
@@ -92,14 +101,15 @@ def peak_memory_bytes(space: Space, pipeline: Pipeline, axes: Axes) -> np.ndarra
 def _build(space: Space, pipeline: Pipeline) -> _Problem | None:
     """None when a rule fails whatever the variables are."""
     workload, domains, math = space.workload, space.domains(pipeline.pp), Solver()
-    if not (domains.num_gpus and domains.dp):
+    if not (domains.num_gpus and any(workload.train.global_batch_size % dp == 0 for dp in domains.dp)):
         return None
     num_gpus, dp, tp, cp, ep, etp, zero = (math.choice(values) for values in domains[:7])
-    shard_sizes = domains.shard_size or {
-        size for dp_tp_cp in product(domains.dp, domains.tp, domains.cp) for size in space.shard_sizes(math, *dp_tp_cp)
-    }
+    degrees = product(domains.dp, domains.tp, domains.cp)
+    shard_sizes = domains.shard_size or {size for each in degrees for size in space.shard_sizes(SCALARS, *each)}
     shard_size = math.choice(shard_sizes) if domains.shard_size or 3 in domains.zero else dp * cp
-    leanest = gcd(*domains.micro_batch_size), max(domains.recompute)
+    # Selective recompute can hold more than none, or be refused, so without full recompute the solver tries each.
+    recompute = FULL_RECOMPUTE if FULL_RECOMPUTE in domains.recompute else math.choice(domains.recompute)
+    leanest = gcd(*domains.micro_batch_size), recompute
     axes = Axes(dp, tp, cp, ep, etp, zero, shard_size, math.choice(domains.sequence_parallel), *leanest)
 
     conditions = [axes.stage_gpus * pipeline.pp == num_gpus]
@@ -137,7 +147,7 @@ def _enumerate(problem: _Problem) -> list[tuple[int, ...]]:
 
 def _solve(problem: _Problem, collector: _Collector | None) -> cp_model.CpSolver | None:
     """None when there is no solution."""
-    decisions = [problem.solver.variable(value) for value in (problem.num_gpus, *problem.axes[:SOLVED_AXES])]
+    decisions = [problem.solver.variable(value) for value in (problem.num_gpus, *problem.axes)]
     decisions = [variable for variable in decisions if not isinstance(variable, int)]
     problem.solver.model.add_decision_strategy(decisions, cp_model.CHOOSE_FIRST, cp_model.SELECT_MIN_VALUE)
     solver = cp_model.CpSolver()

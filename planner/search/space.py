@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import isqrt
 from typing import NamedTuple
 
@@ -51,9 +51,10 @@ def gpu_counts(job: Job) -> tuple[int, ...]:
     return job.cluster.num_gpus or tuple(doublings) or (most,)
 
 
-def divisors(number: int) -> list[int]:
+@lru_cache(maxsize=1024)
+def divisors(number: int) -> tuple[int, ...]:
     small = [candidate for candidate in range(1, isqrt(number) + 1) if number % candidate == 0]
-    return sorted({*small, *(number // divisor for divisor in small)})
+    return tuple(sorted({*small, *(number // divisor for divisor in small)}))
 
 
 def _is_power_of_two(number: int) -> bool:
@@ -125,10 +126,10 @@ class Space:
             [RECOMPUTE_MODES.index(mode) for mode in pins.recompute or framework.recompute_modes],
         )
 
-    def shard_sizes(self, math: Arithmetic, dp: Value, tp: Value, cp: Value) -> tuple[Value, Value]:
-        """All of dp * cp, and the part of them in one scale-up domain."""
-        domain = 1 << self.workload.gpu.gpus_per_node.bit_length() - 1
-        return dp * cp, math.maximum(domain // tp, 1)
+    def shard_sizes(self, math: Arithmetic, dp: Value, tp: Value, cp: Value) -> list[Value]:
+        """All of dp * cp, then the part of them in one scale-up domain: of 72 GPUs, in all 72 or in 64."""
+        domain = self.workload.gpu.gpus_per_node
+        return [dp * cp, *(math.maximum(size // tp, 1) for size in sorted({domain, 1 << domain.bit_length() - 1}))]
 
     def ties(self, math: Arithmetic, pipeline: Pipeline, axes: Axes) -> Iterator[Rule]:
         """What keeps the axes' values within the space. These are no launch rules: a pin lifts them."""
@@ -136,8 +137,9 @@ class Space:
         if not pins.etp:
             yield Rule("etp_is_1_or_tp", math.any_of(axes.etp == 1, axes.etp == axes.tp), "etp is 1 or tp")
         if not pins.shard_size:
-            whole, within_domain = self.shard_sizes(math, axes.dp, axes.tp, axes.cp)
-            hybrid = math.all_of(axes.zero == 3, axes.shard_size == within_domain, axes.shard_size > 1)
+            whole, *parts = self.shard_sizes(math, axes.dp, axes.tp, axes.cp)
+            within_domain = math.any_of(*(axes.shard_size == size for size in parts))
+            hybrid = math.all_of(axes.zero == 3, within_domain, axes.shard_size > 1)
             yield Rule("shards_all_or_domain", math.any_of(axes.shard_size == whole, hybrid), "ZeRO shards over all")
         wanted = pins.sequence_parallel or (self.workload.framework.has_sequence_parallel,)
         allowed = [axes.sequence_parallel == math.where(axes.tp > 1, int(value), 0) for value in wanted]

@@ -57,13 +57,14 @@ class Variable:
 
 
 class Term:
-    __slots__ = ("constant", "high", "low", "math", "multiples", "tables")
+    __slots__ = ("constant", "high", "key", "low", "math", "multiples", "tables")
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(
         self, math: Solver, constant: int, multiples: dict[Variable, int], tables: dict[Variable, tuple[int, ...]]
     ):
         self.math, self.constant, self.multiples, self.tables = math, constant, multiples, tables
+        self.key: object = None
         low = high = constant
         for variable, factor in multiples.items():
             low += factor * (variable.low if factor > 0 else variable.high)
@@ -113,6 +114,9 @@ class Term:
     def __le__(self, other: Value) -> Value:
         return self.math.within(other - self, 0, None)
 
+    def __lt__(self, other: Value) -> Value:
+        return self <= other - 1
+
     def __eq__(self, other: Value) -> Value:  # type: ignore[override]
         return self.math.within(self - other, 0, 0)
 
@@ -130,7 +134,9 @@ def _bounds(value: Value) -> tuple[int, int]:
 def _key(value: Value) -> object:
     if not isinstance(value, Term):
         return int(value)
-    return value.constant, frozenset(value.multiples.items()), frozenset(value.tables.items())
+    if value.key is None:
+        value.key = value.constant, frozenset(value.multiples.items()), frozenset(value.tables.items())
+    return value.key
 
 
 def _few_values(value: Value) -> set[int] | None:
@@ -185,12 +191,17 @@ class Solver:
     def select(self, key: Value, options: Mapping[int, Value]) -> Value:
         possible = _few_values(key) or set(options)
         cases = {case: value for case, value in options.items() if case in possible}
-        if len({_key(value) for value in cases.values()}) == 1:
+        alike: dict[object, list[int]] = {}
+        for case, value in cases.items():
+            alike.setdefault(_key(value), []).append(case)
+        if len(alike) == 1:
             return next(iter(cases.values()))
 
         def define(target: Any) -> None:
-            for case, value in cases.items():
-                self.model.add(target == self.expression(value)).only_enforce_if(self._literal(key == case))
+            for group in alike.values():
+                chosen = self._fold(lambda case: int(case in group), [key])  # noqa: B023
+                chosen = sum(key == case for case in group) if chosen is None else chosen
+                self.model.add(target == self.expression(cases[group[0]])).only_enforce_if(self._literal(chosen))
 
         def pick(case: int, *values: int) -> int:
             return dict(zip(cases, values, strict=True))[case]
@@ -290,6 +301,8 @@ class Solver:
             true_at = [index for index, entry in enumerate(table) if entry + condition.constant]
             if len(true_at) == 1:
                 return variable.literals[true_at[0]]
+            if len(true_at) == len(table) - 1:
+                return ~variable.literals[table.index(-condition.constant)]
         return self.variable(condition) if isinstance(condition, Term) else bool(condition)
 
     def _fold(self, function: Callable[..., int], arguments: list[Value]) -> Value | None:

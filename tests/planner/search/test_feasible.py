@@ -1,0 +1,78 @@
+"""CP-SAT's feasible set against brute force over arrays, and against plain estimates."""
+
+import os
+import random
+from itertools import product
+
+import pytest
+
+from meshplan.models.axes import Axes, layout_of
+from meshplan.models.estimate import estimate_layout
+from meshplan.models.job import LayoutPins
+from meshplan.models.values import GIB
+from meshplan.planner.search.run import spaces_of
+from meshplan.planner.search.solve import feasible_layouts
+
+SEEDS = range(int(os.environ.get("MESHPLAN_TEST_SEEDS", "30")))
+
+
+def solved(space):
+    found = [(each.pipeline, axes) for each in feasible_layouts(space) for axes in each.layouts]
+    assert len(found) == len(set(found))
+    return set(found)
+
+
+def brute_force(space, whole_space):
+    return {
+        (pipeline, Axes(*row))
+        for pipeline, table, launches, peaks in whole_space(space)
+        for row in table[launches & (peaks <= space.memory_limit_bytes)].tolist()
+    }
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_feasible_set_equals_brute_force(random_job, whole_space, seed):
+    (space,) = spaces_of(random_job(seed, fitting_share=(0.03, 0.2, 0.6)[seed % 3]))
+    assert solved(space) == brute_force(space, whole_space)
+
+
+def can_be_estimated(space, axes):
+    whole_batch = space.workload.train.global_batch_size % (axes.dp * axes.micro_batch_size) == 0
+    return whole_batch and axes.dp * axes.cp % axes.shard_size == 0 and axes.ep * axes.etp <= axes.stage_gpus
+
+
+@pytest.mark.parametrize("seed", SEEDS[:15])
+def test_arrays_agree_with_plain_estimates_to_the_byte(random_job, whole_space, seed):
+    (space,) = spaces_of(random_job(100 + seed))
+    rows = [
+        (pipeline, Axes(*row), launch, peak)
+        for pipeline, table, launches, peaks in whole_space(space)
+        for row, launch, peak in zip(table.tolist(), launches, peaks, strict=True)
+        if can_be_estimated(space, Axes(*row))
+    ]
+    draw = random.Random(seed)
+    launchable = [row for row in rows if row[2]]
+    for pipeline, axes, launch, peak in draw.sample(rows, min(len(rows), 8)) + draw.sample(
+        launchable, min(len(launchable), 12)
+    ):
+        estimate = estimate_layout(space.workload, layout_of(axes, pipeline))
+        assert (estimate.launchable, estimate.peak_memory_gib * GIB) == (launch, peak)
+        assert estimate.fits == (peak <= space.memory_limit_bytes)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pinned_recompute_modes_lose_no_layout(random_job, whole_space, seed):
+    """Selective recompute may hold more than none, or be refused where none is not."""
+    for pins in ({"pp": 2, "recompute_layers": [1, 1]}, {"pp": 1}):
+        (space,) = spaces_of(random_job(seed, counts=(8,), pins={"recompute": ["none", "selective"], **pins}))
+        assert solved(space) == brute_force(space, whole_space)
+
+
+def test_a_pinned_search_is_the_part_of_the_whole_that_meets_the_pins(random_job):
+    job = random_job(4, counts=(16,), pins={"schedule": ["1f1b", "zbv"]})
+    whole = {layout_of(axes, pipeline) for pipeline, axes in solved(spaces_of(job)[0])}
+    for axis, value in product(("dp", "tp", "pp", "zero", "micro_batch_size"), (1, 2)):
+        pinned = job.model_copy(update={"layout": LayoutPins(schedule=["1f1b", "zbv"], **{axis: value})})
+        found = {layout_of(axes, pipeline) for pipeline, axes in solved(spaces_of(pinned)[0])}
+        assert found == {layout for layout in whole if getattr(layout, axis) == value}
+    assert len(whole) > 100
