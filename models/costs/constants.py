@@ -47,6 +47,7 @@ class Constants:
     fused_launch_s: float = _fitted(35e-6, 5e-6, 120e-6)  # a fused-kernel library does much in Python for each kernel
     eager_launch_s: float = _fitted(15e-6, 4e-6, 40e-6)
     graphed_moe_launch_share: float = _fitted(0.6, 0.15, 1.0)  # left once CUDA graphs and device-side dispatch came
+    blackwell_moe_launch_share: float = _fitted(0.8, 0.15, 1.0)  # its grouped GEMMs and dispatch need the host less
     collective_launch_s: float = _fitted(60e-6, 10e-6, 400e-6)
     routing_stall_s: float = _fitted(200e-6, 10e-6, 2e-3)  # waiting for the experts' row counts to reach the host
     expert_launch_s: float = _fitted(15e-6, 2e-6, 100e-6)  # a grouped GEMM that launches once for each expert

@@ -127,6 +127,8 @@ class Pricer:
         launch_s = constants.fused_launch_s if style.accumulates_in_gemm else constants.eager_launch_s
         self.launch_s = self.host * launch_s * (COMPILED_LAUNCH_SHARE if workload.software.compiled else 1)
         self.graphed = constants.graphed_moe_launch_share if style.graphs_moe and workload.model.experts else 1.0
+        if blackwell and workload.model.experts:
+            self.graphed *= constants.blackwell_moe_launch_share
         self._passes: dict[tuple[object, ...], tuple[_Pass, _Pass]] = {}
         self._syncs: dict[int, list[float]] = {}
         self._pass_rows, self._sync_rows = RowCache(), RowCache()

@@ -20,7 +20,7 @@ from .pieces import PieceCost, Pricer
 from .placement import Placement, place
 from .rows import RowCache
 
-MAX_TIMELINE_PASSES = 2**24  # chunks times micro-batches: 500 times those of the largest published runs
+MAX_TIMELINE_PASSES = 2**22  # chunks times micro-batches: some 100 times those of the largest published runs
 COST = PieceCost(*range(len(PieceCost._fields)))  # column numbers, by name
 
 # How much communication takes time. Each level includes those before it.
