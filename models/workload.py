@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, wraps
+from functools import cached_property, lru_cache, wraps
 from math import log, sqrt
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -27,19 +27,20 @@ from .values import CURRENT_YEAR, ScheduleName
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 EXPANDABLE_SEGMENTS_YEAR = 2024
+MOST_SHARED_RESULTS = 1000
 OLDEST_YEAR = 2021  # older software is taken to be no slower than the oldest that the constants were fitted on
 
 
 def per_workload(
     function: Callable[Concatenate["Workload", Arguments], Result],
 ) -> Callable[Concatenate["Workload", Arguments], Result]:
-    """Memoise a function of a workload and hashable values. It must not read the workload's constants."""
+    """Memoise a function of a workload and hashable values. It must not read the constants, the batch or the price."""
 
     @wraps(function)
     def memoised(workload: "Workload", *arguments: Any) -> Result:
         key = (function, arguments)
         if (result := workload.memo.get(key)) is None:
-            result = workload.memo[key] = function(workload, *arguments)  # type: ignore[call-arg]
+            result = workload.memo.setdefault(key, function(workload, *arguments))  # type: ignore[call-arg]
         return result
 
     return memoised  # type: ignore[return-value]
@@ -68,7 +69,9 @@ class Workload:
 
     @cached_property
     def style(self) -> Style:
-        return self.framework.style(self.software, self.train.precision)
+        style = self.framework.style(self.software, self.train.precision)
+        # Every stack that runs on Blackwell moved to the vendor's attention for it.
+        return style._replace(attention_kernel="vendor") if self.gpu.generation == "blackwell" else style
 
     @property
     def age_years(self) -> int:
@@ -169,3 +172,21 @@ def workload_of(job: Job, gpu_index: int = 0, table: CostTable | None = None) ->
         job.cluster.prices_per_gpu_hour[gpu_index],
         job.reliability,
     )
+
+
+def shared_workload(job: Job, table: CostTable | None = None) -> Workload:
+    """As `workload_of`, but jobs that differ only in layout, batch or price reuse what the earlier ones worked out."""
+    workload = workload_of(job, 0, table)
+    train = workload.train
+    memos = _recent_memos(
+        workload.model, workload.gpu, workload.software, train.seq_len, train.precision, workload.table
+    )
+    if not memos or len(memos[0]) > MOST_SHARED_RESULTS:
+        memos[:] = [workload.memo]
+    object.__setattr__(workload, "memo", memos[0])
+    return workload
+
+
+@lru_cache(maxsize=32)
+def _recent_memos(*key: Hashable) -> list[dict[Hashable, Any]]:
+    return []

@@ -13,6 +13,8 @@ from ..pipeline.shape import Pipeline
 from ..rules import Candidate, Rule
 from ..values import FrameworkName, Precision, Recompute, ScheduleName
 
+ShardPadding = Literal["nothing", "dense", "all"]
+
 
 class Holding(NamedTuple):
     """Bytes for each parameter: on every rank, and divided among the ranks that ZeRO shards over."""
@@ -55,7 +57,7 @@ class Framework(ABC):
     has_sequence_parallel = True
     vocabulary_multiple = 1  # the vocabulary is padded to this times tp
     trains_mtp = True
-    pads_shards: Literal["nothing", "dense", "all"] = "nothing"  # along each weight's first dimension
+    pads_shards: ShardPadding = "nothing"  # along each weight's first dimension
     keeps_vocabulary_gathered = False  # the embedding and the head form one unit, gathered for the whole pass
     scatters_sends = False  # each tp rank sends its own part of a pipeline transfer
     staggers_steps = False  # zero-bubble schedules may skip the barrier before the optimizer

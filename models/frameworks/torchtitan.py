@@ -23,7 +23,7 @@ class Torchtitan(Framework):
     schedules = ("1f1b", "interleaved", "gpipe", "zbv", "dualpipev")
     pads_shards = "dense"  # experts move to their second dimension when the first is too short
     optimizer_traffic_bytes = ADAMW_TRAFFIC_BYTES
-    attention_years = (2023, 2025)
+    attention_years = (2023, 2026)
 
     def practice(self, year: int) -> Practice:
         return Practice(tp_overlap=False, dp_overlap=True, ep_overlap=False, fused_loss=False)

@@ -8,7 +8,7 @@ from ..graph.retention import Retention, replay_modules
 from ..job import Software
 from ..rules import Candidate, Rule, only_one
 from ..values import FrameworkName, Precision
-from .base import Framework, Practice, State
+from .base import Framework, Practice, ShardPadding, State
 from .fsdp import ADAMW_TRAFFIC_BYTES, fsdp_state
 
 
@@ -20,7 +20,7 @@ class Transformers(Framework):
     recompute_modes = ("none", "full")
     has_sequence_parallel = False
     trains_mtp = False
-    pads_shards = "all"
+    pads_shards: ShardPadding = "all"
     keeps_vocabulary_gathered = True
     optimizer_traffic_bytes = ADAMW_TRAFFIC_BYTES
     attention_years = (2024, 2026)
