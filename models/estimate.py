@@ -22,14 +22,14 @@ from .resolve import refusal, resolve_layout
 from .results import CalendarTime, Estimate, StageEstimate
 from .validity import outside_validation, step_time_interval_s
 from .values import GIB, SECONDS_PER_DAY, SECONDS_PER_HOUR
-from .workload import Workload, workload_of
+from .workload import Workload, shared_workload
 
 
 def estimate_job(job: Job, table: CostTable | None = None) -> Estimate:
     for field, values in (("gpu", job.cluster.gpus), ("num_gpus", job.cluster.num_gpus)):
         if len(values) > 1:
             raise InputError("an estimate takes one value", field=f"cluster.{field}", fix="Pick one, or run a search.")
-    workload = workload_of(job, 0, table)
+    workload = shared_workload(job, table)
     return estimate_layout(workload, resolve_layout(workload, job.layout, next(iter(job.cluster.num_gpus), None)))
 
 

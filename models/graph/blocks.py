@@ -1,5 +1,6 @@
 """The distinct pieces that a model is made of. Everything is priced once per block, then counted."""
 
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ..architecture import Architecture
@@ -17,7 +18,12 @@ HEAD = Block("head")
 
 def layer_blocks(model: Architecture) -> list[Block]:
     """One block for each layer, in model order."""
-    return [Block("layer", layer.moe, layer.window) for layer in model.layers]
+    return [_layer_block(layer.moe, layer.window) for layer in model.layers]
+
+
+@lru_cache(maxsize=1024)
+def _layer_block(moe: bool, window: int | None) -> Block:
+    return Block("layer", moe, window)
 
 
 def mtp_block(model: Architecture) -> Block:

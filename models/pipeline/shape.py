@@ -16,6 +16,7 @@ from .schedules import CHUNK_LIMIT, SCHEDULES, Position, Schedule
 
 UNLIMITED = 2**31  # in flight: every micro-batch there is
 NO_SLOT = -1
+LOSS_HALF_LAYERS = 3  # what the logits weigh, when choosing the moment at which a stage is fullest
 
 
 class Piece(NamedTuple):
@@ -52,11 +53,11 @@ class Pipeline:
     stage_layers: tuple[int, ...]
     recompute_layers: tuple[int, ...]
 
-    @property
+    @cached_property
     def schedule(self) -> Schedule:
         return SCHEDULES[self.schedule_name]
 
-    @property
+    @cached_property
     def slots_per_stage(self) -> int:
         return self.vpp * self.schedule.copies
 
@@ -93,18 +94,21 @@ class Pipeline:
     def contents(self) -> list[Counter[Piece]]:
         """The pieces in each slot. A stage recomputes the first layers of each chunk, as evenly as they go."""
         blocks = layer_blocks(self.model)
+        plain = {block: Piece(block) for block in set(blocks)}
         starts = [0, *accumulate(self.stage_layers)]
         contents = []
         for stage in range(self.pp):
             chunks = [self.chunk_of_slot[slot] for slot in self.slots_of(stage)]
-            depths = sorted((depth, chunk) for chunk in chunks for depth in range(self.stage_layers[chunk]))
-            recomputed = Counter(chunk for _, chunk in depths[: self.recompute_layers[stage]])
+            recomputed: Counter[int] = Counter()
+            if count := self.recompute_layers[stage]:
+                depths = sorted((depth, chunk) for chunk in chunks for depth in range(self.stage_layers[chunk]))
+                recomputed.update(chunk for _, chunk in depths[:count])
             matrices: set[Block] = set()
             for chunk in chunks:
                 if self.schedule.copies > 1:
                     matrices.clear()
-                own = blocks[starts[chunk] : starts[chunk + 1]]
-                pieces = [Piece(block, depth < recomputed[chunk]) for depth, block in enumerate(own)]
+                own, count = blocks[starts[chunk] : starts[chunk + 1]], recomputed[chunk]
+                pieces = [Piece(block, True) for block in own[:count]] + [plain[block] for block in own[count:]]
                 for block in self._ends_of(chunk):
                     matrix = EMBEDDING if self.model.tied_embeddings and block == HEAD else block
                     pieces.append(Piece(block, borrowed=matrix in matrices and block.role != "mtp"))
@@ -137,12 +141,14 @@ class Pipeline:
 
     @cached_property
     def in_flight(self) -> list[InFlight]:
-        # The first chunk breaks ties, so that a stage with no layers still counts its embedding.
+        # In half layers. Every chunk weighs something, so that one with no layers still counts its embedding.
+        weights = [2 * layers + 1 for layers in self.stage_layers]
+        weights[-1] += LOSS_HALF_LAYERS
         return [
             _in_flight(
                 self.schedule_name,
                 Position(stage, self.pp, self.vpp, 4 * self.pp, self.pp),
-                tuple(2 * self.stage_layers[self.chunk_of_slot[slot]] + 1 for slot in self.slots_of(stage)),
+                tuple(weights[self.chunk_of_slot[slot]] for slot in self.slots_of(stage)),
             )
             for stage in range(self.pp)
         ]

@@ -8,14 +8,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+from numba import intp, njit, uintp
 
 from ..values import ScheduleName
 from .schedules import (
     BACKWARD,
     CHUNK_LIMIT,
     FORWARD,
-    INPUT_GRADIENT,
     PAIRED_FORWARD,
     SCHEDULES,
     WEIGHT_GRADIENT,
@@ -36,6 +35,7 @@ CONTENTION_S = 14  # what overlapped sync takes from compute
 WEIGHTS_READY_S = 15  # when the slot's updated weights have been gathered
 COLUMNS = 16
 
+KIND_BITS = PAIRED_FORWARD - CHUNK_LIMIT
 SEND = -1  # an event's kind, beside the steps'
 _NO_EVENTS = np.empty((0, 6))
 
@@ -77,7 +77,7 @@ def _orders(schedule: ScheduleName, pp: int, vpp: int, count: int, round_size: i
     return np.frombuffer(b"".join(orders), dtype=np.int16), np.cumsum([0, *map(len, orders)])
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 def _run(
     steps: np.ndarray,
     offsets: np.ndarray,
@@ -93,90 +93,87 @@ def _run(
 ) -> int:
     """Advance each stage until it needs an input that has not been sent; repeat. Returns the events, -1 on deadlock.
 
-    One flat function on arrays made by the caller, since numba compiles that fastest. For a slot, `state` counts the
-    passes run (0, 1), the inputs that have arrived for them (2, 3) and the weight gradients done (4); after the slots,
-    each stage's steps taken (0) and passes run (1). `times` is start, clock and sync backlog.
+    One flat function on arrays made by the caller, since numba compiles that fastest; unsigned indices spare it the
+    check for negative ones. For a slot, `state` counts the passes run (0, 1), the inputs that have arrived for them
+    (2, 3) and the weight gradients done (4); after the slots, each stage's steps taken (0) and passes run (1).
+    `times` is start, clock and sync backlog.
     """
     stages, slots = len(offsets) - 1, len(counts)
-    width, used, remaining = slots // stages, 0, len(steps)
+    width, used, remaining, recording = slots // stages, 0, len(steps), len(events) > 0
     while remaining > 0:
         before = remaining
         for stage in range(stages):
-            at, clock = offsets[stage] + state[slots + stage, 0], times[1, stage]
-            while at < offsets[stage + 1]:
-                # A unit is one step, or a pair that needs both inputs to start and sends both outputs at its end.
-                size = 2 if steps[at] >= PAIRED_FORWARD else 1
-                start, blocked = clock, False
-                for index in range(at, at + size):
-                    kind, slot = steps[index] & -CHUNK_LIMIT, stage * width + (steps[index] & CHUNK_LIMIT - 1)
-                    back = 1 if kind == BACKWARD or kind == INPUT_GRADIENT else 0  # noqa: SIM109
-                    batch = state[slot, back]
-                    if kind != WEIGHT_GRADIENT and batch < counts[slot] and neighbours[slot, 1 - back] != NO_SLOT:
-                        if state[slot, 2 + back] <= batch:
-                            blocked = True
-                        elif arrivals[slot, back, batch] > start:
-                            start = arrivals[slot, back, batch]
-                if blocked:
-                    break
-                for index in range(at, at + size):
-                    kind, slot = steps[index] & -CHUNK_LIMIT, stage * width + (steps[index] & CHUNK_LIMIT - 1)
-                    back = 0 if kind == FORWARD or kind == PAIRED_FORWARD else 1  # noqa: SIM109
-                    batch = state[slot, 4 if kind == WEIGHT_GRADIENT else back]
-                    if batch >= (state[slot, 1] if kind == WEIGHT_GRADIENT else counts[slot]):
-                        continue
-                    end, busy = start, 0.0
-                    if kind != WEIGHT_GRADIENT:
+            own, first, last = uintp(slots + stage), offsets[stage], offsets[stage + 1]
+            at, clock, backlog, unsent = first + state[own, 0], times[1, stage], times[2, stage], NO_SLOT
+            while at < last:
+                step = steps[uintp(at)]
+                kind, slot = step & KIND_BITS, uintp(stage * width + (step & CHUNK_LIMIT - 1))
+                back, passes = 0 if kind == FORWARD else 1, kind != WEIGHT_GRADIENT
+                batch, start = state[slot, back if passes else 4], clock
+                runs = batch < (counts[slot] if passes else state[slot, 1])
+                if runs and passes and neighbours[slot, 1 - back] != NO_SLOT:
+                    if state[slot, 2 + back] <= batch:
+                        break
+                    start = max(start, arrivals[slot, back, uintp(batch)])
+                if step >= PAIRED_FORWARD:  # a pair needs both inputs to start, and sends both outputs at its end
+                    other = stage * width + (steps[at + 1] & CHUNK_LIMIT - 1)
+                    awaited = state[other, 1]
+                    if awaited < counts[other] and neighbours[other, 0] != NO_SLOT:
+                        if state[other, 3] <= awaited:
+                            break
+                        start = max(start, arrivals[other, 1, awaited])
+                at += 1
+                remaining -= 1
+                if runs:
+                    end, busy, syncs = start, 0.0, False
+                    if passes:
                         end += durations[slot, PASS_S + back]
                         for link in range(2):
                             use = durations[slot, LINK_USE_S + 2 * back + link]
-                            if use > 0 and link_free[stage, link] + use > end:
-                                end = link_free[stage, link] + use
-                        busy = durations[slot, LINK_USE_S + 2 * back + int(durations[slot, SYNC_LINK])]
-                        if back == 0 and batch == 0 and durations[slot, WEIGHTS_READY_S] > end:
-                            end = durations[slot, WEIGHTS_READY_S]
-                    syncs = False
-                    if kind == BACKWARD or kind == WEIGHT_GRADIENT:  # noqa: SIM109
+                            if use > 0:
+                                end = max(end, link_free[stage, link] + use)
+                            if durations[slot, SYNC_LINK] == link:
+                                busy = use
+                        if back + batch == 0:
+                            end = max(end, durations[slot, WEIGHTS_READY_S])
+                        state[slot, back] = batch + 1
+                    if kind & BACKWARD:  # the weight gradient, alone or with the input's
                         state[slot, 4] += 1
                         syncs = state[slot, 4] == counts[slot]
-                        end += durations[slot, WEIGHT_GRADIENT_S] + (durations[slot, CONTENTION_S] if syncs else 0.0)
-                    if syncs or times[2, stage] > 0:
-                        backlog = max(times[2, stage] - (start - clock), 0.0)
-                        backlog += (durations[slot, SYNC_S] if syncs else 0.0) - max(end - start - busy, 0.0)
-                        times[2, stage] = max(backlog, durations[slot, SYNC_TAIL_S] if syncs else 0.0)
-                    if state[slots + stage, 1] == 0:
-                        times[0, stage] = start
-                    state[slots + stage, 1] += 1
-                    if len(events) > 0:
-                        events[used, 0], events[used, 1], events[used, 2] = kind % PAIRED_FORWARD, slot, batch
+                        end += durations[slot, WEIGHT_GRADIENT_S] + syncs * durations[slot, CONTENTION_S]
+                    if syncs or backlog > 0:
+                        backlog = max(backlog - (start - clock), 0.0) - max(end - start - busy, 0.0)
+                        backlog = max(backlog + syncs * durations[slot, SYNC_S], syncs * durations[slot, SYNC_TAIL_S])
+                    if state[own, 1] == 0:
+                        state[own, 1], times[0, stage] = 1, start
+                    if recording:
+                        events[used, 0], events[used, 1], events[used, 2] = kind, slot, batch
                         events[used, 3], events[used, 4], events[used, 5] = start, end, 0
                         used += 1
-                    start = clock = end
+                    clock = end
+                if step >= PAIRED_FORWARD:
+                    unsent = intp(slot) if runs else NO_SLOT
+                    continue
                 finished = clock
-                for index in range(at, at + size):
-                    kind, slot = steps[index] & -CHUNK_LIMIT, stage * width + (steps[index] & CHUNK_LIMIT - 1)
-                    back = 1 if kind == BACKWARD or kind == INPUT_GRADIENT else 0  # noqa: SIM109
-                    batch, target = state[slot, back], neighbours[slot, back]
-                    if kind == WEIGHT_GRADIENT or batch >= counts[slot]:
-                        continue
-                    state[slot, back] += 1
+                for way in range(0 if unsent != NO_SLOT else back, back + (runs and passes)):
+                    sender = uintp(unsent) if way < back else slot
+                    target, batch, arrival = neighbours[sender, way], state[sender, way] - 1, finished
                     if target == NO_SLOT:
                         continue
-                    arrival = finished
-                    if durations[slot, SEND_S + back] > 0:
-                        link = int(durations[slot, SEND_LINK + back])
+                    if durations[sender, SEND_S + way] > 0:
+                        link = 1 if durations[sender, SEND_LINK + way] else 0
                         sent = max(finished, link_free[stage, link])
-                        arrival = link_free[stage, link] = sent + durations[slot, SEND_S + back]
+                        arrival = link_free[stage, link] = sent + durations[sender, SEND_S + way]
                         if blocking_sends:
                             clock = arrival
-                        if len(events) > 0:
-                            events[used, 0], events[used, 1], events[used, 2] = SEND, slot, batch
+                        if recording:
+                            events[used, 0], events[used, 1], events[used, 2] = SEND, sender, batch
                             events[used, 3], events[used, 4], events[used, 5] = sent, arrival, link
                             used += 1
-                    arrivals[target, back, batch] = arrival
-                    state[target, 2 + back] += 1
-                at += size
-                remaining -= size
-            state[slots + stage, 0], times[1, stage] = at - offsets[stage], clock
+                    arrivals[uintp(target), way, uintp(batch)] = arrival
+                    state[uintp(target), 2 + way] = batch + 1
+                unsent = NO_SLOT
+            state[own, 0], times[1, stage], times[2, stage] = at - first, clock, backlog
         if remaining == before:
             return -1
     return used

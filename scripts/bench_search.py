@@ -1,0 +1,125 @@
+"""The search's speed targets: whole commands against the time that importing their libraries takes.
+
+    python scripts/bench_search.py [--repeats N]
+
+Each figure is the least of its repeats. On a busy machine read the CPU times. Exits 1 if a target is missed.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+IMPORTS = "from ortools.sat.python import cp_model; import optuna, sqlalchemy.orm, pydantic, numpy"
+MESHPLAN = "from meshplan.planner.cli.main import main; main()"
+MOST_IMPORT_TIMES = 5
+MOST_MEMORY_MB = 1000
+MOST_SIMULATION_MS = 5
+LEAST_JOBS_PER_S = 200
+BATCH_JOBS = 3000
+
+
+class Usage(NamedTuple):
+    wall_s: float
+    cpu_s: float
+    memory_mb: float
+
+
+def measure(code: str, arguments: Sequence[object], repeats: int, cold: bool = False) -> Usage:
+    """Every run gets a new database, and if `cold`, an empty cache for numba."""
+    usages = []
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {"MESHPLAN_DB": f"{folder}/plans.db"} | ({"NUMBA_CACHE_DIR": folder} if cold else {})
+            command, start = [sys.executable, "-c", code, *map(str, arguments)], time.perf_counter()
+            process = subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.PIPE, cwd=folder)
+            assert process.stdout
+            output = process.stdout.read()
+            _, status, usage = os.wait4(process.pid, 0)
+            if status or b'"error"' in output or (arguments[:1] == ["search"] and b"proven" not in output):
+                sys.exit(f"{' '.join(command)} failed:\n{output[-2000:].decode()}")
+            usages.append(Usage(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000))
+    return Usage(*map(min, zip(*usages, strict=True)))
+
+
+def job(num_gpus: int | None, batch: int = 15360, framework: str = "megatron") -> dict[str, object]:
+    return {
+        "model": "deepseek-v3",
+        "cluster": {"gpu": "H800", "num_gpus": num_gpus} if num_gpus else {"gpu": "H800"},
+        "train": {"seq_len": 4096, "global_batch_size": batch},
+        "software": {"framework": framework},
+    }
+
+
+def simulation_ms() -> float:
+    """From a layout's prices to its step time, at pp 16, vpp 4 and 1,024 micro-batches."""
+    from meshplan.models.axes import axes_of
+    from meshplan.models.costs.pieces import Pricer
+    from meshplan.models.costs.step import LayoutPrices, StepCosts
+    from meshplan.models.inputs.jobs import load_job
+    from meshplan.models.resolve import resolve_layout
+    from meshplan.models.workload import workload_of
+
+    loaded = load_job(job(1024, 8192) | {"model": "llama-3.1-405b", "layout": {"tp": 8, "pp": 16, "vpp": 4}})
+    workload = workload_of(loaded)
+    layout = resolve_layout(workload, loaded.layout, 1024)
+    costs = StepCosts(LayoutPrices(Pricer(workload)), workload.pipeline_of(layout), [axes_of(layout)])
+    return 1000 * min(timeit.repeat(lambda: costs.simulate(0), timer=time.process_time, number=1, repeat=50))
+
+
+def batch_lines() -> str:
+    """The built-in measured runs' jobs, over and over."""
+    from meshplan.planner.validation import BUILTIN_RUNS_PATH
+
+    runs = [run for run in map(json.loads, BUILTIN_RUNS_PATH.read_text().splitlines()) if "job" in run]
+    return "\n".join(json.dumps({"id": line, "job": runs[line % len(runs)]["job"]}) for line in range(BATCH_JOBS))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats, met = parser.parse_args().repeats, []
+    measure(MESHPLAN, ["estimate", Path(__file__).parents[1].resolve() / "examples/one-layout.yaml"], 1)  # warms numba
+    imports = measure(IMPORTS, [], repeats)
+
+    def report(name: str, usage: Usage) -> None:
+        print(
+            f"{name:44}{usage.wall_s:6.2f} s ({usage.wall_s / imports.wall_s:4.1f}x)"
+            f"{usage.cpu_s:7.2f} CPU-s ({usage.cpu_s / imports.cpu_s:4.1f}x){usage.memory_mb:6.0f} MB"
+        )
+
+    report("importing the libraries", imports)
+    report("--help", measure(MESHPLAN, ["--help"], repeats))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "job.json")
+        for name, searched, cold, is_target in (
+            ("DeepSeek-V3 on 2,048 GPUs", job(2048), False, True),
+            ("  the first run, which compiles the timeline", job(2048), True, False),
+            ("  on 3,072 GPUs", job(3072), False, False),
+            ("  on 131,072 GPUs", job(131072, 131072), False, False),
+            ("  on 8, 16, ... 16,384 GPUs", job(None), False, False),
+            ("  generic: every schedule and ZeRO stage", job(2048, framework="generic"), False, False),
+        ):
+            path.write_text(json.dumps(searched))
+            usage = measure(MESHPLAN, ["search", path], repeats, cold)
+            report(name, usage)
+            met += [usage.wall_s <= MOST_IMPORT_TIMES * imports.wall_s, usage.memory_mb < MOST_MEMORY_MB] * is_target
+        path.write_text(batch_lines())
+        batch = measure(MESHPLAN, ["estimate", "--batch", path], repeats)
+    print(
+        f"estimate --batch: {BATCH_JOBS / batch.wall_s:.0f} jobs a second, {BATCH_JOBS / batch.cpu_s:.0f} a CPU-second"
+    )
+    print(f"one simulation: {(one_ms := simulation_ms()):.1f} ms")
+    met += [BATCH_JOBS / batch.wall_s >= LEAST_JOBS_PER_S, one_ms <= MOST_SIMULATION_MS]
+    sys.exit(0 if all(met) else "A target was missed.")
+
+
+if __name__ == "__main__":
+    main()
