@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from meshplan.models.costs.table import BUILTIN_FOLDER
-from meshplan.planner.calibration.profiles import read_profile
 from meshplan.planner.calibration.screening import screened
+from meshplan.planner.calibration.sources.profiles import read_profile
 
 
 def main(profile: Path) -> None:

@@ -36,8 +36,8 @@ def save_table(
         table_id: int = connection.execute(statement, row).scalar_one()
         for framework, values in factors.items():
             for name, value in values.items():
-                row = {"cost_table_id": table_id, "framework": framework, "name": name, "value": value}
-                connection.execute(insert(site_factors), row)
+                factor = {"cost_table_id": table_id, "framework": framework, "name": name, "value": value}
+                connection.execute(insert(site_factors), factor)
     return table_id
 
 

@@ -22,11 +22,11 @@ def attention_case(
         query, key, value = take(heads, head_dim), take(kv_heads, head_dim), take(kv_heads, value_dim)
         if kernel == "flash2" and value_dim < head_dim:  # it takes one width, so frameworks pad the values
             value = pad(value, (0, head_dim - value_dim))
-        operands = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
+        query, key, value = operands = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
 
         def forward() -> torch.Tensor:
             with nullcontext() if inputs.device.type == "mps" else sdpa_kernel(BACKENDS[kernel]):
-                return scaled_dot_product_attention(*operands, is_causal=True, enable_gqa=heads != kv_heads)
+                return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=heads != kv_heads)
 
         if not backward:
             return Call(

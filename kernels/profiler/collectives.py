@@ -1,6 +1,7 @@
 """Collectives, under torchrun. Sizes count as in nccl-tests: the whole buffer on one rank."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
@@ -20,8 +21,8 @@ SAMPLE_BYTES = 2**28  # small collectives run several at a time, so that one wai
 
 
 def world_size() -> int:
-    """The ranks that torchrun started, or 1 without it."""
-    return int(os.environ.get("WORLD_SIZE", 1)) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    """The ranks that torchrun, or a launcher that sets the same variables, has started; 1 without one."""
+    return int(os.environ["WORLD_SIZE"]) if {"WORLD_SIZE", "RANK", "MASTER_ADDR"} <= os.environ.keys() else 1
 
 
 def rank() -> int:
@@ -33,7 +34,7 @@ def time_collectives(device: torch.device, wanted: Sequence[tuple[str, dict[str,
     on_gpu = device.type == "cuda"
     dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
     try:
-        for groups, nodes in _groupings(world_size(), int(os.environ["LOCAL_WORLD_SIZE"])):
+        for groups, nodes in _groupings(world_size(), _ranks_per_node()):
             group, _ = dist.new_subgroups_by_enumeration(groups)
             ranks = len(groups[0])
             todo = [(op, size) for op in OPS for size in (GPU_SIZES_BYTES if on_gpu else HOST_SIZES_BYTES)]
@@ -48,6 +49,15 @@ def time_collectives(device: torch.device, wanted: Sequence[tuple[str, dict[str,
                     )
     finally:
         dist.destroy_process_group()
+
+
+def _ranks_per_node() -> int:
+    hosts = [""] * world_size()
+    dist.all_gather_object(hosts, socket.gethostname() + os.environ.get("GROUP_RANK", ""))
+    per_node = hosts.count(hosts[0])
+    if hosts != [host for host in dict.fromkeys(hosts) for _ in range(per_node)]:
+        raise ValueError("every node must run the same number of ranks, numbered node by node")
+    return per_node
 
 
 def _groupings(world: int, per_node: int) -> list[tuple[list[list[int]], int]]:

@@ -76,7 +76,7 @@ def _own_device(requested: str) -> torch.device:
         raise ValueError(f"the profiler runs on cuda, mps and cpu, not on {device.type}")
     if device.type == "cuda":
         if device.index is None:
-            device = resolve_device(f"cuda:{os.environ['LOCAL_RANK'] if collectives.world_size() > 1 else 0}")
+            device = resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', 0) if collectives.world_size() > 1 else 0}")
         torch.cuda.set_device(device)
     return device
 

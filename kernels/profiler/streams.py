@@ -152,14 +152,14 @@ def copy_case(size_bytes: int) -> Case:
 def adamw_case(size_bytes: int) -> Case:
     """Reads weights, gradients and both moments in fp32, and writes all but the gradients: 28 bytes a parameter."""
     tensors, rate, decay = 8, 0.1, 0.1
-    settings = {"lr": rate, "beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": decay}
+    settings: dict[str, Any] = {"lr": rate, "beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": decay}
 
     def prepare(inputs: Inputs) -> Call:
         shape = tensors, max(size_bytes // 28 // tensors // 64, 1) * 64
         before, gradients = inputs.take("bf16", *shape), inputs.take("bf16", *shape).float()
         weights, first, second = before.float(), torch.zeros_like(gradients), torch.zeros_like(gradients)
         steps = [torch.zeros((), device=inputs.device) for _ in range(tensors)]
-        state = [list(tensor) for tensor in (weights, gradients, first, second)]
+        state = list(weights), list(gradients), list(first), list(second)
 
         def check(_: None) -> None:
             # From empty moments, the first step is the rate times the gradient's sign.

@@ -38,7 +38,8 @@ class RankSpec:
 def build_model(spec: RankSpec, device: torch.device, all_gather: LocalAllGather) -> Any:
     """fp32 shards, with FSDP2 on each layer and at the root. Only this rank's share ever takes memory."""
     config = transformers.AutoConfig.for_model(**{**spec.config, "use_cache": False})
-    if spec.fused_attention and not transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa:
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if spec.fused_attention and not model_class._supports_sdpa:
         problem = f"transformers {transformers.__version__} cannot run {config.model_type} on PyTorch's fused attention"
         raise NoFusedAttention(problem)
     attention = "sdpa" if spec.fused_attention else "eager"

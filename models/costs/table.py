@@ -24,10 +24,13 @@ from .rooflines import analytic_time_s, floor_time_s
 BUILTIN_FOLDER = Path(__file__).parent / "data"
 MAX_CACHED_TIMINGS = 200_000
 MAX_CACHED_GPUS = 64
+MAX_SURFACE_POINTS = 2500  # the newest of a family; fitting takes their number cubed
 
 
 class CostTable:
     """What `times_s` measured on `card` say about any kernel. With no arguments, the analytic model alone."""
+
+    _latest: tuple[Gpu | None, dict[Kernel, Timing]]
 
     def __init__(
         self,
@@ -72,7 +75,7 @@ class CostTable:
     def clear_caches(self) -> None:
         """Forget all that was derived from the analytic model."""
         self._timings: dict[Gpu, dict[Kernel, Timing]] = {}
-        self._latest: tuple[Gpu | None, dict[Kernel, Timing]] = None, {}
+        self._latest = None, {}
         self._surfaces: dict[tuple[Family, Gpu | None], Surface] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -121,7 +124,7 @@ class CostTable:
         surface = self._surfaces.get(key)
         if surface is None:
             card = gpu if networked else self.card or gpu
-            kernels = self._members[family]
+            kernels = self._members[family][-MAX_SURFACE_POINTS:]
             log_ratios = [log(self.times_s[kernel] / self._beneath(card, kernel).time_s) for kernel in kernels]
             if len(family) == 1:
                 # A slow link slows every collective, but trees and in-switch reduction speed up only their own.

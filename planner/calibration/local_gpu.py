@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 BUSY_UTILISATION_PERCENT = 10
 BUSY_MEMORY_MIB = 2048  # more than a desktop or our own context holds
+UTILISATION_WINDOW_S = 1.0
 SMI_TIMEOUT_S = 30
 PROFILED_PLANS = 3
 
@@ -58,7 +60,11 @@ def why_busy(device: LocalDevice) -> str | None:
     """None when the GPU is free. Ask before giving it any work."""
     if device.type != "cuda":
         return None
-    utilisation, used_mib = _ask_the_driver(device) or (0, _used_mib(device))
+    answer = _ask_the_driver(device)
+    if answer and answer[0] >= BUSY_UTILISATION_PERCENT:
+        time.sleep(UTILISATION_WINDOW_S)  # it may still count work that has just ended
+        answer = _ask_the_driver(device)
+    utilisation, used_mib = answer or (0, _used_mib(device))
     if utilisation >= BUSY_UTILISATION_PERCENT:
         return f"{device.name} is busy with other work ({utilisation}% utilisation)"
     if used_mib >= BUSY_MEMORY_MIB:
@@ -90,7 +96,7 @@ def _used_mib(device: LocalDevice) -> int:
 
 
 def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def profile_device(

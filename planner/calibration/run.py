@@ -14,12 +14,12 @@ from ...storage.cost_tables import TableRecord
 from ...storage.store import Store
 from .. import api
 from .history import accept_waiting
-from .imports import Import
 from .local_gpu import local_device, profile_device, under_torchrun, why_busy
-from .nccl import read_nccl_log
-from .profiles import card_of, read_profile
 from .schedule import calibration_lock, fresh_table
-from .site_fit import read_site_runs
+from .sources.imports import Import
+from .sources.nccl import read_nccl_log
+from .sources.profiles import card_of, read_profile
+from .sources.training_runs import read_site_runs
 from .update import TableUpdate, update_tables
 
 
@@ -55,7 +55,7 @@ def calibrate(request: Request, db: api.Database, progress: api.Progress) -> Cal
         if request.max_age is None:
             if imports:
                 return _imported(store, imports, request.accept)
-            if request.accept and (accepted := accept_waiting(store, request.gpu and request.gpu.name)):
+            if request.accept and (accepted := accept_waiting(store, request.gpu.name if request.gpu else None)):
                 return Calibration(accepted)
         with calibration_lock(store) as locked:
             if not locked:
@@ -87,7 +87,9 @@ def _read_files(request: Request) -> list[Import]:
 
 
 def _imported(store: Store, imports: list[Import], accept: bool) -> Calibration:
-    return Calibration(update_tables(store, imports, accept), notes=[note for one in imports for note in one.notes])
+    return Calibration(
+        update_tables(store, imports, accept), notes=list(dict.fromkeys(note for one in imports for note in one.notes))
+    )
 
 
 def _profiled(store: Store, request: Request, progress: api.Progress) -> Calibration:

@@ -14,9 +14,10 @@ from ...storage.measurements import Measurement, add_measurements
 from ...storage.plans import PlanFilter, count_plans
 from ...storage.store import Store
 from .comparison import Change, change_of, kernel_changes
-from .imports import Import
 from .screening import screened
-from .site_fit import TIME_FIELDS, fit_site, predicted_times_s, timed_jobs
+from .site_fit import fit_site, predicted_times_s, timed_jobs
+from .sources.imports import Import
+from .sources.training_runs import TIME_FIELDS
 from .tables import build_table, card_of_table, kernel_times_s, measurements_of, table_content
 
 Status = Literal["activated", "needs_accept", "unchanged"]

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ...models.errors import InputError
 from .common import DbOption, JsonOption, percent, print_json, print_note, print_text, print_warning
 from .job_options import JobArguments
 from .measuring import DeviceOption, print_activation, print_changes, print_some, slow_progress
@@ -73,10 +72,6 @@ def command(
     else:
         for update in calibration.tables:
             _print_update(update)
-    if calibration.tables and all(update.set_aside and not update.usable for update in calibration.tables):
-        raise InputError(
-            "every measurement was set aside, so there is no new table", fix="Check --gpu, or measure again."
-        )
 
 
 def _gpu(name: str | None, job: "Job | None") -> "Gpu | None":
@@ -104,6 +99,8 @@ def _warn(update: "TableUpdate") -> None:
         [f"set aside {name}: {it['reason']}" for name, it in zip(subjects, update.set_aside, strict=True)],
         print_warning,
     )
+    if update.set_aside and not update.usable:
+        print_warning(f"every measurement of {update.gpu} was set aside, so it has no new table")
     if update.status == "needs_accept":
         print_warning(
             f"cost table {update.cost_table_id} is far from the last one ({update.held_back}), so it is stored but not "

@@ -31,7 +31,7 @@ def verify_plan(plan_id: int, db: api.Database, device: str, progress: api.Progr
         raise MeshplanError(
             f"verify needs a CUDA or ROCm GPU, and would run on {local.name} here. Run it on a GPU host."
         )
-    notes = [f"{busy}, which spoils both figures"] if (busy := why_busy(local)) else []
+    notes = [f"{busy}, which may spoil both figures"] if (busy := why_busy(local)) else []
     planned, card = job.cluster.gpus[0], known_gpu(local.name)
     if card is None:
         notes.append(f"the prediction is for {planned.name}, and this is {local.name}: times may not compare")

@@ -8,18 +8,18 @@ from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, create_model
 
-from ...models.catalogue.gpus import known_gpu
-from ...models.costs.kernels import Collective, FusedAttention, Gemm, GroupedGemm, Stream
-from ...models.costs.measurements import COLLECTIVE_OPS, STREAM_OPS
-from ...models.costs.table import same_die
-from ...models.errors import InputError
-from ...models.hardware import Gpu
-from ...models.inputs.documents import json_lines, parse_json
-from ...models.inputs.fields import Name, Reading, validate
-from ...models.inputs.messages import located
-from ...models.inputs.text import read_text
-from ...models.values import Precision
-from ...storage.measurements import Measurement
+from ....models.catalogue.gpus import known_gpu
+from ....models.costs.kernels import Collective, FusedAttention, Gemm, GroupedGemm, Stream
+from ....models.costs.measurements import COLLECTIVE_OPS, STREAM_OPS
+from ....models.costs.table import same_die
+from ....models.errors import InputError
+from ....models.hardware import Gpu
+from ....models.inputs.documents import json_lines, parse_json
+from ....models.inputs.fields import Name, Reading, as_name, validate
+from ....models.inputs.messages import located
+from ....models.inputs.text import read_text
+from ....models.values import Precision
+from ....storage.measurements import Measurement
 from .imports import Import
 
 FORMAT = 1
@@ -58,7 +58,7 @@ def _shape_schema(kernel: type) -> type[BaseModel]:
 
 
 _SHAPES = {"gemm": Gemm, "grouped_gemm": GroupedGemm, "attention": FusedAttention}
-_SHAPES |= dict.fromkeys(STREAM_OPS, Stream) | dict.fromkeys(COLLECTIVE_OPS, Collective)  # type: ignore[arg-type]
+_SHAPES |= dict.fromkeys(STREAM_OPS, Stream) | dict.fromkeys(COLLECTIVE_OPS, Collective)
 
 
 def read_profile(path: Path, gpu: Gpu | None = None) -> list[Import]:
@@ -77,7 +77,7 @@ def read_profile(path: Path, gpu: Gpu | None = None) -> list[Import]:
     with located(file=str(path)):
         if not by_device:
             raise InputError("there are no measurements in it", fix="Give a file that `meshplan profile` wrote.")
-        imports = [_import(own, f"profile {path.name}", gpu) for own in by_device.values()]
+        imports = [_import(own, f"profile {as_name(path.name)}", gpu) for own in by_device.values()]
     imports[0].notes += notes
     return imports
 
@@ -114,11 +114,13 @@ def card_of(device_type: str, device: str, asked: Gpu | None) -> Gpu | None:
     if device_type != "cuda":
         if asked:
             problem = f"times taken on {device} cannot stand for {asked.name}"
-            raise InputError(problem, fix="Profile on the GPU itself, or leave out --gpu to keep them apart.")
+            raise InputError(problem, fix="Profile on the GPU itself, or leave out the --gpu or --job that names it.")
         return None
     found = known_gpu(device)
     if asked and found and found.name not in (asked.name, asked.base) and not same_die(asked, found):
-        raise InputError(f"times taken on {device} cannot stand for {asked.name}", fix="Leave out --gpu.")
+        raise InputError(
+            f"times taken on {device} cannot stand for {asked.name}", fix="Leave out the --gpu or --job that names it."
+        )
     if not (asked or found):
         fix = "Name its entry with --gpu, or describe it under cluster.gpu in a job and give that with --job."
         raise InputError(f"{device} is not in the catalogue", fix=fix)

@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...models.errors import InputError
+from ....models.errors import InputError
 
 # What mpirun --tag-output, srun --label, pdsh and kubectl --timestamps put before each line.
 _PREFIX = re.compile(
-    r"^(?:\[\d+,\d+\]<std\w+>:|\d{4}-\d\d-\d\dT[\d:.]+Z |\[?[\w./-]{1,80}\]?: (?=[ #\d]))", re.MULTILINE
+    r"^(?:\[\d+,\d+\]<std\w+>:|\d{4}-\d\d-\d\dT[\d:.]+Z | {0,5}\[?[\w./-]{1,80}\]?: (?=[ #\d]))", re.MULTILINE
 )
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _NOISE = re.compile(r"\S{0,255}:\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN|TRACE)")
@@ -37,7 +37,7 @@ class Row(NamedTuple):
 class Member(NamedTuple):
     group: str | None
     host: str | None
-    index: str
+    ordinal: str
     device: str
 
 
@@ -60,7 +60,7 @@ class NcclTest:
     def hosts(self) -> int:
         group = self.group
         if any(member.host is None for member in group):
-            return max(Counter(member.index for member in group).values())
+            return max(Counter(member.ordinal for member in group).values())
         return len({member.host for member in group})
 
 
@@ -71,6 +71,8 @@ def parse_nccl_log(text: str) -> list[NcclTest]:
     for line in _lines(text):
         test = tests[-1]
         if _ROW.match(line):
+            if test.ended and running > 0:
+                raise _interleaved()
             if test.ended:
                 tests.append(test := NcclTest(name, members=test.members))
             if not test.rows and test.name is None:
@@ -84,7 +86,7 @@ def parse_nccl_log(text: str) -> list[NcclTest]:
             name = None
         elif member := _RANK.search(line):
             rank = int(member["rank"])
-            if rank in test.members and not test.ended and (running > 1 or not test.rows):
+            if not test.ended and (running > 1 if test.rows else rank in test.members):
                 raise _interleaved()
             if test.rows and (test.ended or rank in test.members):
                 tests.append(test := NcclTest())

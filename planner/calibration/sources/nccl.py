@@ -1,21 +1,25 @@
 """The measurements in an nccl-tests log."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from math import isclose
+from operator import attrgetter
 from pathlib import Path
 
-from ...models.catalogue.gpus import known_gpu
-from ...models.costs.measurements import COLLECTIVE_OPS
-from ...models.errors import InputError
-from ...models.hardware import Gpu
-from ...models.inputs.messages import located
-from ...models.inputs.text import read_text
-from ...storage.measurements import Measurement
+from ....models.catalogue.gpus import known_gpu
+from ....models.costs.measurements import COLLECTIVE_OPS
+from ....models.errors import InputError
+from ....models.hardware import Gpu
+from ....models.inputs.fields import as_name
+from ....models.inputs.messages import located
+from ....models.inputs.text import read_text
+from ....storage.measurements import Measurement
 from .imports import Import
 from .nccl_log import NcclTest, Row, parse_nccl_log
 
 DTYPES = {"float": "fp32", "double": "fp64", "half": "fp16", "bfloat16": "bf16"}
 SPIKE = 3  # a row this many times slower than its in-place twin, or than a larger message, met a disturbance
+_SIZE = attrgetter("size_bytes")
 
 
 def read_nccl_log(
@@ -39,7 +43,7 @@ def _read(
     card = gpu or logged
     if card is None:
         raise InputError(f"cannot tell its GPU from the device names {devices}", fix="Name it with --gpu.")
-    result = Import(f"nccl {path.name}", card.name, card)
+    result = Import(f"nccl {as_name(path.name)}", card.name, card)
     if logged and logged.name not in (card.name, card.base):
         result.notes.append(f"{path} was measured on {devices[0]}; it is stored for {card.name}, as asked")
     for test, op in zip(tests, _ops(tests, asked, ranks), strict=True):
@@ -50,6 +54,7 @@ def _read(
         _check_bus_factor(test, op, size)
         if test.cut_rows:
             result.notes.append(f"{path}: left out {test.cut_rows} row(s) of {op} that were cut short")
+        by_size = sorted(test.rows, key=_SIZE)
         result.measurements += [
             Measurement(
                 gpu=card.name,
@@ -60,7 +65,7 @@ def _read(
                 source="nccl",
                 device=", ".join(devices) or None,
                 software={"nccl": test.version} if test.version else None,
-                set_aside=_fault(row, test.rows),
+                set_aside=_fault(row, by_size),
             )
             for row in test.rows
             if row.size_bytes  # a message smaller than one element a rank is rounded down to nothing
@@ -129,13 +134,14 @@ def _check_bus_factor(test: NcclTest, op: str, ranks: int) -> None:
         raise InputError(f"its bus bandwidth is not that of {op} over {ranks} ranks", fix=fix)
 
 
-def _fault(row: Row, rows: list[Row]) -> str | None:
+def _fault(row: Row, by_size: list[Row]) -> str | None:
     if row.wrong:
         return "wrong: nccl-tests found errors in the result"
     if row.in_place_us and row.time_us > SPIKE * row.in_place_us:
         return f"noisy: the same message took {row.in_place_us:g} us in place"
     # The next two sizes up, so that one impossibly quick row does not condemn all those below it.
-    larger = sorted((it.size_bytes, it.time_us) for it in rows if it.size_bytes > row.size_bytes)[:2]
-    if len(larger) == 2 and row.time_us > SPIKE * max(time_us for _, time_us in larger):
-        return f"noisy: a larger message took {larger[0][1]:g} us"
+    first = bisect_right(by_size, row.size_bytes, key=_SIZE)
+    larger_us = [larger.time_us for larger in by_size[first : first + 2]]
+    if len(larger_us) == 2 and row.time_us > SPIKE * max(larger_us):
+        return f"noisy: a larger message took {larger_us[0]:g} us"
     return None

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ...models.hardware import Gpu
-from ...storage.measurements import Measurement
+from ....models.hardware import Gpu
+from ....storage.measurements import Measurement
 
 
 @dataclass

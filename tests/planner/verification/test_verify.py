@@ -1,0 +1,105 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+import meshplan
+from meshplan.models.catalogue import builtin_models, load_model
+from meshplan.models.errors import InputError
+from meshplan.models.graph.totals import parameter_counts
+from meshplan.planner.calibration.local_gpu import LocalDevice
+from meshplan.planner.verification import run
+from meshplan.planner.verification.model_config import transformers_config
+
+TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 256}
+TINY_FAMILIES = ["phi3", "olmo2", "nemotron", "gemma2", "gpt_neox", "gpt2", "qwen2_moe", "olmoe"]
+FEW_KEY_HEADS = {"num_key_value_heads": 4}
+MODELS = [*builtin_models(), *(load_model({"model_type": name, **TINY, **FEW_KEY_HEADS}) for name in TINY_FAMILIES)]
+ONE_OF_EACH_FAMILY = {model.family: model for model in MODELS if model.family != "mpt"}
+
+
+def stored_plan(model_type="llama", gpu="H100", layout=None, **software):
+    job = {
+        "model": {"model_type": model_type, **TINY, **FEW_KEY_HEADS},
+        "cluster": {"gpu": gpu, "num_gpus": 16},
+        "train": {"seq_len": 16, "global_batch_size": 64},
+        "software": {"framework": "transformers", **software},
+        "layout": {"zero": 1, "tp": 1, "pp": 1, "micro_batch_size": 2} | (layout or {"zero": 3, "shard_size": 8}),
+        "search": {"top": 1},
+    }
+    return meshplan.search(job).plans[0]
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    """Passes the CPU off as an H100. The rank really runs."""
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(run, "local_device", lambda name: LocalDevice("cuda", "NVIDIA H100 80GB HBM3"))
+    monkeypatch.setattr(run, "why_busy", lambda device: None)
+
+
+@pytest.mark.parametrize("model", [model for model in MODELS if model.family != "mpt"], ids=lambda model: model.name)
+def test_a_config_reads_back_as_its_architecture(model):
+    assert load_model(transformers_config(model)).layers == model.layers
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH_FAMILY)
+def test_transformers_builds_the_planned_model(family):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model = ONE_OF_EACH_FAMILY[family]
+    model = model.model_copy(update={"layers": model.layers[:4]})
+    with torch.device("meta"):
+        built = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**transformers_config(model))
+        )
+    assert sum(parameter.numel() for parameter in built.parameters()) == parameter_counts(model).total
+
+
+def test_an_architecture_that_its_family_cannot_build_is_refused():
+    with pytest.raises(InputError, match="parallel_residual would differ"):
+        transformers_config(load_model("llama-2-7b").model_copy(update={"parallel_residual": True}))
+
+
+def test_verify_prints_and_stores_predicted_against_measured(cli, db, h100):
+    plan = stored_plan()
+    report = cli("verify", plan.plan_id, "--device", "cpu", "--json").json
+    assert report["predicted_compute_time_s"] == pytest.approx(plan.compute_time_s)
+    assert report["time_error"] == pytest.approx(plan.compute_time_s / report["measured_compute_time_s"] - 1)
+    assert meshplan.estimate(report["run"]["job"]).layout == plan.layout
+    with closing(sqlite3.connect(db)) as connection:
+        rows = connection.execute("SELECT plan_id, predicted_allocated_gib, measured_compute_time_s FROM verifications")
+        assert rows.fetchall() == [(plan.plan_id, plan.peak_allocated_gib, report["measured_compute_time_s"])]
+
+
+def test_a_plan_for_another_gpu_is_predicted_for_the_one_at_hand(cli, h100):
+    plan = stored_plan(gpu="A100")
+    outcome = cli("verify", plan.plan_id, "--device", "cpu")
+    assert outcome.code == 0 and "compute time" in outcome.out
+    assert "the prediction here is for this GPU, H100_80G_SXM" in outcome.err
+
+
+def test_the_rank_follows_the_layout():
+    plan = stored_plan(layout={"zero": 2, "recompute": "full"}, attention="unfused")
+    spec = run.rank_spec(meshplan.planner.api.load_plan(plan.plan_id)[0], plan)
+    expected = {"ranks": 16, "shard_size": 16, "micro_batch_size": 2, "micro_batches": 2}
+    assert spec.items() >= (expected | {"reshard": False, "recompute": True, "fused_attention": False}).items()
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"framework": "megatron", "layout": {"zero": 1}}, "transformers plans (FSDP2) only"),
+        ({"fused_loss": True}, "fused_loss"),
+        ({"model_type": "gpt_oss"}, "attention: unfused"),
+    ],
+)
+def test_what_cannot_run_gets_a_clear_message(cli, h100, settings, words):
+    outcome = cli("verify", stored_plan(**settings).plan_id, "--device", "cpu")
+    assert outcome.code == 2 and words in outcome.err
+
+
+def test_the_cpu_never_stands_in_for_a_gpu(cli):
+    pytest.importorskip("torch")
+    outcome = cli("verify", stored_plan().plan_id, "--device", "cpu")
+    assert outcome.code == 1 and "needs a CUDA or ROCm GPU" in outcome.err
+    assert cli("verify", 999).code == 2
