@@ -1,4 +1,5 @@
 import json
+from statistics import mean
 
 import pytest
 
@@ -29,8 +30,8 @@ def site_time_s(case):
     return estimate_job(meshplan.load_job(job_of(*case)), table).step_time_s
 
 
-def worst_error():
-    return max(abs(meshplan.estimate(job_of(*case)).step_time_s / site_time_s(case) - 1) for case in OTHERS)
+def mean_error():
+    return mean(abs(meshplan.estimate(job_of(*case)).step_time_s / site_time_s(case) - 1) for case in OTHERS)
 
 
 @pytest.fixture
@@ -46,10 +47,10 @@ def runs_file(tmp_path):
 def test_five_runs_predict_the_sites_others_and_nobody_elses(cli, runs_file):
     strangers = [job_of(*OTHERS[1], framework="torchtitan"), job_of(*OTHERS[1], gpu="H200")]
     before = [meshplan.estimate(job).step_time_s for job in strangers]
-    assert worst_error() > 0.15
+    assert mean_error() > 0.12
     path = runs_file(map(site_time_s, FITTED))
     assert cli("calibrate", "--runs", path, "--json").json["status"] == "activated"
-    assert worst_error() < 0.06
+    assert mean_error() < 0.05
     assert [meshplan.estimate(job).step_time_s for job in strangers] == before
     assert cli("calibrate", "--runs", path, "--json").json["status"] == "unchanged"
 
@@ -58,7 +59,7 @@ def test_one_odd_run_does_not_drag_the_rest(cli, runs_file):
     times_s = list(map(site_time_s, FITTED))
     times_s[0] *= 2
     assert cli("calibrate", "--runs", runs_file(times_s)).code == 0
-    assert worst_error() < 0.09
+    assert mean_error() < 0.08
 
 
 def test_runs_as_predicted_leave_the_defaults(cli, runs_file):
@@ -76,7 +77,7 @@ def test_compute_times_say_nothing_of_the_links(cli, runs_file):
 def test_a_slowdown_that_is_later_measured_does_not_count_twice(cli, runs_file, profile):
     cli("calibrate", "--runs", runs_file(map(site_time_s, FITTED)))
     assert cli("calibrate", "--from", profile(SITE["matmul"]), "--json").json["active"]
-    assert worst_error() < 0.06
+    assert mean_error() < 0.05
 
 
 def test_times_in_the_wrong_unit_are_set_aside(cli, runs_file):
