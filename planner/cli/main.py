@@ -22,6 +22,8 @@ COMMANDS = {
     },
     "Wider questions": {
         "sweep": "Search many models, GPUs, counts and settings; resumable.",
+        "size": "The fewest GPUs that fit, or that finish by a deadline.",
+        "tune": "Fit the order in which searches simulate layouts.",
     },
     "Stored results": {
         "plans": "List stored plans.",

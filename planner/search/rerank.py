@@ -4,7 +4,11 @@ A layout's score is the logarithm of its bound plus a weighted sum of its featur
 result. It decides what a search that runs out of time has found.
 """
 
+import json
+import warnings
 from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import optuna
@@ -12,29 +16,51 @@ import optuna
 from ...models.results import Trial
 from .candidates import FEATURES, Candidates
 
-DEFAULT_RANK_WEIGHTS: Mapping[str, float] = dict.fromkeys(FEATURES, 0.0)
-WEIGHT_RANGE = (-0.2, 1.0)
+DEFAULT_WEIGHTS_FILE = Path(__file__).with_name("rank_weights.json")  # written by scripts/tune_defaults.py
+BOUND_ORDER: Mapping[str, float] = dict.fromkeys(FEATURES, 0.0)
+# A share of the bound may be missing from it whole. A trait of the schedule costs a few percent.
+WEIGHT_RANGES = dict.fromkeys(FEATURES, (-0.2, 1.0)) | dict.fromkeys(("interleaving", "split_backward"), (-0.05, 0.1))
 TRIALS = 12
 RANDOM_TRIALS = 5
 SHORTLIST = 5
 
 
+@cache
+def default_rank_weights() -> Mapping[str, float]:
+    return json.loads(DEFAULT_WEIGHTS_FILE.read_bytes())
+
+
 def shortlist(candidates: Candidates, weights: Mapping[str, float], length: int) -> list[int]:
-    scores = np.log(candidates.bounds) + candidates.features @ np.array([weights[name] for name in FEATURES])
-    return np.argsort(scores, kind="stable")[:length].tolist()
+    """Those with the least scores, in order."""
+    scores = np.log(candidates.bounds) + candidates.features @ np.array([weights.get(name, 0.0) for name in FEATURES])
+    last = min(length, len(scores)) - 1
+    numbers = np.flatnonzero(scores <= np.partition(scores, last)[last])
+    return numbers[np.argsort(scores[numbers], kind="stable")[:length]].tolist()
+
+
+def new_study(start: Mapping[str, float], seed: int, random_trials: int) -> optuna.Study:
+    """In memory, with `start` as its first trial."""
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=random_trials, multivariate=True)
+    study = optuna.create_study(sampler=sampler)
+    study.enqueue_trial({name: float(np.clip(start.get(name, 0.0), *WEIGHT_RANGES[name])) for name in FEATURES})
+    return study
+
+
+def suggested_weights(trial: optuna.Trial) -> dict[str, float]:
+    return {name: trial.suggest_float(name, *WEIGHT_RANGES[name]) for name in FEATURES}
 
 
 def tune_order(
     candidates: Candidates, start: Mapping[str, float], seed: int, out_of_time: Callable[[], bool]
 ) -> list[Trial]:
     """Each trial simulates the shortlist that its weights pick; its value is their mean over the least bound."""
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS))
-    study.enqueue_trial({name: float(np.clip(start.get(name, 0.0), *WEIGHT_RANGE)) for name in FEATURES})
+    study = new_study(start, seed, RANDOM_TRIALS)
     trials: list[Trial] = []
     while len(trials) < TRIALS and not (trials and out_of_time()):
         trial = study.ask()
-        weights = {name: trial.suggest_float(name, *WEIGHT_RANGE) for name in FEATURES}
+        weights = suggested_weights(trial)
         values = [candidates.value(number) for number in shortlist(candidates, weights, SHORTLIST)]
         value = float(np.mean(values) / candidates.bounds.min())
         study.tell(trial, value)

@@ -1,8 +1,10 @@
-"""A search, top to bottom: solve, bound, rerank, and simulate whatever the bound cannot rule out."""
+"""A search, top to bottom: solve, bound, rerank, simulate whatever the bound cannot rule out, and refine."""
 
 import heapq
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
+from itertools import zip_longest
 
 import numpy as np
 
@@ -14,13 +16,15 @@ from ...models.inputs.limits import check_limit
 from ...models.job import Job
 from ...models.results import Plan, SearchResult
 from ...models.workload import workload_of
-from .candidates import Batch, Candidates, bounded, checked_price
+from .candidates import Batch, Candidates, bounded, checked_price, objective_value, peak_step_s
 from .explain import why_infeasible
-from .rerank import DEFAULT_RANK_WEIGHTS, shortlist, tune_order
-from .solve import feasible_layouts
+from .refine.finalists import Entry, refine_finalists
+from .rerank import default_rank_weights, shortlist, tune_order
+from .solve import feasible_for
 from .space import Space, gpu_counts
 
 MAX_FEASIBLE_LAYOUTS = 2_000_000
+LEAST_SOLVING_S = 10  # however small the time budget
 
 Progress = Callable[[str, int, int], None]  # phase, done, total; raising from it cancels the search
 
@@ -32,38 +36,52 @@ def run_search(
     rank_weights: Mapping[str, float] | None = None,
     progress: Progress | None = None,
 ) -> SearchResult:
-    """The time budget limits simulation only: every GPU type and count is always solved and bounded."""
     settings, report = job.search, progress or (lambda phase, done, total: None)
-    deadline = time.monotonic() + settings.time_budget_s
-
-    def out_of_time() -> bool:
-        return time.monotonic() > deadline
-
+    out_of_time = timer(settings.time_budget_s)
     spaces = spaces_of(job, tables)
-    candidates = bounded_candidates(spaces, report)
-    if candidates is None:
+    candidates, unsolved = bounded_candidates(spaces, report, timer(max(settings.time_budget_s, LEAST_SOLVING_S)))
+
+    finalists, trials, gap, warnings = [], [], None, []
+    if candidates:
+        report("rerank", 0, 1)
+        trials = tune_order(candidates, rank_weights or default_rank_weights(), settings.seed, out_of_time)
+        for number in shortlist(candidates, min(trials, key=lambda trial: trial.value).weights, settings.top):
+            candidates.value(number)
+        gap = prove(candidates, settings.top, out_of_time, report)
+        finalists = candidates.ranked(candidates.simulated)[: settings.top]
+        if unsolved:
+            gap = max(gap or 0.0, 1 - min(map(_least_value, set(unsolved))) / candidates.value(finalists[-1]))
+            warnings.append(f"the time budget ran out with {len(unsolved):,} pipelines (pp, vpp, schedule) unsolved")
+
+    entries = [Entry(candidates.value(number), *candidates.layout(number)) for number in finalists if candidates]
+    rescued = 0
+    if settings.refine:
+        entries, rescued, cut_short = refine_finalists(spaces, candidates, finalists, out_of_time, report)
+        if cut_short:
+            warnings.append("the time budget ran out before every layout was refined; raise search.time_budget_s")
+    if not entries:
         reasons = tuple(reason for space in spaces for reason in why_infeasible(space))
         return SearchResult(
             status="infeasible", objective=settings.objective, gap=0, feasible_layouts=0, simulated=0, reasons=reasons
         )
-
-    report("rerank", 0, 1)
-    trials = tune_order(candidates, rank_weights or DEFAULT_RANK_WEIGHTS, settings.seed, out_of_time)
-    for number in shortlist(candidates, min(trials, key=lambda trial: trial.value).weights, settings.top):
-        candidates.value(number)
-    gap = _prove(candidates, settings.top, out_of_time, report)
-
-    best = candidates.ranked(candidates.simulated)[: settings.top]
-    estimates = [estimate_layout(*candidates.layout(number)) for number in best]
+    if not candidates:
+        warnings.append("no balanced layout fits; these plans fit by their own layers or recompute on each stage")
     return SearchResult(
         status="proven" if gap is None else "budget",
         objective=settings.objective,
         gap=gap or 0.0,
-        feasible_layouts=len(candidates.bounds),
-        simulated=len(candidates.simulated),
-        plans=tuple(Plan(**dict(estimate), rank=rank) for rank, estimate in enumerate(estimates, start=1)),
+        feasible_layouts=rescued + (len(candidates.bounds) if candidates else 0),
+        simulated=rescued + (len(candidates.simulated) if candidates else 0),
+        warnings=tuple(warnings),
+        plans=tuple(_plan(entry, rank) for rank, entry in enumerate(entries, start=1)),
         trials=tuple(trials),
     )
+
+
+def timer(seconds: float) -> Callable[[], bool]:
+    """Tells whether that long has passed."""
+    deadline = time.monotonic() + seconds
+    return lambda: time.monotonic() > deadline
 
 
 def spaces_of(job: Job, tables: Mapping[str, CostTable] | None = None) -> list[Space]:
@@ -75,22 +93,30 @@ def spaces_of(job: Job, tables: Mapping[str, CostTable] | None = None) -> list[S
     return [Space(workload, job.layout, job.search, gpu_counts(job)) for workload in workloads]
 
 
-def bounded_candidates(spaces: list[Space], report: Progress) -> Candidates | None:
+def bounded_candidates(
+    spaces: list[Space], report: Progress, out_of_time: Callable[[], bool]
+) -> tuple[Candidates | None, list[Space]]:
+    """Also the space of each pipeline that was left unsolved. Time can stop it only once the ranking can be filled.
+
+    GPU types take turns, and one pipeline covers every GPU count, so a search that is cut short drops no cluster.
+    """
+    settings, prices = spaces[0].settings, {space: LayoutPrices(Pricer(space.workload)) for space in spaces}
+    rounds = zip_longest(*([(space, pipeline) for pipeline in space.pipelines] for space in spaces))
+    turns = deque(turn for turns in rounds for turn in turns if turn)
     batches: list[Batch] = []
-    done, total, layouts = 0, sum(len(space.pipelines) for space in spaces), 0
-    for space in spaces:
-        prices = LayoutPrices(Pricer(space.workload))
-        for feasible in feasible_layouts(space):
-            layouts += len(feasible.layouts)
-            check_limit(layouts, MAX_FEASIBLE_LAYOUTS, "feasible layouts", field="layout", fix="Pin an axis, or sweep.")
-            if feasible.layouts:
-                batches.append(bounded(prices, feasible, space.settings.objective))
-            done += 1
-            report("solve", done, total)
-    return Candidates(batches, spaces[0].settings.objective) if batches else None
+    total, layouts = len(turns), 0
+    while turns and not (layouts >= settings.top and total - len(turns) >= len(spaces) and out_of_time()):
+        space, pipeline = turns.popleft()
+        feasible = feasible_for(space, pipeline)
+        layouts += len(feasible.layouts)
+        check_limit(layouts, MAX_FEASIBLE_LAYOUTS, "feasible layouts", field="layout", fix="Pin an axis, or sweep.")
+        if feasible.layouts:
+            batches.append(bounded(prices[space], feasible, settings.objective))
+        report("solve", total - len(turns), total)
+    return Candidates(batches, settings.objective) if batches else None, [space for space, _ in turns]
 
 
-def _prove(candidates: Candidates, top: int, out_of_time: Callable[[], bool], report: Progress) -> float | None:
+def prove(candidates: Candidates, top: int, out_of_time: Callable[[], bool], report: Progress) -> float | None:
     """Simulate in order of bound, until no bound is below the last of the best `top`.
 
     Returns None then, or else the gap: by what fraction a layout not yet simulated could still beat that last one.
@@ -110,3 +136,15 @@ def _prove(candidates: Candidates, top: int, out_of_time: Callable[[], bool], re
         report("simulate", position, int(np.searchsorted(bounds, cutoff, side="right")))
         heapq.heappushpop(best, -candidates.value(number))
     return None
+
+
+def _least_value(space: Space) -> float:
+    """A bound on the objective that needs no layout."""
+    counts = np.array(space.num_gpus)
+    return float(
+        objective_value(space.settings.objective, space.workload, peak_step_s(space.workload, counts), counts).min()
+    )
+
+
+def _plan(entry: Entry, rank: int) -> Plan:
+    return Plan(**dict(estimate_layout(entry.workload, entry.layout)), rank=rank)

@@ -50,7 +50,7 @@ def _scaling_plot(summary: Summary, comparison: Comparison) -> Plot:
     ]
     counts = sorted({mark.x for line in lines for mark in line})
     return Plot(
-        "Work for a GPU-hour, against the best count's. Rings mark the last count that pays.",
+        "Efficiency against GPUs. Rings mark the last count that pays.",
         log_axis("GPUs", counts, LEFT, RIGHT, counts),
         share_axis("efficiency", BOTTOM, TOP),
         lines,

@@ -1,0 +1,1 @@
+"""Finer plans: layers and recomputed layers, chosen stage by stage."""

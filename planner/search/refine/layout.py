@@ -1,0 +1,140 @@
+"""The best variant of one layout. CP-SAT proposes; the launch rules, the exact memory terms and the timeline judge."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import permutations
+from typing import NamedTuple
+
+from ....models.arithmetic import SCALARS
+from ....models.axes import FULL_RECOMPUTE, Axes
+from ....models.costs.pieces import Pricer
+from ....models.costs.step import LayoutPrices, StepCosts
+from ....models.pipeline.shape import Pipeline
+from ..space import Space
+from .slopes import layer_pieces, memory_slopes, piece_seconds, stage_peak_bytes
+from .split import Recomputing, SplitModel
+
+MOST_PROPOSALS = 6  # for one variant: each that is over the limit makes the memory constraints more exact
+MOST_MOVES_TRIED = 40
+STAGE_TIME_SLACK = 0.02
+LEAST_GAIN = 0.001  # worth an uneven layout
+
+
+class Variant(NamedTuple):
+    step_s: float
+    pipeline: Pipeline
+    axes: Axes
+
+
+class Refiner:
+    """For one GPU type. Layouts that differ only in `recompute` share their variants, so it remembers them."""
+
+    def __init__(self, space: Space):
+        self.space, self._prices = space, LayoutPrices(Pricer(space.workload))
+        self._known: dict[tuple[object, ...], list[Variant]] = {}
+
+    def variants(self, pipeline: Pipeline, axes: Axes) -> list[Variant]:
+        """Those that launch and fit, fastest first. With some whole layers recomputed, the rest may keep more."""
+        variants = []
+        for mode in self.space.domains(pipeline.pp).recompute:
+            if mode <= axes.recompute:
+                lighter = axes._replace(recompute=mode)
+                key = (pipeline.schedule_name, pipeline.pp, pipeline.vpp, lighter)
+                if key not in self._known:
+                    self._known[key] = list(self._variants(pipeline, lighter))
+                variants += self._known[key]
+        return sorted(variants, key=lambda variant: variant.step_s)
+
+    def polished(self, variant: Variant) -> Variant:
+        """The solver weighs each stage's work, but not how its chunks wait for each other. So move single layers,
+        while the timeline shows a gain."""
+        if self.space.pins.stage_layers:
+            return variant
+        workload, axes = self.space.workload, variant.axes
+        moves = self._moves(variant)
+        for _ in range(MOST_MOVES_TRIED):
+            if (moved := next(moves, None)) is None:
+                break
+            trial = self._simulated(moved, axes)
+            faster = trial.step_s < variant.step_s * (1 - LEAST_GAIN)
+            if faster and max(stage_peak_bytes(workload, moved, axes)) <= self.space.memory_limit_bytes:
+                variant, moves = trial, self._moves(trial)
+        return variant
+
+    def _moves(self, variant: Variant) -> Iterator[Pipeline]:
+        """Of one layer, from slow chunks to quick ones, and not to a stage that would become the slowest."""
+        _, split, axes = variant
+        seconds = piece_seconds(self._prices, split, axes)
+        slot_s = [sum(count * seconds[piece].passes for piece, count in held.items()) for held in split.contents]
+        stage_s = [sum(slot_s[slot] for slot in split.slots_of(stage)) for stage in range(split.pp)]
+        layer_s = min(seconds[piece].passes for piece in layer_pieces(split))
+        pairs = permutations(split.routes[0], 2)
+        for giver, taker in sorted(pairs, key=lambda pair: slot_s[pair[1]] - slot_s[pair[0]]):
+            source, target = giver // split.slots_per_stage, taker // split.slots_per_stage
+            if slot_s[giver] <= slot_s[taker]:
+                return
+            if source != target and stage_s[target] + layer_s > max(stage_s) * (1 + STAGE_TIME_SLACK):
+                continue
+            sizes = list(split.stage_layers)
+            sizes[split.chunk_of_slot[giver]] -= 1
+            sizes[split.chunk_of_slot[taker]] += 1
+            moved = replace(split, stage_layers=tuple(sizes))
+            valid = min(sizes) >= 0 and all(moved.layers_of(s) >= n for s, n in enumerate(split.recompute_layers))
+            if valid and self._launches(moved, axes):
+                yield moved
+
+    def _simulated(self, split: Pipeline, axes: Axes) -> Variant:
+        return Variant(StepCosts(self._prices, split, [axes]).simulate(0)[0], split, axes)
+
+    def _variants(self, start: Pipeline, axes: Axes) -> Iterator[Variant]:
+        for recomputing, priced in self._ways_to_recompute(start, axes):
+            model = SplitModel(start, self.space.pins, recomputing)
+            micro_batches = axes.micro_batches(self.space.workload.train.global_batch_size)
+            model.minimise_step(piece_seconds(self._prices, priced, axes), micro_batches)
+            if (split := self._fitting_split(model, start, axes)) and self._launches(split, axes):
+                yield self._simulated(split, axes)
+                if self._has_room_for_a_layer(split, axes):  # memory does not bind, so recomputing cannot help
+                    return
+
+    def _fitting_split(self, model: SplitModel, start: Pipeline, axes: Axes) -> Pipeline | None:
+        workload, limit = self.space.workload, self.space.memory_limit_bytes
+        split: Pipeline | None = start
+        for _ in range(MOST_PROPOSALS + 1):
+            if split is None:
+                break
+            peaks = stage_peak_bytes(workload, split, axes)
+            if split is not start and max(peaks) <= limit:
+                return split
+            slopes = memory_slopes(workload, split, axes)
+            for stage, peak in enumerate(peaks):
+                if split is start or peak > limit:
+                    model.limit_memory(split, stage, slopes, limit - peak)
+            split = model.solve()
+        return None
+
+    def _ways_to_recompute(self, start: Pipeline, axes: Axes) -> Iterator[tuple[Recomputing, Pipeline]]:
+        """Each with a pipeline to price by. The launch rules are asked what the framework offers."""
+        pinned = self.space.pins.recompute_layers
+        if not any(pinned or ()):
+            yield Recomputing.NONE, start  # apart, since recomputing any layer may cost the experts' overlap
+            if pinned or axes.recompute == FULL_RECOMPUTE:
+                return
+        fullest = max(range(start.pp), key=start.layers_of)
+        one_layer = replace(start, recompute_layers=tuple(int(stage == fullest) for stage in range(start.pp)))
+        every_layer = replace(start, recompute_layers=tuple(map(start.layers_of, range(start.pp))))
+        if self._launches(one_layer, axes):
+            yield Recomputing.FREE, one_layer
+        elif self._launches(every_layer, axes):
+            yield Recomputing.ALIKE, every_layer
+
+    def _has_room_for_a_layer(self, split: Pipeline, axes: Axes) -> bool:
+        """On every stage."""
+        workload = self.space.workload
+        slopes = memory_slopes(workload, split, axes)
+        return all(
+            peak + max(max(slopes[slot].values()) for slot in split.slots_of(stage)) <= self.space.memory_limit_bytes
+            for stage, peak in enumerate(stage_peak_bytes(workload, split, axes))
+        )
+
+    def _launches(self, pipeline: Pipeline, axes: Axes) -> bool:
+        return all(rule.holds for rule in self.space.rules(SCALARS, pipeline, axes))

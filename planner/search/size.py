@@ -1,0 +1,110 @@
+"""The fewest GPUs that fit a job, or that finish it by a deadline.
+
+Neither is monotone in the count: 96 GPUs may have no layout where 64 and 128 do. So every count below the answer is
+ruled out, by the solver, by the bound or by the timeline.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import ceil, gcd, inf
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models.costs.pieces import Pricer
+from ...models.costs.step import LayoutPrices
+from ...models.errors import InputError
+from ...models.job import Cluster, Job, SearchSettings
+from ...models.values import SECONDS_PER_DAY
+from .candidates import Candidates, bounded, peak_step_s
+from .solve import feasible_for, fewest_gpus
+from .space import MAX_PP, Space
+
+SERVER_GPUS = 8  # larger scale-up domains are still bought by the server or tray
+
+
+class Size(NamedTuple):
+    num_gpus: int | None  # None: no count will do
+    proven: bool  # else the time budget ran out, and a smaller count might do
+
+
+def counts_to_try(job: Job, space: Space) -> tuple[int, ...]:
+    """The job's own list; else part of one server, or whole servers, up to `max_gpus`."""
+    if len(job.cluster.num_gpus) > 1:
+        return tuple(sorted(job.cluster.num_gpus))
+    most, server = job.search.max_gpus, min(space.workload.gpu.gpus_per_node, SERVER_GPUS)
+    counts = {*range(1, min(server, most + 1)), *range(server, most + 1, server)}
+    pins, batch = job.layout, job.train.global_batch_size
+    if job.search.degrees == "any" or pins.tp or pins.cp:
+        return tuple(sorted(counts))
+    # The odd factor that dp cannot take from the batch must go to pp.
+    odd_factors = ((count, _odd_factor(count // gcd(count, batch))) for count in sorted(counts))
+    return tuple(count for count, factor in odd_factors if factor <= max(pins.pp, default=MAX_PP))
+
+
+def fewest_that_fit(space: Space) -> Size:
+    return Size(_doublings_first(space, space.num_gpus, fewest_gpus), proven=True)
+
+
+def fewest_in_time(space: Space, days: float, out_of_time: Callable[[], bool]) -> Size:
+    """With `reliability`, the days count failures. The time budget never cuts the powers of two short."""
+    workload, train = space.workload, space.workload.train
+    assert train.total_tokens
+    step_limit_s = days * SECONDS_PER_DAY / ceil(train.total_tokens / (train.seq_len * train.global_batch_size))
+    counts = np.array(space.num_gpus)
+    counts = counts[peak_step_s(workload, counts) <= step_limit_s]
+    prices, proven = LayoutPrices(Pricer(workload)), True
+
+    def fewest(part: Space) -> int | None:
+        nonlocal proven
+        best = inf
+        for pipeline in part.pipelines:
+            left = tuple(count for count in part.num_gpus if count < best and count % pipeline.pp == 0)
+            if left and out_of_time() and not all(map(_is_doubling, part.num_gpus)):
+                proven = False
+                break
+            if left and (feasible := feasible_for(replace(part, num_gpus=left), pipeline)).layouts:
+                candidates = Candidates([bounded(prices, feasible, "time")], "time")
+                sizes = np.array([axes.stage_gpus * pipeline.pp for axes in feasible.layouts])
+                hopeful = (n for n in np.lexsort((candidates.bounds, sizes)) if candidates.bounds[n] <= step_limit_s)
+                best = next((int(sizes[n]) for n in hopeful if candidates.value(int(n)) <= step_limit_s), best)
+        return None if best == inf else int(best)
+
+    num_gpus = _doublings_first(space, counts.tolist(), fewest)
+    return Size(num_gpus, proven)
+
+
+def job_on(job: Job, space: Space, counts: tuple[int, ...], top: int) -> Job:
+    """The search for the fastest plans on the space's GPU. A small time budget could leave it a late plan."""
+    workload = space.workload
+    cluster = Cluster(gpus=(workload.gpu,), num_gpus=counts, prices_per_gpu_hour=(workload.price_per_gpu_hour,))
+    budget_s = max(job.search.time_budget_s, SearchSettings().time_budget_s)
+    search = job.search.model_copy(update={"objective": "time", "top": top, "time_budget_s": budget_s})
+    return job.model_copy(update={"cluster": cluster, "search": search})
+
+
+def _doublings_first(space: Space, allowed: Sequence[int], fewest: Callable[[Space], int | None]) -> int | None:
+    """Powers of two have few pipelines, and their answer leaves few other counts to rule out."""
+    best = None
+    space.pipelines  # noqa: B018 - raises if the pins suit no count
+    for doublings in (True, False):
+        counts = tuple(n for n in allowed if _is_doubling(n) == doublings and n < (best or inf))
+        if counts and _has_pipelines(part := replace(space, num_gpus=counts)):
+            best = fewest(part) or best
+    return best
+
+
+def _has_pipelines(space: Space) -> bool:
+    """Pins may suit only some of the counts."""
+    try:
+        return bool(space.pipelines)
+    except InputError:
+        return False
+
+
+def _is_doubling(count: int) -> bool:
+    return count.bit_count() == 1
+
+
+def _odd_factor(number: int) -> int:
+    return number // (number & -number)

@@ -1,0 +1,1 @@
+"""Fitting the rank weights across many scenarios."""
