@@ -19,6 +19,10 @@ HOST_SIZES_BYTES = (2**12, 2**18)
 SAMPLES = 5
 SAMPLE_BYTES = 2**28  # small collectives run several at a time, so that one wait for the device does not count
 
+# Newer PyTorch has renamed these two, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 def world_size() -> int:
     """The ranks that torchrun, or a launcher that sets the same variables, has started; 1 without one."""
@@ -121,8 +125,8 @@ def _prepare(
     part = received[:share]
     calls = {
         "all_reduce": (lambda: dist.all_reduce(sent, group=group), sent, each.sum()[None]),
-        "all_gather": (lambda: dist.all_gather_into_tensor(received, sent[:share], group=group), received, each),
-        "reduce_scatter": (lambda: dist.reduce_scatter_tensor(part, sent, group=group), part, each.sum()[None]),
+        "all_gather": (lambda: _all_gather(received, sent[:share], group=group), received, each),
+        "reduce_scatter": (lambda: _reduce_scatter(part, sent, group=group), part, each.sum()[None]),
         "all_to_all": (lambda: dist.all_to_all_single(received, sent, group=group), received, each),
         "send_recv": (send_and_receive, received, each[own - 1][None]),
         "broadcast": (lambda: dist.broadcast(sent, members[0], group=group), sent, each[:1]),

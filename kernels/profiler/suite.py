@@ -12,7 +12,7 @@ from .streams import OPS, adamw_case, copy_case, op_case
 MAX_FLOPS = 1e13  # larger products run at the same rate, and only take longer
 MAX_ELEMENTS = 2**31
 MAX_HOST_FLOPS = 2e9
-MAX_HOST_BYTES = 2**26
+MAX_HOST_BYTES = 2**23
 
 # The hidden size, and the widths that it is projected to or from: whole, as tp shards, and as vocabularies.
 GRID_LAYERS = {

@@ -72,7 +72,7 @@ def read_profile(path: Path, gpu: Gpu | None = None) -> list[Import]:
             if by_device and number == lines[-1][0] and not line.rstrip().endswith("}") and not text.endswith("\n"):
                 notes.append(f"{path}: its last line is cut short, and was left out")
                 continue
-            read = _read_line(parse_json(line), schemas)
+            read = _read_line(parse_json(line) if line.lstrip().startswith("{") else None, schemas)
         by_device[read.device_type, read.device].append(read)
     with located(file=str(path)):
         if not by_device:

@@ -33,6 +33,19 @@ def test_the_loop_from_a_profile_to_new_plans_and_back(cli, sql, profile, job):
     assert cli("tables", "rollback").code == 2
 
 
+def test_every_database_keeps_tables_alike(cli, any_db, profile, nccl_text, job, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # a PostgreSQL database's lock file goes there
+    time_s = 1.3 * meshplan.estimate(job).step_time_s
+    (tmp_path / "log").write_text(nccl_text())
+    (tmp_path / "runs.jsonl").write_text(json.dumps({"job": job, "measured": {"step_time_s": time_s}}))
+    sources = "--from", profile(), "--nccl", tmp_path / "log", "--runs", tmp_path / "runs.jsonl"
+    outcomes = [cli("calibrate", *sources, "--if-older-than", "0s", "--db", any_db, "--json").json for _ in range(2)]
+    assert [(it["status"], it["added"]) for it in outcomes] == [("activated", 27 + 12 + 1), ("unchanged", 0)]
+    assert meshplan.estimate(job, any_db).step_time_s == pytest.approx(time_s, rel=0.1)
+    assert cli("calibrate", *sources, "--if-older-than", "1h", "--db", any_db, "--json").json["skipped"] == "fresh"
+    assert cli("tables", "rollback", "--db", any_db, "--json").json["cost_table_id"] is None
+
+
 def test_a_second_import_adds_nothing_whatever_the_file_is_called(cli, sql, profile):
     first = profile(SLOWER)
     again = first.with_name("again.jsonl")
