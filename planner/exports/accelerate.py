@@ -7,7 +7,7 @@ import yaml
 
 from ...models.layout import Layout
 from ...models.workload import Workload
-from .common import Written, fsdp_degrees, micro_batches, nodes, total_steps
+from .common import Written, environment_note, fsdp_degrees, micro_batches, nodes, total_steps
 
 FILE_NAME = "accelerate.yaml"
 
@@ -59,6 +59,7 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
     ranks = " --machine_rank RANK --main_process_ip HOST --main_process_port PORT"
     launch = f"accelerate launch --config_file {FILE_NAME}{ranks if nodes(workload, layout)[0] > 1 else ''} train.py"
     yield f"Launch on {layout.num_gpus} GPUs: {launch}"
+    yield from environment_note(workload)
     arguments = [
         f"--per_device_train_batch_size {layout.micro_batch_size}",
         f"--gradient_accumulation_steps {micro_batches(workload, layout)}",

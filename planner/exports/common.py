@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from ...models.architecture import Architecture
+from ...models.arithmetic import ceil_div
 from ...models.job import Train
 from ...models.layout import Layout
 from ...models.workload import Workload
@@ -20,7 +21,7 @@ def micro_batches(workload: Workload, layout: Layout) -> int:
 
 
 def total_steps(train: Train) -> int | None:
-    return -(-train.total_tokens // (train.seq_len * train.global_batch_size)) if train.total_tokens else None
+    return ceil_div(train.total_tokens, train.seq_len * train.global_batch_size) if train.total_tokens else None
 
 
 def nodes(workload: Workload, layout: Layout) -> tuple[int, int]:
@@ -34,6 +35,12 @@ def nodes(workload: Workload, layout: Layout) -> tuple[int, int]:
 def torchrun(workload: Workload, layout: Layout) -> str:
     hosts, per_host = nodes(workload, layout)
     return f"torchrun --nnodes {hosts} --nproc-per-node {per_host}"
+
+
+def environment_note(workload: Workload, *variables: str) -> list[str]:
+    if workload.expandable_segments:
+        variables = ("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", *variables)
+    return [f"Set on every rank: {' '.join(variables)}"] if variables else []
 
 
 def fsdp_degrees(layout: Layout) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from typing import Any
 from ...models.frameworks.deepspeed import BUCKET_ELEMENTS
 from ...models.layout import Layout
 from ...models.workload import Workload
-from .common import Written, micro_batches, nodes
+from .common import Written, environment_note, micro_batches, nodes
 
 FILE_NAME = "ds_config.json"
 
@@ -52,6 +52,7 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
     hosts, per_host = nodes(workload, layout)
     software = workload.software
     yield f"Launch on {layout.num_gpus} GPUs: deepspeed --num_nodes {hosts} --num_gpus {per_host} train.py"
+    yield from environment_note(workload)
     yield f"In train.py: pass {FILE_NAME} and an Adam optimizer to deepspeed.initialize."
     yield f"In train.py: use sequences of {workload.train.seq_len} tokens and {software.attention} attention."
     if layout.recompute == "full":

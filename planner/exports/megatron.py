@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from ...models.architecture import Architecture
+from ...models.arithmetic import ceil_div
 from ...models.frameworks.megatron import Megatron
 from ...models.layout import Layout
 from ...models.workload import Workload
-from .common import Written, missing_features_note, torchrun, total_steps, unusual_features
+from .common import Written, environment_note, missing_features_note, torchrun, total_steps, unusual_features
 
 Flag = tuple[object, ...]  # a name, then its values
 
@@ -24,7 +25,7 @@ FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
 
 def write(workload: Workload, layout: Layout) -> Written:
     flags = [
-        *_shape(workload),
+        *_shape(workload, layout),
         *_attention(workload.model),
         *_experts(workload, layout),
         *_batch(workload, layout),
@@ -32,8 +33,9 @@ def write(workload: Workload, layout: Layout) -> Written:
         *_stages(workload.model, layout),
         *_sharding(layout),
         *_recompute(workload, layout),
-        *_precision(workload),
+        *_precision(workload, layout),
         *_kernels(workload),
+        *_cuda_graphs(workload, layout),
         *_overlap(workload, layout),
     ]
     # One line, so that it can be pasted after a command as well as read by xargs.
@@ -41,13 +43,14 @@ def write(workload: Workload, layout: Layout) -> Written:
     return Written(f"{text}\n", list(_notes(workload, layout)))
 
 
-def _shape(workload: Workload) -> Iterator[Flag]:
+def _shape(workload: Workload, layout: Layout) -> Iterator[Flag]:
     model = workload.model
     yield "--num-layers", model.num_layers
     yield "--hidden-size", model.hidden_size
     yield "--ffn-hidden-size", model.mlp_size
     yield "--vocab-size", model.vocab_size
-    yield "--make-vocab-size-divisible-by", workload.framework.vocabulary_multiple
+    multiple = workload.framework.vocabulary_multiple * layout.tp
+    yield "--padded-vocab-size", ceil_div(model.vocab_size, multiple) * multiple  # or the tokenizer's size would count
     positions = "learned_absolute" if model.learned_positions else "rope" if model.attention.rotary else "none"
     yield "--position-embedding-type", positions
     yield "--max-position-embeddings", max(model.learned_positions or model.max_positions or 0, workload.train.seq_len)
@@ -195,7 +198,7 @@ def _block_size(layout: Layout) -> int:
     return next(size for size in count(1) if sum(min(size, layers) for layers in layout.stage_layers) >= wanted)
 
 
-def _precision(workload: Workload) -> Iterator[Flag]:
+def _precision(workload: Workload, layout: Layout) -> Iterator[Flag]:
     precision = workload.train.precision
     if precision == "fp16":
         yield ("--fp16",)
@@ -203,6 +206,8 @@ def _precision(workload: Workload) -> Iterator[Flag]:
         yield from (("--bf16",), ("--accumulate-allreduce-grads-in-fp32",))
     if precision == "fp8":  # the default, delayed scaling, cannot recompute norms and activations
         yield from (("--fp8-format", "hybrid"), ("--fp8-recipe", "tensorwise"))
+        if layout.zero:  # no bf16 copy of the weights is kept
+            yield ("--fp8-param-gather",)
 
 
 def _kernels(workload: Workload) -> Iterator[Flag]:
@@ -217,6 +222,22 @@ def _kernels(workload: Workload) -> Iterator[Flag]:
         yield ("--no-create-attention-mask-in-dataloader",)
     if workload.software.fused_loss:
         yield from (("--cross-entropy-loss-fusion",), ("--cross-entropy-fusion-impl", "te"))
+
+
+def _assumes_graphs(workload: Workload) -> bool:
+    return workload.style.graphs_moe and workload.model.experts is not None
+
+
+def _has_graphs(workload: Workload, layout: Layout) -> bool:
+    recomputes_layers = layout.recompute == "full" or any(layout.recompute_layers)
+    return _assumes_graphs(workload) and not recomputes_layers and layout.zero not in FSDP_STRATEGIES
+
+
+def _cuda_graphs(workload: Workload, layout: Layout) -> Iterator[Flag]:
+    if _has_graphs(workload, layout):
+        waits_for_host = workload.software.routing == "capacity" and not _uses_deepep(workload, layout)
+        yield from (("--cuda-graph-impl", "transformer_engine"), ("--te-rng-tracker",))
+        yield "--cuda-graph-scope", "attn", "moe_router", *(() if waits_for_host else ("moe_preprocess",))
 
 
 def _overlap(workload: Workload, layout: Layout) -> Iterator[Flag]:
@@ -235,10 +256,15 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
     model = workload.model
     yield f"Launch on {layout.num_gpus} GPUs (dp={layout.dp}): {torchrun(workload, layout)} pretrain_gpt.py FLAGS"
     yield "Add the data, tokenizer, learning rate and checkpoint flags, and the model's RoPE and norm constants."
-    if layout.tp * layout.cp > 1 and layout.zero < 2 and workload.gpu.generation != "blackwell":
-        yield "Set CUDA_DEVICE_MAX_CONNECTIONS=1: Megatron needs it for tensor and context parallelism."
+    one_queue = layout.tp * layout.cp > 1 and layout.zero < 2 and workload.gpu.generation != "blackwell"
+    variables = {"CUDA_DEVICE_MAX_CONNECTIONS=1": one_queue, "NCCL_GRAPH_REGISTER=0": _has_graphs(workload, layout)}
+    yield from environment_note(workload, *(variable for variable, needed in variables.items() if needed))
+    if _assumes_graphs(workload) and not _has_graphs(workload, layout):
+        yield "The plan assumes CUDA graphs, which do not go with this recompute or sharding: steps may be slower."
     if _uses_deepep(workload, layout):
         yield "Install DeepEP: the plan assumes its dispatcher."
+    if workload.train.precision == "fp32" and workload.software.attention == "flash":
+        yield "Transformer Engine has no fused attention in fp32. Search again with software.attention: unfused."
     if model.experts:
         yield "Add the router's score function and load-balancing loss."
         if workload.software.routing == "balanced":

@@ -12,6 +12,7 @@ from ...models.layout import Layout
 from ...models.workload import Workload
 from .common import (
     Written,
+    environment_note,
     fsdp_degrees,
     micro_batches,
     missing_features_note,
@@ -73,6 +74,7 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
         f"Save as {FILE_NAME} and launch on {layout.num_gpus} GPUs: "
         f"{torchrun(workload, layout)} -m torchtitan.train --module {module} --config recipe"
     )
+    yield from environment_note(workload)
     yield "Set the tokenizer, data set, learning rate, and RoPE and norm constants at the top of the recipe."
     if experts:
         yield "Check the router's score function and load-balancing loss."

@@ -22,6 +22,7 @@ CASES = {
     "moe": ("qwen3-30b-a3b", 32, {"tp": 2, "ep": 8, "recompute": "selective"}, {"train": {"precision": "fp8"}}),
     "split experts": ("mixtral-8x7b", 32, {"tp": 2, "etp": 2, "ep": 4}, {"routing": "capacity"}),
     "mla": ("deepseek-v3", 256, {"pp": 8, "vpp": 4, "ep": 32, "recompute": "selective"}, {"ep_overlap": True}),
+    "graphs ruled out": ("mixtral-8x7b", 32, {"ep": 8, "recompute": "full"}, {}),
     "overlap ruled out": ("deepseek-v2-lite", 16, {"pp": 2, "ep": 8}, {"ep_overlap": True}),
     **{model.name: (model.name, 8, {}, {}) for model in builtin_models()},
 }
@@ -129,10 +130,15 @@ def test_deepseek_v3_has_its_published_shape(cases):
         ("plain", "swiglu disable_bias_linear", "overlap_grad_reduce overlap_param_gather cross_entropy_loss_fusion"),
         ("hybrid shards", "overlap_grad_reduce", "tp_comm_overlap"),
         ("fsdp", "fp16", "bf16"),
-        ("moe", "bf16 fp8_format qk_layernorm moe_grouped_gemm", "moe_router_force_load_balancing"),
+        (
+            "moe",
+            "bf16 fp8_param_gather cuda_graph_impl qk_layernorm moe_grouped_gemm",
+            "moe_router_force_load_balancing",
+        ),
         ("split experts", "moe_expert_capacity_factor", "overlap_moe_expert_parallel_comm"),
         ("mla", "overlap_moe_expert_parallel_comm", "group_query_attention"),
         ("overlap ruled out", "multi_latent_attention", "overlap_moe_expert_parallel_comm"),
+        ("graphs ruled out", "recompute_method", "cuda_graph_impl"),
         ("qwen2.5-7b", "add_qkv_bias disable_bias_linear", "qk_layernorm"),
     ],
 )
@@ -149,6 +155,10 @@ def test_a_shell_passes_every_word_unchanged(cases, command, tmp_path):
     assert all(special in text for special in "*|[")
     shell = ["bash", "-O", "failglob", "-c", command.format(text)]
     assert subprocess.check_output(shell, cwd=tmp_path, text=True).splitlines() == shlex.split(text)
+
+
+def test_the_vocabulary_is_padded_as_the_plan_assumes(cases):
+    assert parse(cases["3d"].export.text)["padded_vocab_size"] == 251 * 128 * 4  # 128,256 tokens at tp 4
 
 
 def test_what_megatron_cannot_build_is_said(cases):

@@ -16,6 +16,8 @@ RENAMED = {
     "num_experts": "num_moe_experts",
     "num_virtual_stages_per_pipeline_rank": "virtual_pipeline_model_parallel_size",
     "fp8_format": "fp8",
+    "fp8_param_gather": "fp8_param",
+    "te_rng_tracker": "use_te_rng_tracker",
     "swiglu": "gated_linear_unit",
     "quick_geglu": "gated_linear_unit",
 }
