@@ -12,11 +12,12 @@ def test_schemathesis_finds_no_500_and_nothing_undocumented(serving, db, job, tm
     pytest.importorskip("schemathesis")
     with serving(db, "--workers", "1") as server:
         server.wait(server.start(job))  # so that ids 1 to 4 exist
+        operations = sum(map(len, server.get("/openapi.json").json()["paths"].values()))
         options = f"--checks {CHECKS} --phases examples,fuzzing --max-examples 12 --seed 1 --suppress-health-check all"
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", *options.split()]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
-    assert "Tested: 17" in done.stdout
+    assert f"Tested: {operations}" in done.stdout
 
 
 def test_odd_but_well_formed_requests_never_give_500(server):

@@ -127,7 +127,7 @@ def test_tab_1s_switches(server):
     assert {each["zero_stage"] for each in schemes(server, use_zero=False, tab1_pod_sizes=[128])} == {0}
     assert [TIMES & each.keys() for each in schemes(server, tab1_enable_timeline_rerank=False)] == [set()] * 5
     assert max(each["hbm_util"] for each in schemes(server, tab1_max_hbm_util=0.55)) <= 0.55
-    without_effect = {"tab1_beam_per_pod": 1, "tab1_max_candidates_total": 1, "tab1_sim_per_pod": 1}
+    without_effect = {"tab1_beam_per_pod": 1, "tab1_max_candidates_total": 1, "tab1_sim_per_pod": 1, "ckpt_ratio": None}
     assert tab1(server, **without_effect) == tab1(server) == tab1(server, total_tokens=300e9)
     assert len(schemes(server, tab1_sim_time_budget_s=0)) == 5
     too_small = tab1(server, tab1_pod_sizes=[2, 8192])

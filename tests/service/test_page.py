@@ -11,7 +11,7 @@ import pytest
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 
-PATIENCE_MS = 120_000
+PATIENCE_MS = 60_000
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 
@@ -113,7 +113,7 @@ def test_a_pasted_config_is_planned(page):
 def test_a_search_shows_progress_and_can_be_cancelled(page, server, long_job):
     search_id = server.start(long_job)
     page.goto(f"/ui#/plan?search={search_id}")
-    expect(page.get_by_role("status")).to_contain_text(re.compile(r"solve \d+ of \d+"))
+    expect(page.get_by_role("status")).to_contain_text(re.compile(r"· \w+ [\d,]+ of [\d,]+"))
     page.get_by_role("button", name="Cancel").click()
     expect(page.get_by_text("Cancelled.")).to_be_visible()
     assert server.wait(search_id)["status"] == "cancelled"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ....models.architecture import Architecture
 from ....models.catalogue import find_gpu, load_model
@@ -28,6 +28,11 @@ class Lenient(BaseModel):
     """Existing clients may send keys that mean nothing here. They get a note, not an error."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
 class SimTrain(Lenient):

@@ -3,6 +3,7 @@
 import asyncio
 from typing import NamedTuple
 
+from ....models.arithmetic import ceil_div
 from ....models.errors import InputError
 from ....models.estimate import estimate_layout
 from ....models.graph.totals import parameter_counts
@@ -136,7 +137,7 @@ def _study(request: Tab1Request, context: Context) -> _Study:
 
 async def _search(request: Tab1Request, study: _Study, context: Context) -> dict[str, BestSchemes]:
     train = request.sim.train
-    turns = -(-len(study.jobs) // context.pool.workers)
+    turns = ceil_div(len(study.jobs), context.pool.workers)
     settings = train, study.pod_sizes, request.margin, train.tab1_sim_time_budget_s / turns
     calls = {sku: Call(best_schemes, job, context.store.location, *settings) for sku, job in study.jobs.items()}
     context.pool.submit(list(calls.values()))

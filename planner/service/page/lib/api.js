@@ -16,7 +16,12 @@ export async function request(path, { body, method = body ? "POST" : "GET", sign
   const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
   let response;
   try {
-    response = await fetch(path, { method, headers, signal, body: typeof body === "object" ? JSON.stringify(body) : body });
+    response = await fetch(path, {
+      method,
+      headers,
+      signal,
+      body: typeof body === "object" ? JSON.stringify(body) : body,
+    });
   } catch (error) {
     throw signal?.aborted ? error : new ApiError(0, [{ field: "", msg: "The server does not answer." }]);
   }

@@ -17,7 +17,7 @@ export function chart(label, height, option, renderer = "svg") {
     const drawn = echarts.getInstanceByDom(element);
     if (drawn) return drawn.resize();
     const instance = echarts.init(element, theme(), { renderer });
-    instance.setOption(option);
+    instance.setOption({ ...option, legend: option.legend && { type: "scroll", ...option.legend } });
     if (option.onclick) instance.on("click", option.onclick);
   });
   resizer.observe(element);
@@ -36,7 +36,14 @@ export function disposeCharts() {
 
 /** A tooltip as an element: ECharts would take a string as HTML. */
 export function tooltip(lines) {
-  return { formatter: (point) => h("div", null, lines(point).map((line) => h("div", null, line))) };
+  return {
+    formatter: (point) =>
+      h(
+        "div",
+        null,
+        lines(point).map((line) => h("div", null, line)),
+      ),
+  };
 }
 
 /** A chart's figures, for a keyboard or a screen reader. */
@@ -58,8 +65,23 @@ function theme() {
     animation: false,
     textStyle: { color: text, fontFamily: getComputedStyle(document.body).fontFamily },
     grid: { left: 4, right: 16, top: 36, bottom: 4, outerBoundsMode: "same", outerBoundsContain: "all" },
-    legend: { type: "scroll", top: 0, left: 0, bottom: "auto", icon: "circle", itemWidth: 10, itemHeight: 10, textStyle: { color: text } },
-    tooltip: { confine: true, backgroundColor: themeColour("card"), borderColor: line, textStyle: { color: text, fontSize: 13 } },
+    legend: {
+      top: 0,
+      left: 0,
+      bottom: "auto",
+      icon: "circle",
+      itemWidth: 10,
+      itemHeight: 10,
+      textStyle: { color: text },
+      pageTextStyle: { color: muted },
+      pageIconSize: 10,
+    },
+    tooltip: {
+      confine: true,
+      backgroundColor: themeColour("card"),
+      borderColor: line,
+      textStyle: { color: text, fontSize: 13 },
+    },
     categoryAxis: axis,
     valueAxis: axis,
     logAxis: axis,

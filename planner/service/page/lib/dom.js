@@ -33,8 +33,17 @@ export function figures(items) {
 
 /** `columns` is a list of [heading, row => cell, "left"?]. */
 export function table(label, columns, rows) {
-  const head = h("tr", null, columns.map(([heading, , side]) => h("th", { scope: "col", class: side }, heading)));
-  const line = (row, index) => h("tr", null, columns.map(([, cell, side]) => h("td", { class: side }, cell(row, index))));
+  const head = h(
+    "tr",
+    null,
+    columns.map(([heading, , side]) => h("th", { scope: "col", class: side }, heading)),
+  );
+  const line = (row, index) =>
+    h(
+      "tr",
+      null,
+      columns.map(([, cell, side]) => h("td", { class: side }, cell(row, index))),
+    );
   const whole = h("table", { "aria-label": label }, h("thead", null, head), h("tbody", null, rows.map(line)));
   return h("div", { class: "scroll", tabindex: 0, role: "group", "aria-label": label }, whole);
 }

@@ -37,7 +37,7 @@ export function showErrors(form, problems, fallback) {
   const fields = [...form.querySelectorAll("[data-reports]:not([hidden])")];
   for (const { field: name, msg } of problems) {
     const place = fields.find(({ dataset }) => `${name}.`.startsWith(`${dataset.reports}.`)) ?? fallback;
-    const text = name && name !== place.dataset.reports ? `${name}: ${msg}` : msg;
+    const text = name && !`${place.dataset.reports}.`.startsWith(`${name}.`) ? `${name}: ${msg}` : msg;
     place.querySelector(".error").append(`${text} `);
     place.querySelector("input, select, textarea")?.setAttribute("aria-invalid", "true");
     place.closest("details")?.setAttribute("open", "");

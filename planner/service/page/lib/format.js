@@ -12,12 +12,18 @@ export function number(value, digits = 3) {
 
 export const whole = (value) => value.toLocaleString("en-US");
 export const percent = (fraction) => `${(fraction * 100).toFixed(1)}%`;
-export const seconds = (value) => (value >= 0.1 || value === 0 ? `${number(value)} s` : `${number(value * 1000)} ms`);
+export const signedPercent = (fraction) => `${fraction < 0 ? "−" : "+"}${percent(Math.abs(fraction))}`;
+export const seconds = (value) => (value >= 1 || value === 0 ? `${number(value)} s` : `${number(value * 1000)} ms`);
 export const dateTime = (text) => new Date(text).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
-export function compact(value) {
-  return value?.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 }) ?? MISSING;
-}
+const scaled = (value, digits) =>
+  value?.toLocaleString("en-US", {
+    notation: "compact",
+    maximumSignificantDigits: 3,
+    minimumSignificantDigits: digits,
+  });
+export const compact = (value) => scaled(value, 3) ?? MISSING;
+export const tick = (value) => scaled(value, 1);
 
 export function bytes(value) {
   const power = Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), 4);
@@ -26,5 +32,6 @@ export function bytes(value) {
 
 export function degrees(layout) {
   const shown = ["dp", "tp", "pp", "vpp", "cp", "ep", "etp"].filter((axis) => axis === "dp" || layout[axis] > 1);
-  return shown.map((axis) => `${axis} ${layout[axis]}`).join(" · ");
+  const schedule = ["1f1b", "interleaved"].includes(layout.schedule) ? [] : [layout.schedule]; // vpp tells those two apart
+  return [...shown.map((axis) => `${axis} ${layout[axis]}`), ...schedule].join(" · ");
 }

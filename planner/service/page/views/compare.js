@@ -2,7 +2,7 @@
 import { request } from "../lib/api.js";
 import { chart } from "../lib/charts.js";
 import { address, badge, card, h, notice, table } from "../lib/dom.js";
-import { bytes, compact, degrees, number, percent, seconds, whole } from "../lib/format.js";
+import { bytes, compact, degrees, number, percent, seconds, signedPercent, whole } from "../lib/format.js";
 import { editedEstimate, editsIn } from "./edits.js";
 import { TIME_PARTS, memoryCard } from "./estimate_charts.js";
 
@@ -25,7 +25,11 @@ export async function compareView({ root, query, signal }) {
   const [a, b] = sides.map(({ estimate }) => estimate);
   const ceiling = Math.max(a.peak_memory_gib, b.peak_memory_gib, a.capacity_gib, b.capacity_gib);
   const sideBySide = (cell) => sides.map(({ name, estimate }) => [name, (row) => cell(row, estimate)]);
-  const figureColumns = [["Figure", ([name]) => name, "left"], ...sideBySide(([, value, format], estimate) => format(value(estimate))), ["B against A", (row) => change(row, a, b)]];
+  const figureColumns = [
+    ["Figure", ([name]) => name, "left"],
+    ...sideBySide(([, value, format], estimate) => format(value(estimate))),
+    ["B against A", (row) => change(row, a, b)],
+  ];
   const setting = (name, estimate) => String(estimate.layout[name] ?? estimate[name]).replaceAll(",", ", ");
   const differing = [...SETTINGS, ...Object.keys(a.layout)].filter((name) => setting(name, a) !== setting(name, b));
   const settingColumns = [["Setting", (name) => name], ...sideBySide(setting)].map((column) => [...column, "left"]);
@@ -35,11 +39,23 @@ export async function compareView({ root, query, signal }) {
     h(
       "div",
       { class: "pair" },
-      card("Figures", null, table("Figures", figureColumns, FIGURES.filter(([, value]) => value(a) != null || value(b) != null))),
+      card(
+        "Figures",
+        null,
+        table(
+          "Figures",
+          figureColumns,
+          FIGURES.filter(([, value]) => value(a) != null || value(b) != null),
+        ),
+      ),
       card("What differs", null, differing.length ? table("What differs", settingColumns, differing) : "Nothing."),
     ),
     timeCard(sides),
-    h("div", { class: "pair" }, sides.map(({ name, estimate }) => memoryCard(estimate, `Memory per stage of ${name}`, ceiling))),
+    h(
+      "div",
+      { class: "pair" },
+      sides.map(({ name, estimate }) => memoryCard(estimate, `Memory per stage of ${name}`, ceiling)),
+    ),
   );
 }
 
@@ -65,12 +81,18 @@ function change([, value, , direction], a, b) {
   if (!value(a) || value(b) == null) return "";
   const fraction = value(b) / value(a) - 1;
   const verdict = Math.abs(fraction) < 5e-4 || !direction ? null : fraction * direction > 0 ? "better" : "worse";
-  return h("span", { class: verdict }, `${fraction < 0 ? "−" : "+"}${percent(Math.abs(fraction))}`);
+  return h("span", { class: verdict }, signedPercent(fraction));
 }
 
 function timeCard(sides) {
   const series = Object.entries(TIME_PARTS)
-    .map(([part, name]) => ({ name, type: "bar", stack: "time", barMaxWidth: 32, data: sides.map(({ estimate }) => estimate.time_breakdown_s[part]) }))
+    .map(([part, name]) => ({
+      name,
+      type: "bar",
+      stack: "time",
+      barMaxWidth: 32,
+      data: sides.map(({ estimate }) => estimate.time_breakdown_s[part]),
+    }))
     .filter(({ data }) => data.some((value) => value > 0));
   const option = {
     legend: {},

@@ -3,12 +3,22 @@ import { request, sleep } from "../lib/api.js";
 import { disposeCharts } from "../lib/charts.js";
 import { address, badge, card, download, figures, fill, h, notice, remember } from "../lib/dom.js";
 import { clearErrors, field, select, showErrors } from "../lib/fields.js";
-import { compact, dateTime, number, percent, seconds, whole } from "../lib/format.js";
+import { compact, dateTime, number, percent, seconds, signedPercent, whole } from "../lib/format.js";
 import { editedEstimate, editedJob, editsIn } from "./edits.js";
 import { memoryCard, timeCard, timelineCard, trafficCard } from "./estimate_charts.js";
 
 const TYPING_PAUSE_MS = 120;
-const COUNTS = { num_gpus: "GPUs", dp: "Data (dp)", tp: "Tensor (tp)", pp: "Pipeline (pp)", vpp: "Chunks (vpp)", cp: "Context (cp)", ep: "Expert (ep)", etp: "Expert tp (etp)", micro_batch_size: "Micro-batch" };
+const COUNTS = {
+  num_gpus: "GPUs",
+  dp: "Data (dp)",
+  tp: "Tensor (tp)",
+  pp: "Pipeline (pp)",
+  vpp: "Chunks (vpp)",
+  cp: "Context (cp)",
+  ep: "Expert (ep)",
+  etp: "Expert tp (etp)",
+  micro_batch_size: "Micro-batch",
+};
 const CHOICES = {
   zero: ["ZeRO", [0, 1, 2, 3]],
   recompute: ["Recompute", ["none", "selective", "full"]],
@@ -27,9 +37,17 @@ export async function detailView({ root, id, query, signal }) {
   const reset = h("button", { type: "button" }, "Back to the stored layout");
   const compare = h("a", { class: "button" }, "Compare with it");
   const actions = h("div", { class: "row" }, reset, compare);
-  const general = h("div", null, h("p", { class: "error", role: "alert" }));
+  const general = h("div", { class: "general" }, h("p", { class: "error", role: "alert" }));
   form.append(general, actions);
-  root.append(heading(plan), card("Layout", "Change a value to estimate it anew. dp follows the others; changing dp changes the number of GPUs.", form), body);
+  root.append(
+    heading(plan),
+    card(
+      "Layout",
+      "Change a value to estimate it anew. dp follows the others; changing dp changes the number of GPUs.",
+      form,
+    ),
+    body,
+  );
 
   async function refresh(typedIn) {
     latest.abort();
@@ -37,7 +55,11 @@ export async function detailView({ root, id, query, signal }) {
     const current = AbortSignal.any([signal, latest.signal]);
     remember(`/plans/${id}`, edits);
     actions.hidden = !Object.keys(edits).length;
-    compare.href = address("/compare", [["a", id], ["b", id], ...Object.entries(edits).map(([name, value]) => [`b.${name}`, value])]);
+    compare.href = address("/compare", [
+      ["a", id],
+      ["b", id],
+      ...Object.entries(edits).map(([name, value]) => [`b.${name}`, value]),
+    ]);
     try {
       if (typedIn) await sleep(TYPING_PAUSE_MS);
       const estimate = await editedEstimate(plan, edits, current);
@@ -54,18 +76,22 @@ export async function detailView({ root, id, query, signal }) {
       fill(charts, h("div", { class: "pair" }, memoryCard(estimate), timeCard(estimate), trafficCard(estimate)));
       const job = editedJob(plan, edits);
       const load = (place, path, draw) =>
-        request(path, { body: job, signal: current }).then(draw, (error) => notice(error.message)).then((drawn) => current.aborted || fill(place, drawn));
+        request(path, { body: job, signal: current })
+          .then(draw, (error) => notice(error.message))
+          .then((drawn) => current.aborted || fill(place, drawn));
       const target = plan.exports.find((each) => each !== "trace");
       await Promise.all([
         load(timeline, "/v1/timeline", (events) => withTraceButton(timelineCard(events, estimate.layout), job)),
-        target ? load(exported, `/v1/export?to=${target}`, exportCard) : fill(exported, notice(`A plan for ${plan.framework} has no launch settings to export.`)),
+        target
+          ? load(exported, `/v1/export?to=${target}`, exportCard)
+          : fill(exported, notice(`A plan for ${plan.framework} has no launch settings to export.`)),
       ]);
       disposeCharts();
     } catch (error) {
       if (current.aborted) return;
       body.classList.add("outdated");
       body.inert = true;
-      showErrors(form, error.problems ?? [{ field: "", msg: error.message }], general);
+      showErrors(form, error.problems ?? [{ field: "", msg: error.message }], typedIn?.closest(".field") ?? general);
     }
   }
 
@@ -73,7 +99,11 @@ export async function detailView({ root, id, query, signal }) {
   form.addEventListener("input", ({ target }) => {
     let [name, value] = [target.name, target.value.trim()];
     if (!value) return;
-    if (name === "dp") [name, value] = ["num_gpus", String(["tp", "pp", "cp"].reduce((count, axis) => count * form.elements[axis].value, value))];
+    if (name === "dp")
+      [name, value] = [
+        "num_gpus",
+        String(["tp", "pp", "cp"].reduce((count, axis) => count * form.elements[axis].value, value)),
+      ];
     if (value === String(stored[name])) delete edits[name];
     else edits[name] = value;
     refresh(target);
@@ -87,20 +117,37 @@ export async function detailView({ root, id, query, signal }) {
 }
 
 function heading(plan) {
-  const facts = [plan.framework, plan.precision, `batches of ${whole(plan.global_batch_size)} × ${whole(plan.seq_len)} tokens`, `plan ${plan.plan_id}`, dateTime(plan.created_at)];
+  const facts = [
+    plan.framework,
+    plan.precision,
+    `batches of ${whole(plan.global_batch_size)} × ${whole(plan.seq_len)} tokens`,
+    `plan ${plan.plan_id}`,
+    dateTime(plan.created_at),
+  ];
   return h(
     "div",
     null,
     h("div", { class: "row" }, h("h1", null, `${plan.model} on ${plan.gpu}`), plan.stale && badge("stale")),
-    h("p", { class: "muted" }, facts.join(" · "), plan.stale && " · priced with an earlier cost table: changes, the timeline and the export use the active one"),
+    h(
+      "p",
+      { class: "muted" },
+      facts.join(" · "),
+      plan.stale && " · priced with an earlier cost table: changes, the timeline and the export use the active one",
+    ),
   );
 }
 
 function layoutForm(plan, values) {
   const counts = Object.entries(COUNTS)
     .filter(([name]) => plan.job.model.experts || !["ep", "etp"].includes(name))
-    .map(([name, label]) => field(label, stepper(name, label, values[name]), { reports: name === "num_gpus" ? "cluster.num_gpus" : `layout.${name}` }));
-  const choices = Object.entries(CHOICES).map(([name, [label, options]]) => field(label, select({ name }, options, values[name]), { reports: `layout.${name}` }));
+    .map(([name, label]) =>
+      field(label, stepper(name, label, values[name]), {
+        reports: name === "num_gpus" ? "cluster.num_gpus" : `layout.${name}`,
+      }),
+    );
+  const choices = Object.entries(CHOICES).map(([name, [label, options]]) =>
+    field(label, select({ name }, options, values[name]), { reports: `layout.${name}` }),
+  );
   return h("form", { class: "stack" }, h("div", { class: "fields tight" }, counts, choices));
 }
 
@@ -117,7 +164,8 @@ function stepper(name, label, value) {
     event.preventDefault();
     scale(factor);
   });
-  const button = (sign, verb, factor) => h("button", { type: "button", tabindex: -1, title: `${verb} ${label}`, onclick: () => scale(factor) }, sign);
+  const button = (sign, verb, factor) =>
+    h("button", { type: "button", tabindex: -1, title: `${verb} ${label}`, onclick: () => scale(factor) }, sign);
   return h("div", { class: "stepper" }, button("−", "Halve", 0.5), input, button("+", "Double", 2));
 }
 
@@ -135,18 +183,26 @@ function keyFigures(estimate, plan) {
   const [low, high] = estimate.step_time_interval_s;
   const figure = (name, key, format, remark) => {
     const change = estimate[key] / plan[key] - 1;
-    const note = estimate === plan ? remark : `${change < 0 ? "−" : "+"}${percent(Math.abs(change))} from ${format(plan[key])}`;
+    const relative = format === percent ? "" : `${signedPercent(change)}, `;
+    const note = estimate === plan ? remark : `${relative}was ${format(plan[key])}`;
     return estimate[key] == null ? [] : [[name, format(estimate[key]), note]];
   };
   const items = [
     ...figure("Step time", "step_time_s", seconds, `likely ${number(low)} to ${seconds(high)}`),
-    ...figure("Peak memory", "peak_memory_gib", (value) => `${number(value)} GiB`, `of ${number(estimate.capacity_gib)} GiB`),
+    ...figure(
+      "Peak memory",
+      "peak_memory_gib",
+      (value) => `${number(value)} GiB`,
+      `of ${number(estimate.capacity_gib)} GiB`,
+    ),
     ...figure("MFU", "mfu", percent, `${compact(estimate.tokens_per_s)} tokens/s`),
     ...figure("Days", "train_days", number, `for ${compact(plan.job.train.total_tokens)} tokens`),
     ...figure("GPU-hours", "gpu_hours", compact, `on ${whole(estimate.num_gpus)} GPUs`),
     ...figure("Cost", "cost", compact, `at ${plan.job.cluster.price_per_gpu_hour} a GPU-hour`),
   ];
-  const doubts = estimate.outside_validation.length > 0 && h("p", { class: "hint" }, `Less certain than usual: ${estimate.outside_validation.join("; ")}`);
+  const doubts =
+    estimate.outside_validation.length > 0 &&
+    h("p", { class: "hint" }, `Less certain than usual: ${estimate.outside_validation.join("; ")}`);
   return h("section", { class: "card", "aria-label": "Estimate", "aria-live": "polite" }, figures(items), doubts);
 }
 
@@ -162,7 +218,12 @@ function withTraceButton(timeline, job) {
 
 function exportCard({ to, file_name: fileName, text, notes }) {
   // A line of flags wraps between flags, not at their hyphens.
-  const pieces = text.startsWith("--") ? text.trimEnd().split(/(?<= )(?=--)/).map((flag) => h("span", null, flag)) : text;
+  const pieces = text.startsWith("--")
+    ? text
+        .trimEnd()
+        .split(/(?<= )(?=--)/)
+        .map((flag) => h("span", null, flag))
+    : text;
   const listing = h("pre", { tabindex: 0, "aria-label": fileName }, pieces);
   const outcome = h("span", { class: "muted", role: "status" });
   const copy = async () => {
@@ -174,6 +235,19 @@ function exportCard({ to, file_name: fileName, text, notes }) {
       outcome.textContent = document.execCommand("copy") ? "Copied." : "Selected: copy it with the keyboard.";
     }
   };
-  const buttons = [h("button", { onclick: copy }, "Copy"), h("button", { onclick: () => download(fileName, text) }, `Download ${fileName}`)];
-  return card(`Export to ${to}`, null, listing, h("div", { class: "row" }, buttons, outcome), h("ul", { class: "muted" }, notes.map((note) => h("li", null, note))));
+  const buttons = [
+    h("button", { onclick: copy }, "Copy"),
+    h("button", { onclick: () => download(fileName, text) }, `Download ${fileName}`),
+  ];
+  return card(
+    `Export to ${to}`,
+    null,
+    listing,
+    h("div", { class: "row" }, buttons, outcome),
+    h(
+      "ul",
+      { class: "muted" },
+      notes.map((note) => h("li", null, note)),
+    ),
+  );
 }

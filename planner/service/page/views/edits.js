@@ -22,7 +22,11 @@ export function editedJob({ job }, edits) {
   const { num_gpus = job.cluster.num_gpus, ...axes } = edits;
   const kept = Object.entries(job.layout).filter(([name]) => !DEPENDS_ON[name]?.some((other) => other in edits));
   const unpipelined = axes.pp === "1" ? { vpp: null, schedule: null } : {};
-  return { ...job, cluster: { ...job.cluster, num_gpus }, layout: { ...Object.fromEntries(kept), ...unpipelined, ...axes } };
+  return {
+    ...job,
+    cluster: { ...job.cluster, num_gpus },
+    layout: { ...Object.fromEntries(kept), ...unpipelined, ...axes },
+  };
 }
 
 /** Without edits, the estimate as it was stored. */

@@ -22,7 +22,12 @@ const DEFAULTS = {
   gpus_per_node: "",
   scaleout_gbps: "",
 };
-const OBJECTIVES = [["time", "Time"], ["cost", "Cost"], ["gpu_hours", "GPU-hours"], ["balanced", "Time × GPU-hours"]];
+const OBJECTIVES = [
+  ["time", "Time"],
+  ["cost", "Cost"],
+  ["gpu_hours", "GPU-hours"],
+  ["balanced", "Time × GPU-hours"],
+];
 
 export async function planView({ root, query, signal }) {
   const [models, gpus] = await Promise.all([request("/v1/models", { signal }), request("/v1/gpus", { signal })]);
@@ -34,15 +39,31 @@ export async function planView({ root, query, signal }) {
     event.preventDefault();
     submit(form, signal);
   });
-  if (query.has("search")) return watchSearches(results, query.getAll("search"), query.get("objective"), signal);
-  const invitation = "Choose a model, GPUs and a batch. meshplan finds the layouts that fit, and ranks them by simulated step time.";
-  fill(results, h("div", { class: "card empty" }, h("h2", null, "Which layout, how long, and at what cost?"), h("p", { class: "muted" }, invitation)));
+  if (query.has("search")) {
+    const watching = watchSearches(results, query.getAll("search"), query.get("objective"), signal);
+    results.scrollIntoView({ block: "nearest" }); // in a narrow window, it is below the form
+    return watching;
+  }
+  const invitation =
+    "Choose a model, GPUs and a batch. meshplan finds the layouts that fit, and ranks them by simulated step time.";
+  fill(
+    results,
+    h(
+      "div",
+      { class: "card empty" },
+      h("h2", null, "Which layout, how long, and at what cost?"),
+      h("p", { class: "muted" }, invitation),
+    ),
+  );
 }
 
 function buildForm(query, models, gpus) {
   const value = (name) => query.get(name) ?? DEFAULTS[name];
   const text = (label, section, name, hint) =>
-    field(label, h("input", { name, value: value(name), autocomplete: "off" }), { reports: `${section}.${name}`, hint });
+    field(label, h("input", { name, value: value(name), autocomplete: "off" }), {
+      reports: `${section}.${name}`,
+      hint,
+    });
   const choice = (label, section, name, options) =>
     field(label, select({ name }, options, value(name)), { reports: `${section}.${name}` });
   return h(
@@ -56,7 +77,7 @@ function buildForm(query, models, gpus) {
       "div",
       { class: "fields" },
       text("Sequence length", "train", "seq_len"),
-      text("Global batch (sequences)", "train", "global_batch_size"),
+      text("Global batch size", "train", "global_batch_size"),
       text("Total tokens", "train", "total_tokens"),
       choice("Precision", "train", "precision", ["bf16", "fp8", "fp16", "fp32"]),
       choice("Framework", "software", "framework", ["megatron", "torchtitan", "deepspeed", "transformers", "generic"]),
@@ -66,14 +87,28 @@ function buildForm(query, models, gpus) {
       "details",
       { open: Boolean(value("gpus_per_node") || value("scaleout_gbps")) },
       h("summary", null, "Network, if not the catalogue's"),
-      h("div", { class: "fields" }, text("GPUs per node", "cluster", "gpus_per_node"), text("Scale-out Gbit/s", "cluster", "scaleout_gbps")),
+      h(
+        "div",
+        { class: "fields" },
+        text("GPUs per node", "cluster", "gpus_per_node"),
+        text("Scale-out Gbit/s", "cluster", "scaleout_gbps"),
+      ),
     ),
-    h("div", { class: "field general" }, h("button", { class: "primary" }, "Find plans"), h("p", { class: "error", role: "alert" })),
+    h(
+      "div",
+      { class: "field submit" },
+      h("button", { class: "primary" }, "Find plans"),
+      h("p", { class: "error", role: "alert" }),
+    ),
   );
 }
 
 function modelFields(models, value) {
-  const menu = select({ name: "model" }, [[PASTED, "Paste a config…"], ...models.map(({ name }) => name)], value("model"));
+  const menu = select(
+    { name: "model" },
+    [[PASTED, "Paste a config…"], ...models.map(({ name }) => name)],
+    value("model"),
+  );
   const area = h("textarea", { name: "config", rows: 8, spellcheck: "false" }, value("config"));
   const config = field("Hugging Face config.json", area, { reports: "model" });
   const model = field("Model", menu, { reports: "model" });
@@ -106,13 +141,21 @@ function gpuFields(gpus, query) {
       "div",
       { class: "gpu-row" },
       menu,
-      h("input", { name: "price", value: price, placeholder: "price", inputmode: "decimal", "aria-label": "Price per GPU-hour" }),
+      h("input", {
+        name: "price",
+        value: price,
+        placeholder: "price",
+        inputmode: "decimal",
+        "aria-label": "Price per GPU-hour",
+      }),
       h("button", { type: "button", "aria-label": "Remove this GPU type", onclick: remove }, "×"),
     );
     rows.append(row);
     return menu;
   };
-  (query.has("gpu") ? query.getAll("gpu") : ["H100_80G_SXM"]).forEach((name, index) => addRow(name, query.getAll("price")[index]));
+  (query.has("gpu") ? query.getAll("gpu") : ["H100_80G_SXM"]).forEach((name, index) =>
+    addRow(name, query.getAll("price")[index]),
+  );
   add.addEventListener("click", () => {
     const taken = [...rows.querySelectorAll("select")].map((menu) => menu.value);
     addRow(names.find((name) => !taken.includes(name))).focus();
@@ -140,13 +183,17 @@ async function submit(form, signal) {
       }
     }
     if (data.get("model") !== PASTED) data.delete("config");
-    location.hash = address("/plan", [...data, ...started.map((id) => ["search", id]), ...[...notes].map((note) => ["note", note])]);
+    location.hash = address("/plan", [
+      ...data,
+      ...started.map((id) => ["search", id]),
+      ...[...notes].map((note) => ["note", note]),
+    ]);
   } catch (error) {
     await Promise.allSettled(started.map((id) => request(`/v1/searches/${id}`, { method: "DELETE" })));
     if (signal.aborted) return;
     const problems = error.problems ?? [{ field: "", msg: error.message }];
     const aboutGpus = /^cluster\.(gpu|price_per_gpu_hour)\b/.test(problems[0].field);
-    showErrors(form, problems, form.querySelector(aboutGpus ? ".gpus" : ".general"))?.focus();
+    showErrors(form, problems, form.querySelector(aboutGpus ? ".gpus" : ".submit"))?.focus();
   } finally {
     Object.assign(button, { disabled: false, textContent: "Find plans" });
   }
@@ -167,12 +214,17 @@ function jobsOf(data) {
     }
   }
   // A comma separates counts, unless what follows it could only be thousands, as in 1,024. Results name their counts.
-  const typed = data.get("num_gpus").replace(/(\d),(0\d\d)\b/g, "$1$2").split(/[\s,;]+/).filter(Boolean);
+  const typed = data
+    .get("num_gpus")
+    .replace(/(\d),(0\d\d)\b/g, "$1$2")
+    .split(/[\s,;]+/)
+    .filter(Boolean);
   const counts = typed.length ? [...new Set(typed)] : [null];
   const gpus = new Map(data.getAll("gpu").map((gpu, index) => [gpu, data.getAll("price")[index].trim() || null]));
   if (!gpus.size) refuse("cluster.gpu", "Add at least one GPU type.");
   if (gpus.size < data.getAll("gpu").length) refuse("cluster.gpu", "A GPU type is listed twice.");
-  if (gpus.size * counts.length > MAX_SEARCHES) refuse("cluster.num_gpus", `GPU types times counts may be ${MAX_SEARCHES} at most.`);
+  if (gpus.size * counts.length > MAX_SEARCHES)
+    refuse("cluster.num_gpus", `GPU types times counts may be ${MAX_SEARCHES} at most.`);
   return counts.flatMap((count) =>
     [...gpus].map(([gpu, price]) => ({
       model,

@@ -17,7 +17,8 @@ export function planTable(label, leading, plans, picked = new Set()) {
     };
     return h("input", { type: "checkbox", checked: picked.has(id), "aria-label": `Compare plan ${id}`, onchange });
   };
-  const optional = (heading, key, format) => (plans.some((plan) => plan[key] != null) ? [[heading, (plan) => format(plan[key])]] : []);
+  const optional = (heading, key, format) =>
+    plans.some((plan) => plan[key] != null) ? [[heading, (plan) => format(plan[key])]] : [];
   const columns = [
     [h("span", { class: "unseen" }, "Compare"), tick, "left"],
     ...leading,
