@@ -25,17 +25,16 @@ class Constants:
     ampere_matmul_slowdown: float = _fitted(1.0, 0.85, 1.4)
     hopper_matmul_slowdown: float = _fitted(1.0, 0.85, 1.4)
     blackwell_matmul_slowdown: float = _fitted(1.0, 0.8, 1.4)
-    fp8_matmul_slowdown: float = _fitted(1.0, 0.8, 1.5)  # on top of those
-    blackwell_fp8_matmul_slowdown: float = _fitted(1.0, 0.6, 1.5)
+    blackwell_fp8_matmul_slowdown: float = _fitted(1.0, 0.6, 1.5)  # on top of that
     expert_matmul_slowdown: float = _fitted(1.0, 0.7, 1.5)  # a fused-kernel library against torch._grouped_mm
     flash1_slowdown: float = _fitted(1.0, 0.6, 1.8)
     flash2_slowdown: float = _fitted(1.0, 0.8, 1.5)
-    vendor_attention_slowdown: float = _fitted(1.0, 0.8, 1.5)
     fused_stream_slowdown: float = _fitted(1.25, 0.9, 2.5)
     eager_stream_slowdown: float = _fitted(1.1, 0.6, 2.0)
+    eager_issue_bound_share: float = _fitted(0.5, 0.05, 1.0)  # of eager kernels' time, that faster HBM cannot shorten
+    eager_power_headroom: float = _fitted(0.5, 0.05, 1.0)  # of the way from sustained to burst clocks
     fused_routing_slowdown: float = _fitted(1.5, 0.7, 4.0)
     eager_routing_slowdown: float = _fitted(1.5, 0.7, 4.0)  # masks, broadcasts and scatters are not vectorised
-    fp8_cast_slowdown: float = _fitted(1.0, 0.3, 3.0)
     parameter_copy_slowdown: float = _fitted(1.3, 0.8, 3.0)
 
     # Each year of a software stack's age multiplies these times by one plus the constant.
@@ -56,7 +55,6 @@ class Constants:
     scaleup_slowdown: float = _fitted(1.1, 0.7, 2.0)
     scaleout_slowdown: float = _fitted(1.1, 0.7, 2.5)
     congestion_per_doubling: float = _fitted(0.03, 0.001, 0.25)  # of the nodes in a collective
-    all_to_all_slowdown: float = _fitted(1.2, 0.8, 3.0)
     pipeline_send_slowdown: float = _fitted(1.3, 0.9, 4.0)
     step_overhead_s: float = _fitted(0.01, 0.001, 0.08)  # the ranks agree on the loss, the norm and any overflow
     rank_skew_s: float = _fitted(20e-6, 2e-6, 300e-6)  # a blocking collective waits for its last rank

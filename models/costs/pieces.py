@@ -1,7 +1,6 @@
 """What one piece costs inside a training step: its benchmark times, slowed, overlapped and limited by the host."""
 
 from collections.abc import Sequence
-from math import log2
 from operator import mul
 from typing import NamedTuple
 
@@ -13,13 +12,14 @@ from ..pipeline.shape import Piece
 from ..workload import Workload
 from . import work
 from .kernels import Collective, Stream
-from .placement import SCALEOUT, SCALEUP, Group, Placement
+from .placement import Group, Placement
 from .rows import RowCache
+from .slowdowns import Slowdowns
 from .sync import SyncWork, sync_work
-from .work import CATEGORIES, COLLECTIVES, CP, EP, ETP, HIDDEN_TP, LAUNCHES, TP, BlockWork, Split, block_work
+from .work import COLLECTIVES, CP, EP, ETP, HIDDEN_TP, LAUNCHES, TP, BlockWork, Split, block_work
 
 HOST_LIMIT_SHARPNESS = 4  # the host's launches are uneven, so they begin to show before their mean rate falls behind
-COMPILED_LAUNCH_SHARE = 0.5  # of eager Python's time for each kernel
+
 _ALONE = Group(1, 1)
 
 
@@ -91,57 +91,13 @@ class Pricer:
 
     def __init__(self, workload: Workload):
         self.workload = workload
-        constants, style, age = workload.constants, workload.style, workload.age_years
-        self.site = workload.table.site_factors(workload.framework.name)
-        site = self.site.get
-        by_generation = {
-            "ampere": constants.ampere_matmul_slowdown,
-            "blackwell": constants.blackwell_matmul_slowdown,
-        }
-        matmul = by_generation.get(workload.gpu.generation, constants.hopper_matmul_slowdown) * site("matmul", 1.0)
-        blackwell = workload.gpu.generation == "blackwell"
-        fp8 = constants.blackwell_fp8_matmul_slowdown if blackwell else constants.fp8_matmul_slowdown
-        experts = constants.expert_matmul_slowdown if style.accumulates_in_gemm else 1.0
-        attention = {
-            "flash1": constants.flash1_slowdown,
-            "flash2": constants.flash2_slowdown,
-            "vendor": constants.vendor_attention_slowdown,
-        }[style.attention_kernel]
-        self.memory_bound = site("memory_bound", 1.0)
-        stream = constants.fused_stream_slowdown if style.fused_elementwise else constants.eager_stream_slowdown
-        stream *= self.memory_bound * (1 + constants.stream_aging_per_year) ** age
-        self.moe_aging = (1 + constants.moe_aging_per_year) ** age
-        self.kernel_slowdowns = [
-            matmul,
-            matmul * fp8,
-            matmul * experts,
-            matmul * experts * fp8,
-            attention * site("attention", 1.0) * (constants.blackwell_matmul_slowdown if blackwell else 1),
-            stream,
-            stream
-            * (constants.fused_routing_slowdown if style.fused_routing else constants.eager_routing_slowdown)
-            * self.moe_aging,
-            stream * constants.fp8_cast_slowdown,
-        ]
-        self.host = site("launch", 1.0) * (1 + constants.launch_aging_per_year) ** age
-        launch_s = constants.fused_launch_s if style.accumulates_in_gemm else constants.eager_launch_s
-        self.launch_s = self.host * launch_s * (COMPILED_LAUNCH_SHARE if workload.software.compiled else 1)
-        self.graphed = constants.graphed_moe_launch_share if style.graphs_moe and workload.model.experts else 1.0
-        if blackwell and workload.model.experts:
-            self.graphed *= constants.blackwell_moe_launch_share
+        self.slowdowns = Slowdowns(workload)
         self._passes: dict[tuple[object, ...], tuple[_Pass, _Pass]] = {}
         self._syncs: dict[int, list[float]] = {}
         self._pass_rows, self._sync_rows = RowCache(), RowCache()
 
-    def link_slowdown(self, nodes: int) -> float:
-        constants = self.workload.constants
-        if nodes == 1:
-            return constants.scaleup_slowdown * self.site.get("scaleup", 1.0)
-        congestion = 1 + constants.congestion_per_doubling * log2(nodes / 2)
-        return constants.scaleout_slowdown * congestion * self.site.get("scaleout", 1.0)
-
     def collective_s(self, collective: Collective) -> float:
-        return self.workload.table.timing(self.workload.gpu, collective).time_s * self.link_slowdown(collective.nodes)
+        return self.workload.table.timing(self.workload.gpu, collective).time_s * self.slowdowns.link(collective.nodes)
 
     def piece_costs(
         self, pieces: tuple[Piece, ...], pp: int, layouts: Sequence[Axes], placed: list[Placement], overlaps: list[bool]
@@ -201,51 +157,25 @@ class Pricer:
         self, piece: Piece, split: Split, replay: int | None, overlaps_experts: bool
     ) -> tuple[_Pass, _Pass]:
         seconds = block_work(self.workload, piece.block, split).seconds
-        load = self.workload.expert_load(split.ep.ranks)
-        slowdowns = self._slowdowns(split, load)
+        slowdowns = self.slowdowns.by_category(split)
         phases = [seconds[work.INPUT_GRADIENT], seconds[work.WEIGHT_GRADIENT]]
         backward = map(sum, zip(*phases, *([] if replay is None else [seconds[replay]]), strict=True))
-        forward_stall_s, backward_stall_s = self._stalls_s(split) if piece.block.moe else (0.0, 0.0)
+        forward_stall_s, backward_stall_s = (
+            self.slowdowns.moe_stalls_s(split.ep.ranks) if piece.block.moe else (0.0, 0.0)
+        )
         return (
-            self._price(list(map(mul, seconds[work.FORWARD], slowdowns)), overlaps_experts, forward_stall_s),
+            self._price(list(map(mul, seconds[work.FORWARD], slowdowns)), split, overlaps_experts, forward_stall_s),
             self._price(
                 list(map(mul, backward, slowdowns)),
+                split,
                 overlaps_experts,
                 backward_stall_s + forward_stall_s * (replay == work.FORWARD),
                 sum(map(mul, seconds[work.WEIGHT_GRADIENT], slowdowns)),
             ),
         )
 
-    def _stalls_s(self, split: Split) -> tuple[float, float]:
-        """The device idles in an MoE layer: the host waits for the experts' row counts, then launches each expert."""
-        workload, constants = self.workload, self.workload.constants
-        wait_s = constants.routing_stall_s if workload.software.routing != "capacity" else 0.0
-        launch_s = 0.0
-        if workload.style.accumulates_in_gemm and workload.model.experts:
-            kernels_per_expert = 4 if workload.style.precision == "fp8" else 2  # two matmuls, with their casts
-            launch_s = constants.expert_launch_s * kernels_per_expert * workload.model.experts.count / split.ep.ranks
-        aging = self.graphed * self.moe_aging * self.site.get("launch", 1.0)
-        return aging * (wait_s + launch_s), aging * 2 * launch_s
-
-    def _slowdowns(self, split: Split, load: float) -> list[float]:
-        """By category. Under uneven routing, every rank waits for the one with the most rows."""
-        slowdowns = self.kernel_slowdowns + [1.0] * (CATEGORIES - len(self.kernel_slowdowns))
-        for category in (work.EXPERT_MATMUL, work.FP8_EXPERT_MATMUL, work.ROUTING):
-            slowdowns[category] *= load
-        all_to_all = self.workload.constants.all_to_all_slowdown * load
-        for category, nodes, factor in (
-            (TP, split.tp.nodes, 1.0),
-            (HIDDEN_TP, split.tp.nodes, 1.0),
-            (CP, 2, 1.0),
-            (EP, split.ep.nodes, all_to_all),
-            (ETP, split.etp.nodes, load),
-        ):
-            slowdowns[category + SCALEUP] = factor * self.link_slowdown(1)
-            slowdowns[category + SCALEOUT] = factor * self.link_slowdown(max(nodes, 2))
-        return slowdowns
-
     def _price(
-        self, seconds: list[float], overlaps_experts: bool, stall_s: float, weight_gradient_s: float = 0.0
+        self, seconds: list[float], split: Split, overlaps_experts: bool, stall_s: float, weight_gradient_s: float = 0.0
     ) -> _Pass:
         constants, software = self.workload.constants, self.workload.software
         compute_s, matmul_s = sum(seconds[:TP]), seconds[work.MATMUL] + seconds[work.FP8_MATMUL]
@@ -256,16 +186,16 @@ class Pricer:
         if tp_s + hidden_tp_s + cp_s + ep_s + etp_s:
             skew = 1 + constants.rank_skew_s * seconds[COLLECTIVES] / sum(link_s)
             tp_s, hidden_tp_s, cp_s, ep_s, etp_s = (skew * time for time in (tp_s, hidden_tp_s, cp_s, ep_s, etp_s))
-        if software.tp_overlap:
+        if software.tp_overlap and split.sequence_parallel and split.tp.nodes == 1:  # it needs both
             tp_s = _exposed(tp_s, matmul_s, constants.tp_overlap_efficiency)
         exposed_s = (
             tp_s + _exposed(hidden_tp_s, matmul_s / 2, constants.dp_overlap_efficiency),
             _exposed(cp_s, seconds[work.ATTENTION], constants.cp_overlap_efficiency),
             _exposed(ep_s + etp_s, compute_s, constants.ep_overlap_efficiency if overlaps_experts else 0.0),
         )
-        host_s = seconds[LAUNCHES] * self.launch_s + seconds[COLLECTIVES] * self.host * constants.collective_launch_s
+        host_s = self.slowdowns.host_s(seconds[LAUNCHES], seconds[COLLECTIVES])
         memory_bound_s = sum(seconds[work.STREAM : TP])
-        return _Pass(compute_s + stall_s, self.graphed * host_s, *exposed_s, *link_s, memory_bound_s, weight_gradient_s)
+        return _Pass(compute_s + stall_s, host_s, *exposed_s, *link_s, memory_bound_s, weight_gradient_s)
 
     def _sync(self, sync: SyncWork) -> list[float]:
         """Copies by pass; sharded traffic by pass and link; and once a step, reduce, gather and optimizer."""
@@ -273,7 +203,7 @@ class Pricer:
             constants = self.workload.constants
             sharded_s, once_s = [0.0] * 4, {"reduce": 0.0, "gather": 0.0}
             for when, collective, time_s in sync.transfers:
-                time_s *= self.link_slowdown(collective.nodes)
+                time_s *= self.slowdowns.link(collective.nodes)
                 if when in once_s:
                     once_s[when] += time_s
                 else:
@@ -284,7 +214,8 @@ class Pricer:
         return self._syncs[id(sync)]
 
     def _stream_s(self, stream: Stream) -> float:
-        return self.workload.table.timing(self.workload.gpu, stream).time_s * self.memory_bound if stream.bytes else 0.0
+        time_s = self.workload.table.timing(self.workload.gpu, stream).time_s if stream.bytes else 0.0
+        return time_s * self.slowdowns.memory_bound
 
 
 def _exposed(transfer_s: Value, cover_s: Value, efficiency: float) -> Value:

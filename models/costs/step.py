@@ -100,7 +100,7 @@ class LayoutPrices:
         pricer, constants = self.pricer, self.pricer.workload.constants
         return [
             pricer.collective_s(send_collective(pricer, axes, nodes)) * constants.pipeline_send_slowdown
-            + pricer.host * constants.collective_launch_s
+            + pricer.slowdowns.host * constants.collective_launch_s
             for nodes in (1, 2)
         ]
 
@@ -117,7 +117,9 @@ class StepCosts:
         ]
         self.links, self.pieces = prices.of(pipeline, layouts, hides)  # pieces: layout, piece, PieceCost's field
         self.stage_gpus = np.array([axes.stage_gpus for axes in layouts])
-        self.overhead_s = workload.constants.step_overhead_s * prices.pricer.host * (self.stage_gpus * pipeline.pp > 1)
+        self.overhead_s = (
+            workload.constants.step_overhead_s * prices.pricer.slowdowns.host * (self.stage_gpus * pipeline.pp > 1)
+        )
         self.staggered = pipeline.schedule.staggers_steps and workload.framework.staggers_steps
 
     def durations(self, rows: slice, communication: Communication = "all") -> StepDurations:
