@@ -15,11 +15,14 @@ import numpy as np
 from ortools.sat.python import cp_model
 
 from ...models.arithmetic import ARRAYS, SCALARS, Value
-from ...models.axes import FULL_RECOMPUTE, ZERO_STAGES, Axes
+from ...models.axes import FULL_RECOMPUTE, Axes
 from ...models.errors import InputError
 from ...models.graph.totals import parameter_counts
+from ...models.memory.parameters import piece_parameters
 from ...models.memory.stages import MemoryTerms, heaviest_loads
 from ...models.pipeline.shape import Pipeline
+from ...models.values import GIB
+from ...models.workload import Workload
 from .space import Domains, Space
 from .terms import Solver
 
@@ -60,9 +63,14 @@ def feasible_for(space: Space, pipeline: Pipeline) -> Feasible:
 
 def fewest_gpus(space: Space) -> int | None:
     """The least of the space's GPU counts at which some layout launches and fits."""
-    best, least = None, _least_state_bytes(space) / space.memory_limit_bytes
+    best, each_bytes = None, _least_bytes_a_parameter(space)
+    least = each_bytes * parameter_counts(space.workload.model).total / space.memory_limit_bytes
+    room_bytes = space.memory_limit_bytes - space.workload.constants.context_gib * GIB
     for pipeline in space.pipelines:
         counts = tuple(count for count in space.num_gpus if least <= count < (best or inf) and count % pipeline.pp == 0)
+        if counts:
+            state_bytes = each_bytes * _fullest_stage_parameters(space.workload, pipeline)
+            counts = tuple(count for count in counts if state_bytes <= count // pipeline.pp * room_bytes)
         while counts and (problem := _build(replace(space, num_gpus=counts), pipeline)):
             problem.solver.model.minimize(problem.solver.expression(problem.num_gpus))
             solver = _solve(problem, None)
@@ -76,12 +84,33 @@ def fewest_gpus(space: Space) -> int | None:
     return best
 
 
-def _least_state_bytes(space: Space) -> int:
-    """However they are spread, the GPUs together hold each parameter's gradient and optimizer state."""
+def _least_bytes_a_parameter(space: Space) -> int:
+    """However they are spread, the GPUs together hold each parameter's gradient and optimizer state.
+
+    They hold its weight at the same time, unless weights are gathered for a pass and gone by the last gradient.
+    """
     workload = space.workload
-    states = [workload.state(zero, pipelined) for zero in ZERO_STAGES for pipelined in (False, True)]
-    each = min(sum(state.gradients) + sum(state.master) + sum(state.moments) for state in states)
-    return each * parameter_counts(workload.model).total
+    stages = space.pins.zero or workload.framework.zero_stages
+    return min(
+        sum((*state.gradients, *state.master, *state.moments))
+        + sum(state.weights) * (state.gathers_per_micro_batch != 1)
+        for state in (workload.state(zero, pipelined) for zero in stages for pipelined in (False, True))
+    )
+
+
+def _fullest_stage_parameters(workload: Workload, pipeline: Pipeline) -> int:
+    """Of the stages that have layers."""
+    whole = Axes(1, 1, 1, 1, 1, 0, 1, 0, 1, 0)
+    sizes = {piece: piece_parameters(SCALARS, workload, piece, whole).whole for piece in pipeline.pieces}
+    return max(
+        sum(
+            count * sizes[piece]
+            for slot in pipeline.slots_of(stage)
+            for piece, count in pipeline.contents[slot].items()
+        )
+        for stage in range(pipeline.pp)
+        if pipeline.layers_of(stage)
+    )
 
 
 def expand(rows: np.ndarray, domains: Domains) -> np.ndarray:
@@ -119,7 +148,7 @@ def _build(space: Space, pipeline: Pipeline) -> _Problem | None:
     if any(isinstance(condition, int) and not condition for condition in conditions):
         return None
     always_accumulates = dp * max(domains.micro_batch_size) <= workload.train.global_batch_size - 1
-    terms = MemoryTerms(math, workload, pipeline, axes, accumulates=always_accumulates, extra_in_flight=0)
+    terms = MemoryTerms(math, workload, pipeline, axes, accumulates=always_accumulates, round_size=pipeline.pp)
     try:
         for condition in conditions:
             math.require(condition)
