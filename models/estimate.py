@@ -12,12 +12,13 @@ from .costs.step import COST, LayoutPrices, StepCosts
 from .costs.table import CostTable
 from .costs.totals import step_totals
 from .errors import InputError
-from .graph.totals import TRAINING_FLOPS_PER_FORWARD_FLOP, forward_flops_per_token, parameter_counts
+from .graph.totals import TRAINING_FLOPS_PER_FORWARD_FLOP, forward_flops_per_token
 from .job import Job
 from .layout import Layout
 from .memory.stages import MemoryTerms, stage_load
 from .pipeline import timeline
 from .pipeline.shape import Pipeline
+from .reliability import workload_goodput
 from .resolve import refusal, resolve_layout
 from .results import CalendarTime, Estimate, StageEstimate
 from .validity import outside_validation, step_time_interval_s
@@ -174,11 +175,7 @@ def _run_totals(
 def _calendar_time(workload: Workload, layout: Layout, train_s: float | None) -> CalendarTime | None:
     if workload.reliability is None:
         return None
-    from .reliability import best_goodput  # SciPy is slow to import, and few jobs need it
-
-    counts = parameter_counts(workload.model)
-    parameters = counts.total + (counts.mtp if workload.mtp_layers else 0)
-    interval_s, goodput = best_goodput(workload.reliability, layout.num_gpus, parameters)
+    interval_s, goodput = workload_goodput(workload, layout.num_gpus)
     days, gpu_hours, cost = _run_totals(workload, layout, train_s and train_s / goodput)
     return CalendarTime(
         checkpoint_interval_s=interval_s, goodput=goodput, train_days=days, gpu_hours=gpu_hours, cost=cost

@@ -70,9 +70,18 @@ class Estimate(Frozen):
     stages: tuple[StageEstimate, ...]
 
 
+class Origin(Frozen):
+    """The balanced layout that a refined plan came from. It may not have fitted."""
+
+    layout: Layout
+    step_time_s: float
+    peak_memory_gib: float
+
+
 class Plan(Estimate):
     plan_id: int | None = None  # None until stored
     rank: int
+    refined_from: Origin | None = None
 
 
 class Trial(Frozen):

@@ -17,6 +17,7 @@ from .common import (
 )
 from .job_options import JOB_FLAGS, LAYOUT_FLAGS, SEARCH_FLAGS, JobArguments, takes_job
 from .plan_table import plan_row, print_plan_table, settings_text
+from .refined import print_refinements
 
 if TYPE_CHECKING:
     from ...models.results import SearchResult
@@ -73,6 +74,7 @@ def _print_ranking(result: "SearchResult") -> None:
         print_text(settings_text(rows[0]))
         print_plan_table(rows)
         print_text()
+        print_refinements(result.plans)
         if result.plans[0].with_failures:
             print_text("The ranking, days, GPU-hours and cost count failures, restarts and checkpoints.")
     effort = f"{result.simulated:,} of {result.feasible_layouts:,} feasible layouts"

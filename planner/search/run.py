@@ -14,7 +14,7 @@ from ...models.costs.table import CostTable
 from ...models.estimate import estimate_layout
 from ...models.inputs.limits import check_limit
 from ...models.job import Job
-from ...models.results import Plan, SearchResult
+from ...models.results import Origin, Plan, SearchResult
 from ...models.workload import workload_of
 from .candidates import Batch, Candidates, bounded, checked_price, objective_value, peak_step_s
 from .explain import why_infeasible
@@ -147,4 +147,9 @@ def _least_value(space: Space) -> float:
 
 
 def _plan(entry: Entry, rank: int) -> Plan:
-    return Plan(**dict(estimate_layout(entry.workload, entry.layout)), rank=rank)
+    plan = Plan(**dict(estimate_layout(entry.workload, entry.layout)), rank=rank)
+    if entry.origin is None:
+        return plan
+    before = estimate_layout(entry.workload, entry.origin)
+    origin = Origin(layout=entry.origin, step_time_s=before.step_time_s, peak_memory_gib=before.peak_memory_gib)
+    return plan.model_copy(update={"refined_from": origin})
