@@ -2,18 +2,21 @@
 
 from ..architecture import Architecture, LatentAttention
 from .common_ops import FP32, bias_gradient, enter_tp, leave_tp, linear, norm
+from .model_code import model_code
 from .ops import CoreAttention, Elementwise, Module, Op, Share, Style, Tensor
 
 
 def attention_ops(model: Architecture, style: Style, seq_len: int, window: int | None) -> list[Op]:
     attention = model.attention
-    masked = style.masks_windows and window is not None and window < seq_len
+    masked = style.masks_windows and window is not None and window <= seq_len
     # PyTorch's fused attention has no sinks, so model code that has them falls back to stored scores.
     fused = style.fused_attention and not (attention.sinks and not style.fused_elementwise and style.masks_windows)
     if attention.latent:
-        projections = _latent_projections(model, style, attention.latent)
+        projections = _latent_projections(model, style, attention.latent, fused)
     else:
-        projections = _projections(model, style, repeats_kv=masked or not fused)
+        # Where layers attend in chunks, those that see the whole sequence have neither positions nor a QK norm.
+        positioned = window is not None or not (attention.chunked and any(layer.window for layer in model.layers))
+        projections = _projections(model, style, positioned, repeats_kv=masked or not fused, fused=fused)
     core = _fused_core(model, style, seq_len, window, masked) if fused else _unfused_core(model, style, seq_len)
     output_width = attention.num_heads * attention.value_dim
     output = linear(style, output_width, model.hidden_size, "row")
@@ -21,7 +24,7 @@ def attention_ops(model: Architecture, style: Style, seq_len: int, window: int |
     return [enter_tp(model, style), *projections, *core, *output, leave_tp(model, style), *biases]
 
 
-def _projections(model: Architecture, style: Style, repeats_kv: bool) -> list[Op]:
+def _projections(model: Architecture, style: Style, positioned: bool, repeats_kv: bool, fused: bool) -> list[Op]:
     attention, size = model.attention, style.element_bytes
     query, kv = attention.num_heads * attention.head_dim, attention.num_kv_heads * attention.head_dim
     one_gemm = style.fused_projections or attention.fused_qkv
@@ -32,10 +35,11 @@ def _projections(model: Architecture, style: Style, repeats_kv: bool) -> list[Op
     ops.append(Op("projection", Elementwise(0, joined, Share.TENSOR if one_gemm else Share.WHOLE), (0, 2)))
     if attention.qkv_bias:
         ops.append(bias_gradient(style, query + 2 * kv, Share.TENSOR))
-    if attention.qk_norm != "none":
-        ops += norm(model, style, query, Share.TENSOR, feeds_matmul=False, module="projection")
-        ops += norm(model, style, kv, Share.KV, feeds_matmul=False, module="projection")
-    if attention.rotary:
+    if attention.qk_norm != "none" and positioned:
+        weighted = attention.qk_norm != "unweighted"
+        for width, share in ((query, Share.TENSOR), (kv, Share.KV)):
+            ops += norm(model, style, width, share, feeds_matmul=False, weighted=weighted, module="projection")
+    if attention.rotary and positioned:
         ops.append(_rotary(style, query + kv, "projection"))
     saved = [Tensor(size * query, Share.TENSOR)]
     if repeats_kv and kv < query:
@@ -43,12 +47,12 @@ def _projections(model: Architecture, style: Style, repeats_kv: bool) -> list[Op
         saved.append(Tensor(2 * size * query, Share.TENSOR))
     else:
         saved.append(Tensor(2 * size * kv, Share.KV))
-        if attention.fused_qkv and attention.rotary and not style.fused_elementwise:
+        if fused and attention.fused_qkv and attention.rotary and not style.fused_elementwise:
             saved.append(Tensor(size * (query + kv), Share.TENSOR))  # the values are a view that pins all three
     return [*ops, Op("projection", Elementwise(0, 0, Share.TENSOR), (0, 0), tuple(saved))]
 
 
-def _latent_projections(model: Architecture, style: Style, latent: LatentAttention) -> list[Op]:
+def _latent_projections(model: Architecture, style: Style, latent: LatentAttention, fused: bool) -> list[Op]:
     attention, size, hidden = model.attention, style.element_bytes, model.hidden_size
     heads = attention.num_heads
     query = heads * attention.head_dim
@@ -63,7 +67,7 @@ def _latent_projections(model: Architecture, style: Style, latent: LatentAttenti
     ops += linear(style, latent.kv_rank, kv_up, "column", module="latent_up")
     ops.append(_rotary(style, (heads + 1) * latent.rope_dim, "latent_up"))
     # Queries and keys are each joined from two parts. Eager values are a view that pins the whole up-projection.
-    values = heads * latent.value_dim if style.fused_elementwise else kv_up
+    values = kv_up if fused and not style.fused_elementwise else heads * latent.value_dim
     passes = 2 if style.fused_elementwise else 5
     join = Elementwise(2 * size * (query + kv_up), passes * size * (query + kv_up), Share.TENSOR)
     return [*ops, Op("latent_up", join, (4, 8), (Tensor(size * (2 * query + values), Share.TENSOR),))]
@@ -80,13 +84,15 @@ def _output(model: Architecture, style: Style, fused: bool) -> Op:
     """Fused attention needs its own output in backward; the projection needs it too, in its own precision."""
     width = model.attention.num_heads * model.attention.value_dim
     saved = [Tensor(style.matmul_input_bytes * width, Share.TENSOR)]
+    # The vendor's kernel lays its output out as the queries are. With heads first, it is copied for the projection.
+    heads_first = model_code(model, style).joins_queries and style.attention_kernel == "vendor"
+    copied = not fused or (heads_first and not style.fused_elementwise)
     if fused:
         saved.append(Tensor(style.element_bytes * width, Share.RING))
-        if style.precision == "fp8":
+        if copied or style.precision == "fp8":
             saved.append(Tensor(style.element_bytes * width, Share.TENSOR))
-        return Op("projection", Elementwise(0, 0, Share.TENSOR), (0, 0), tuple(saved))
-    transpose = Elementwise(2 * style.element_bytes * width, 2 * style.element_bytes * width, Share.TENSOR)
-    return Op("projection", transpose, saved=tuple(saved))
+    moved = 2 * style.element_bytes * width * copied
+    return Op("projection", Elementwise(moved, moved, Share.TENSOR), (int(copied), int(copied)), tuple(saved))
 
 
 def _fused_core(model: Architecture, style: Style, seq_len: int, window: int | None, masked: bool) -> list[Op]:
@@ -104,18 +110,23 @@ def _fused_core(model: Architecture, style: Style, seq_len: int, window: int | N
 def _unfused_core(model: Architecture, style: Style, seq_len: int) -> list[Op]:
     attention, size = model.attention, style.element_bytes
     scores = attention.num_heads * seq_len
+    in_fp32 = not style.fused_elementwise and model_code(model, style).fp32_softmax and size < FP32
     if style.fused_elementwise:
-        saved_bytes, forward, backward, scratch, launches = size, 2 * size, 3 * size, size, (1, 1)
-    else:  # scale, mask, and a softmax that runs in fp32 and is cast back
-        in_fp32 = model.norm != "layer" and not attention.sinks and size < FP32
-        saved_bytes, scratch, launches = size + FP32 * in_fp32, 2 * (FP32 if in_fp32 else size), (5, 4)
-        forward, backward = 6 * size + 16 * in_fp32, 5 * size + 18 * in_fp32
+        forward, backward, launches = 2 * size, 3 * size, (1, 1)
+    else:  # scale, mask, and a softmax that may run in fp32 and be cast back
+        forward, backward, launches = 6 * size + 16 * in_fp32, 5 * size + 18 * in_fp32, (5, 4)
         if attention.sinks:  # one more column joins the scores, and rows of odd length are not vectorised
-            saved_bytes, forward, backward = saved_bytes + size, forward + 18 * size, backward + 16 * size
+            forward, backward = forward + 18 * size, backward + 16 * size
+    softmax_bytes = FP32 if in_fp32 else size
+    # What multiplies the values is the softmax's own output, unless a cast or dropout makes another tensor of it.
+    later_bytes = size + 1 if attention.dropout else size * in_fp32
+    saved_bytes = softmax_bytes + later_bytes + size * attention.softcap
+    # PyTorch's softmax backward holds its incoming gradient, that times the output, and its result.
+    scratch = size if style.fused_elementwise else max(3 * softmax_bytes - later_bytes, 2 * size)
     if attention.softcap:
-        saved_bytes, forward, backward = saved_bytes + size, forward + 2 * size, backward + 3 * size
+        forward, backward = forward + 2 * size, backward + 3 * size
     if attention.dropout:
-        saved_bytes, forward, backward = saved_bytes + size + 1, forward + 2 * size + 1, backward + 2 * size + 1
+        forward, backward = forward + 2 * size + 1, backward + 2 * size + 1
     softmax = Op(
         "core_attention",
         Elementwise(forward * scores, backward * scores, Share.TENSOR),

@@ -43,7 +43,8 @@ def _layer(model: Architecture, style: Style, seq_len: int, block: Block) -> lis
 
 def _embedding(model: Architecture, style: Style) -> list[Op]:
     row = style.element_bytes * model.hidden_size
-    return [Op("residual", Elementwise(2 * row, 3 * row, Share.WHOLE), (4, 8)), leave_tp(model, style)]
+    mask = (Tensor(model.hidden_size, Share.SEQUENCE),) if model.residual_dropout and model.learned_positions else ()
+    return [Op("residual", Elementwise(2 * row, 3 * row, Share.WHOLE), (4, 8), mask), leave_tp(model, style)]
 
 
 def _head(model: Architecture, style: Style) -> list[Op]:
@@ -63,9 +64,8 @@ def _head(model: Architecture, style: Style) -> list[Op]:
     if model.logit_softcap:
         ops.append(Op("loss", Elementwise(6 * size * vocab, 7 * size * vocab, Share.TENSOR), (3, 3), (logits,)))
     upcast = Tensor(FP32 * vocab, Share.TENSOR)
-    if (
-        style.fused_projections and not style.gathers_logits
-    ):  # a vocabulary-parallel loss: an fp32 softmax, turned into the gradient in place
+    if style.fused_projections and not style.gathers_logits:
+        # A vocabulary-parallel loss: an fp32 softmax, turned into the gradient in place.
         work = Elementwise((size + 9 * FP32) * vocab, (size + 3 * FP32) * vocab, Share.TENSOR)
         return [*ops, Op("loss", work, (16, 6), (upcast,), scratch=(logits,))]
     share = Share.WHOLE if style.gathers_logits else Share.TENSOR

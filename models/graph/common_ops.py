@@ -13,7 +13,14 @@ FP32 = 4
 
 
 def norm(
-    model: Architecture, style: Style, width: int, share: Share, *, feeds_matmul: bool = True, module: Module = "norm"
+    model: Architecture,
+    style: Style,
+    width: int,
+    share: Share,
+    *,
+    feeds_matmul: bool = True,
+    weighted: bool = True,
+    module: Module = "norm",
 ) -> list[Op]:
     size = style.element_bytes
     output = (Tensor(style.matmul_input_bytes * width, share),) if feeds_matmul else ()
@@ -23,10 +30,12 @@ def norm(
         keep_input = Op("residual", Elementwise(0, 0, share), (0, 0), (Tensor(size * width, share),))
         return [keep_input, Op(module, work, (1, 2), output)]
     normalized_bytes = FP32 if model.norm == "rms_fp32_scale" else size
-    saved = (Tensor((FP32 + normalized_bytes) * width, share), *output)
+    saved = (Tensor((FP32 + normalized_bytes * weighted) * width, share), *output)
+    # Backward's five fp32 temporaries peak when only the input is still saved.
+    scratch = Tensor(6 * FP32 * width - sum(tensor.bytes_per_token for tensor in saved), share)
     extra = 2 * (normalized_bytes - size)
     work = Elementwise((36 + 2 * extra) * width, (92 + 4 * extra) * width, share)
-    return [Op(module, work, (8, 16), saved, scratch=(Tensor(2 * FP32 * width, share),))]
+    return [Op(module, work, (8, 16), saved, scratch=(scratch,))]
 
 
 def linear(

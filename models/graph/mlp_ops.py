@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ..architecture import Architecture, Experts
 from .common_ops import FP32, bias_gradient, enter_tp, leave_tp, linear
+from .model_code import model_code
 from .ops import Elementwise, Exchange, Linear, Module, Op, Share, Style, Tensor
 
 
@@ -37,7 +38,7 @@ def dense_mlp_ops(model: Architecture, style: Style, width: int) -> list[Op]:
 def moe_ops(model: Architecture, style: Style, experts: Experts) -> list[Op]:
     size, hidden, top_k = style.element_bytes, model.hidden_size, experts.top_k
     routed = size * top_k * hidden
-    fused = style.fused_routing
+    fused, code = style.fused_routing, model_code(model, style)
     scores = FP32 * experts.count
     router = [
         Op("router", Linear(hidden, experts.count, "none", style.unquantized), (1, 2)),
@@ -48,6 +49,14 @@ def moe_ops(model: Architecture, style: Style, experts: Experts) -> list[Op]:
             (Tensor(scores + 36 * top_k, Share.SEQUENCE),),
         ),
     ]
+    if code.fp32_router and size < FP32:
+        # The copy is saved in place of the router's input, which stays only for a shared expert.
+        extra_bytes = (FP32 if experts.shared_mlp_size else FP32 - size) * hidden
+        cast = Elementwise((size + 2 * FP32) * hidden, (size + 3 * FP32) * hidden, Share.SEQUENCE)
+        router.insert(0, Op("router", cast, (2, 2), (Tensor(extra_bytes, Share.SEQUENCE),)))
+    shared = _shared_experts(model, style, experts)
+    if code.runs_every_expert:
+        return [*router, *_every_expert(model, style, experts), *shared]
     # Fused, rows are gathered once on each side of the experts. Eager code also masks, weighs and sorts them.
     forward, backward = (2, 2) if fused else (5, 8)
     moves = Elementwise(forward * routed, backward * routed, Share.ROUTED, "permute" if fused else "copy", "routing")
@@ -58,15 +67,29 @@ def moe_ops(model: Architecture, style: Style, experts: Experts) -> list[Op]:
         Op("router", Exchange("dispatch", size * hidden), (0, 0)),
         Op("router", moves, launches, (expert_input,), scratch=(rows,)),
     ]
+    # Eager backward holds the weighted rows' gradient and two products of it, in the precision of the weights.
+    weighted = Tensor((FP32 if code.fp32_expert_weights else size) * top_k * hidden, Share.ROUTED)
     combine = [
-        Op("router", moves, launches, () if fused else (rows,), scratch=(rows, rows) if fused else (rows,) * 3),
+        Op("router", moves, launches, () if fused else (rows,), scratch=(rows, rows) if fused else (weighted,) * 3),
         Op("router", Exchange("combine", size * hidden), (0, 0)),
     ]
-    shared = dense_mlp_ops(model, style, experts.shared_mlp_size) if experts.shared_mlp_size else []
-    if experts.shared_gate:
-        gate = Elementwise(3 * size * hidden, 6 * size * hidden, Share.SEQUENCE)
-        shared.append(Op("router", gate, (3, 5), (Tensor(size * hidden, Share.SEQUENCE),)))
     return [*router, *dispatch, *_mlp(model, style, experts.mlp_size, top_k), *combine, *shared]
+
+
+def _shared_experts(model: Architecture, style: Style, experts: Experts) -> list[Op]:
+    row = style.element_bytes * model.hidden_size
+    ops = dense_mlp_ops(model, style, experts.shared_mlp_size) if experts.shared_mlp_size else []
+    if experts.shared_gate:
+        ops.append(Op("router", Elementwise(3 * row, 6 * row, Share.SEQUENCE), (3, 5), (Tensor(row, Share.SEQUENCE),)))
+    return ops
+
+
+def _every_expert(model: Architecture, style: Style, experts: Experts) -> list[Op]:
+    """Each token is repeated for every expert and scaled by its score, so the experts act as one wide MLP."""
+    size = style.element_bytes * experts.count * model.hidden_size
+    rows = Tensor(size, Share.SEQUENCE)
+    repeat = Op("router", Elementwise(4 * size, 8 * size, Share.SEQUENCE), (3, 6), (rows, rows), scratch=(rows, rows))
+    return [repeat, *_mlp(model, style._replace(fused_projections=True), experts.count * experts.mlp_size, copies=0)]
 
 
 def _mlp(model: Architecture, style: Style, width: int, copies: int) -> list[Op]:

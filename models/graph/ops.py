@@ -117,6 +117,7 @@ class Style(NamedTuple):
     graphs_moe: bool = False  # CUDA graphs replay the parts of an MoE layer whose shapes are fixed
     gathers_logits: bool = False  # the unfused loss is PyTorch's own, which needs the whole vocabulary on each rank
     masks_windows: bool = False  # a sliding window is a dense mask, which the kernel cannot skip
+    replaces_experts: bool = False  # the framework swaps its own MoE layer into Hugging Face model code
 
     @property
     def element_bytes(self) -> int:

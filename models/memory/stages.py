@@ -1,29 +1,24 @@
 """A pipeline stage's memory, as the largest of the few moments in a step at which it can peak."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 from ..arithmetic import SCALARS, Arithmetic, Truth, Value, ceil_div
-from ..axes import FULL_RECOMPUTE, RECOMPUTE_MODES, ZERO_STAGES, Axes
+from ..axes import FULL_RECOMPUTE, NO_RECOMPUTE, RECOMPUTE_MODES, ZERO_STAGES, Axes
 from ..frameworks.base import Holding, State
 from ..graph.blocks import EMBEDDING, HEAD, Block
 from ..graph.ops import footprint_bytes, token_shares
 from ..graph.retention import WEIGHT_FRACTION_UNIT, BackwardPoint, backward_points
-from ..pipeline.shape import UNLIMITED, Piece, Pipeline
+from ..pipeline.shape import Piece, Pipeline
 from ..values import GIB, MIB
 from ..workload import Workload, per_workload
+from .loads import StageLoad, heaviest_loads, stage_load
 from .parameters import Parameters, piece_parameters
 
+__all__ = ["MemoryTerms", "StageMemory", "heaviest_loads", "stage_load"]
+
 WORKSPACE_BYTES = 64 * MIB  # cuBLAS keeps 32 MiB for the forward thread and 32 for the backward one
-
-
-class StageLoad(NamedTuple):
-    """What a stage holds, whatever the axes."""
-
-    pieces: Counter[Piece]
-    in_flight: Counter[tuple[Piece, int]]  # how many such pieces hold that many micro-batches
 
 
 class Moment(NamedTuple):
@@ -46,39 +41,6 @@ class StageMemory(NamedTuple):
     peak: Value  # with what the allocator does not count
 
 
-def stage_load(workload: Workload, pipeline: Pipeline, stage: int) -> StageLoad:
-    load = StageLoad(Counter(), Counter())
-    flight = pipeline.in_flight[stage]
-    # To pair a forward with a backward, a schedule that is not built for it keeps one more chunk in flight.
-    paired = workload.overlaps_experts(pipeline, False) and not pipeline.schedule.pairs_passes
-    for index, slot in enumerate(pipeline.slots_of(stage)):
-        for piece, count in pipeline.contents[slot].items():
-            held = flight.awaiting_backward[index] if piece.block == HEAD else flight.held[index]
-            load.pieces[piece] += count
-            load.in_flight[piece, min(held + (paired and index == 0 and pipeline.pp > 1), UNLIMITED)] += count
-    return load
-
-
-def heaviest_loads(workload: Workload, pipeline: Pipeline) -> list[StageLoad]:
-    """The stages that can be the fullest: those that no other matches or exceeds in every piece."""
-
-    def covers(larger: dict[Piece, list[int]], smaller: dict[Piece, list[int]]) -> bool:
-        return all(
-            len(counts) <= len(larger.get(piece, ())) and all(map(int.__le__, counts, larger[piece]))
-            for piece, counts in smaller.items()
-        )
-
-    kept: list[tuple[dict[Piece, list[int]], StageLoad]] = []
-    for stage in range(pipeline.pp):
-        load = stage_load(workload, pipeline, stage)
-        counts: dict[Piece, list[int]] = {}
-        for piece, held in sorted(load.in_flight.elements(), key=lambda item: -item[1]):
-            counts.setdefault(piece, []).append(held)
-        if not any(covers(other, counts) for other, _ in kept):
-            kept = [*(entry for entry in kept if not covers(counts, entry[0])), (counts, load)]
-    return [load for _, load in kept]
-
-
 @per_workload
 def _backward_points(workload: Workload, block: Block) -> list[BackwardPoint]:
     return backward_points(workload.graph(block), workload.model.experts.count if workload.model.experts else 1)
@@ -91,13 +53,14 @@ class _PieceBytes(NamedTuple):
     master: Value
     moments: Value
     kept: Value  # of one micro-batch
+    recomputed: Value  # what backward makes again, and a postponed weight gradient holds on to
 
 
 class MemoryTerms:
     """The terms of one pipeline over `axes`.
 
     Every term grows with the micro-batch size and shrinks with more recompute, except through `accumulates` and
-    `extra_in_flight`. The solver passes the least that those two can be, and so gets a true lower bound.
+    `round_size`. The solver passes the least that those two can be, and so gets a true lower bound.
     """
 
     def __init__(
@@ -107,15 +70,15 @@ class MemoryTerms:
         pipeline: Pipeline,
         axes: Axes,
         accumulates: Truth | None = None,
-        extra_in_flight: Value | None = None,
+        round_size: Value | None = None,
     ):
         self.math, self.workload, self.pipeline, self.axes = math, workload, pipeline, axes
         micro_batches = workload.candidate(math, pipeline, axes).micro_batches
         self.micro_batches = ceil_div(micro_batches, pipeline.schedule.copies)
         self.accumulates = micro_batches > 1 if accumulates is None else accumulates
-        if extra_in_flight is None and pipeline.schedule.vpp is None:
-            extra_in_flight = workload.framework.round_size(math, micro_batches, pipeline.pp) - pipeline.pp
-        self.extra_in_flight = 0 if extra_in_flight is None else extra_in_flight
+        if round_size is None and pipeline.schedule.vpp is None:
+            round_size = workload.framework.round_size(math, micro_batches, pipeline.pp)
+        self.round_size = pipeline.pp if round_size is None else round_size
         load_percent = workload.expert_load_percent(math, axes.ep)
         self.shares = token_shares(math, workload.model, workload.train.seq_len, axes, load_percent)
         stages = (axes.zero,) if isinstance(axes.zero, int) else ZERO_STAGES
@@ -159,7 +122,7 @@ class MemoryTerms:
         if rooted:
             beside_layer = beside_layer + size * head
         # In the first micro-batch, lazy gradients do not exist yet; by the end, gathered weights are gone again.
-        lazy_gradients = self._if(lambda state: state.lazy_gradients, gradients)
+        lazy_gradients = self._if_lazy(gradients)
         early_gradients = gradients - lazy_gradients + self.math.where(self.accumulates, lazy_gradients, 0)
         late_weights = self._if(lambda state: state.gathers_per_micro_batch != 1, weights)
         late_weights = late_weights + self._if(lambda state: state.gathers_per_micro_batch == 1, size * (unit + ends))
@@ -172,15 +135,31 @@ class MemoryTerms:
             moments.append(Moment(weights, early_gradients, held + saved, created, buffers))
         past_loss = self._held(load, lambda piece: piece.block == HEAD)
         drained = self._held(load, lambda piece: True)
+        postponing = self._held_when_postponed(load)
+        unreduced = [piece for piece in load.pieces if piece.block == EMBEDDING or (rooted and piece.block == HEAD)]
         for piece in layers:
             saved, created, weight_gradient = self._peak(piece)
-            held, buffers = past_loss - self.pieces[piece].kept, beside_layer + weight_gradient
-            moments.append(Moment(weights, early_gradients, held + saved, created, buffers))
-            if any(state.lazy_gradients for state in self.states.values()):
-                moments.append(Moment(late_weights, gradients, drained + saved, created, buffers))
+            own, buffers = self.pieces[piece], beside_layer + weight_gradient
+            held = past_loss - own.kept
+            if self.pipeline.schedule.splits_backward:
+                held = self.math.maximum(held, postponing - own.kept - own.recomputed)
+            if not any(state.lazy_gradients for state in self.states.values()):
+                moments.append(Moment(weights, early_gradients, held + saved, created, buffers))
+                continue
+            # The last layer has no reduction beside it. The one before has, but the last one's tensors are gone.
+            freed = own.kept + self._if(
+                lambda state: state.gathers_per_micro_batch == 1, size * own.parameters.gathered
+            )
+            spared = self._if_lazy(self.math.minimum(reducing, freed)) if load.pieces[piece] > 1 else 0
+            moments.append(Moment(weights, early_gradients, held + saved, created, buffers - spared))
+            # Likewise the first layer has nothing to prefetch, and the second has one gradient shard fewer.
+            missing = sum(self.pieces[other].gradients for other in (piece, *unreduced))
+            missing = self._if_lazy(missing + self.math.minimum(own.gradients, prefetch))
+            late_gradients = gradients - self.math.where(self.accumulates, 0, missing)
+            moments.append(Moment(late_weights, late_gradients, drained + saved, created, buffers))
         if Piece(EMBEDDING) in load.pieces:
             table = ends if rooted else self.pieces[Piece(EMBEDDING)].parameters.dense
-            shard = self._if(lambda state: state.lazy_gradients, 4 * ceil_div(table, self.axes.shard_size))
+            shard = self._if_lazy(4 * ceil_div(table, self.axes.shard_size))
             reduced = self._by_state(lambda state: state.reduce_bytes * table if state.reduces_per_micro_batch else 0)
             buffers = always + reduced + self.math.maximum(size * table - shard, 0)
             last_weights = self._if(lambda state: state.gathers_per_micro_batch != 1, weights)
@@ -189,12 +168,30 @@ class MemoryTerms:
 
     def _held(self, load: StageLoad, one_freed: Callable[[Piece], bool]) -> Value:
         """Saved activations, when backward has freed one micro-batch of the chosen pieces."""
-        by_count: dict[int, Value] = {}
-        for (piece, held), count in load.in_flight.items():
-            if held := held - one_freed(piece):
-                by_count[held] = by_count.get(held, 0) + count * self.pieces[piece].kept
+        by_count: dict[tuple[int, int], Value] = {}
+        for (piece, flight), count in load.in_flight.items():
+            freed = one_freed(piece)
+            if flight.limit > freed:
+                key = flight.held - freed, flight.limit - freed
+                by_count[key] = by_count.get(key, 0) + count * self.pieces[piece].kept
+        return sum(self._in_flight(held, limit) * kept for (held, limit), kept in by_count.items())
+
+    def _in_flight(self, held: int, limit: int) -> Value:
+        """Rounds of more than pp micro-batches add to an interleaved chunk's count."""
+        if limit > held:
+            held = self.math.minimum(held + self.math.maximum(self.round_size - max(held, self.pipeline.pp), 0), limit)
+        return self.math.minimum(held, self.micro_batches)
+
+    def _held_when_postponed(self, load: StageLoad) -> Value:
+        """A weight gradient needs its matmuls' inputs and output gradients: as much as a layer saves in all."""
         return sum(
-            self.math.minimum(held + self.extra_in_flight, self.micro_batches) * kept for held, kept in by_count.items()
+            count * self.math.minimum(micro_batches, self.micro_batches) * size
+            for (piece, flight), count in load.in_flight.items()
+            for micro_batches, size in (
+                (flight.held_when_postponed, self.pieces[piece].kept),
+                (flight.postponed, self.pieces[piece].recomputed),
+            )
+            if micro_batches
         )
 
     def _peak(self, piece: Piece) -> tuple[Value, Value, Value]:
@@ -230,6 +227,10 @@ class MemoryTerms:
         recompute = FULL_RECOMPUTE if piece.recomputed else self.axes.recompute
         modes = (recompute,) if isinstance(recompute, int) else range(len(RECOMPUTE_MODES))
         kept = {mode: footprint_bytes(self.workload.retention(piece.block, mode).kept, self.shares) for mode in modes}
+        recomputed = 0
+        if self.pipeline.schedule.splits_backward:
+            everything = footprint_bytes(self.workload.retention(piece.block, NO_RECOMPUTE).kept, self.shares)
+            recomputed = self.math.maximum(everything - self.math.select(recompute, kept), 0)
         return _PieceBytes(
             parameters,
             lasting(lambda state: state.weights),
@@ -237,6 +238,7 @@ class MemoryTerms:
             lasting(lambda state: state.master),
             lasting(lambda state: state.moments),
             self.math.select(recompute, kept),
+            recomputed,
         )
 
     @cached_property
@@ -246,10 +248,15 @@ class MemoryTerms:
         return round(constants.context_gib * GIB) + groups * round(constants.communicator_gib * GIB)
 
     def _by_state(self, value: Callable[[State], Value]) -> Value:
+        if isinstance(self.axes.zero, int):
+            return value(self.states[self.axes.zero])
         return self.math.select(self.axes.zero, {zero: value(state) for zero, state in self.states.items()})
 
     def _if(self, condition: Callable[[State], bool], value: Value) -> Value:
         return self._by_state(lambda state: value if condition(state) else 0)
+
+    def _if_lazy(self, value: Value) -> Value:
+        return self._if(lambda state: state.lazy_gradients, value)
 
     def _if_regathered(self, value: Value) -> Value:
         return self._if(lambda state: state.gathers_per_micro_batch == 2, value)

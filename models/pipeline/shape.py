@@ -33,6 +33,8 @@ class InFlight(NamedTuple):
     held: tuple[int, ...]  # at the stage's fullest, until their weight gradients are done
     awaiting_backward: tuple[int, ...]  # at most, until their input gradients are done
     warmup: tuple[int, ...]  # forwards before the stage's first backward
+    postponed: tuple[int, ...]  # at most: past their input gradients, but not their weight gradients
+    held_when_postponed: tuple[int, ...]
 
 
 def balanced_split(layers: int, chunks: int) -> tuple[int, ...]:
@@ -175,8 +177,13 @@ def _in_flight(schedule: ScheduleName, at: Position, weights: tuple[int, ...]) -
     forwards = done(schedules.FORWARD, schedules.PAIRED_FORWARD)
     backwards = done(schedules.BACKWARD, schedules.INPUT_GRADIENT)
     held = forwards - done(schedules.BACKWARD, schedules.WEIGHT_GRADIENT)
+    postponed = held - (forwards - backwards)
+    weight, postponed_weight = held @ np.array(weights), postponed @ np.array(weights)
+    most_postponed = np.lexsort((weight, postponed_weight))[-1]
     return InFlight(
-        counts(np.maximum(held[np.argmax(held @ np.array(weights))], 1)),
+        counts(np.maximum(held[np.argmax(weight)], 1)),
         counts((forwards - backwards).max(axis=0)),
         counts(forwards[np.argmax(backwards.any(axis=1))]),
+        counts(postponed[most_postponed]),
+        counts(held[most_postponed]),
     )

@@ -1,0 +1,38 @@
+"""Where a family's Hugging Face model code departs from Llama's in what it runs and saves, but not in what it computes.
+
+Read from the modeling files of transformers 5.17. Frameworks that have their own layers do not run this code.
+"""
+
+from typing import NamedTuple
+
+from ..architecture import Architecture
+from .ops import Style
+
+
+class ModelCode(NamedTuple):
+    joins_queries: bool = False  # a rotated and an unrotated part are concatenated, which puts heads before tokens
+    fp32_softmax: bool = True  # of stored attention scores
+    fp32_router: bool = False  # the router's input is copied to fp32
+    fp32_expert_weights: bool = False  # so the weighted outputs of the experts are fp32 too
+    runs_every_expert: bool = False  # on every token, and the router's scores zero what was not chosen
+
+
+_DEEPSEEK = ModelCode(joins_queries=True, fp32_router=True, fp32_expert_weights=True)
+_BY_FAMILY = {
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,
+    "kimi_k2": _DEEPSEEK,
+    "glm4_moe": _DEEPSEEK,
+    "gpt2": ModelCode(fp32_softmax=False),
+    "gpt_neox": ModelCode(joins_queries=True),
+    "gpt_oss": ModelCode(fp32_softmax=False),
+    "llama4": ModelCode(fp32_softmax=False, runs_every_expert=True),
+    "mixtral": ModelCode(fp32_expert_weights=True),
+    "nemotron": ModelCode(joins_queries=True),
+    "phi3": ModelCode(joins_queries=True),
+}
+
+
+def model_code(model: Architecture, style: Style) -> ModelCode:
+    code = _BY_FAMILY.get(model.family, ModelCode()) if style.masks_windows else ModelCode()
+    return code._replace(runs_every_expert=False) if style.replaces_experts else code
