@@ -25,7 +25,7 @@ class Constants:
     ampere_matmul_slowdown: float = _fitted(1.0, 0.85, 1.4)
     hopper_matmul_slowdown: float = _fitted(1.0, 0.85, 1.4)
     blackwell_matmul_slowdown: float = _fitted(1.0, 0.8, 1.4)
-    blackwell_fp8_matmul_slowdown: float = _fitted(1.0, 0.6, 1.5)  # on top of that
+    blackwell_fp8_matmul_slowdown: float = _fitted(1.0, 0.88, 1.5)  # on top of that; any less would pass twice bf16
     expert_matmul_slowdown: float = _fitted(1.0, 0.7, 1.5)  # a fused-kernel library against torch._grouped_mm
     flash1_slowdown: float = _fitted(1.0, 0.6, 1.8)
     flash2_slowdown: float = _fitted(1.0, 0.8, 1.5)
