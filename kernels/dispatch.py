@@ -31,8 +31,8 @@ def uses_triton(tensor: torch.Tensor, backend: Backend) -> bool:
 
 
 def check_float(name: str, tensor: torch.Tensor, backend: Backend) -> None:
-    """Float64 is for backend="torch" alone, so that no call works on the CPU and then fails on a GPU."""
-    if tensor.dtype not in FLOAT_DTYPES and not (backend == "torch" and tensor.dtype == torch.float64):
+    """The references also take float64."""
+    if tensor.dtype not in FLOAT_DTYPES and (tensor.dtype != torch.float64 or uses_triton(tensor, backend)):
         raise ValueError(f"{name} must be bfloat16, float16 or float32, not {tensor.dtype}")
 
 

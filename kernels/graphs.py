@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+import numbers
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -41,9 +42,9 @@ def first_profitable(capture_us: float, eager_us: float, replay_us: float) -> in
 
 def _sorted_buckets(buckets: Iterable[int]) -> list[int]:
     sizes = list(buckets)
-    if not sizes or not all(isinstance(size, int) and size > 0 for size in sizes):
+    if not sizes or not all(isinstance(size, numbers.Integral) and size > 0 for size in sizes):
         raise ValueError(f"buckets must be one or more positive integers, not {sizes}")
-    return sorted(set(sizes))
+    return sorted(set(map(int, sizes)))
 
 
 def _slot(batch: int, sizes: list[int]) -> int:

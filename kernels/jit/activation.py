@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .launch import Config, cdiv, launch, next_power_of_2, unit_column_stride
+from .launch import cdiv, next_power_of_2, plan, unit_column_stride
 
 _TILE = 1024
 _WARPS = 4
@@ -66,14 +66,14 @@ def _backward_kernel(
 
 def _run(kernel: Any, inputs: tuple[torch.Tensor, ...], outputs: tuple[torch.Tensor, ...]) -> None:
     width = inputs[0].shape[-1]
-    matrices = [unit_column_stride(tensor.reshape(-1, width)) for tensor in inputs]
+    matrices = [unit_column_stride(x if x.dim() == 2 else x.reshape(-1, width)) for x in inputs]
     n_rows = matrices[0].shape[0]
     # The largest power of two that divides the width leaves no lane idle; a short one would waste memory bursts.
     block = min(_TILE, next_power_of_2(width), max(256, width & -width))
     rows = _TILE // block
     numbers = (n_rows, *[matrix.stride(0) for matrix in matrices])
     programs = cdiv(n_rows, rows) * cdiv(width, block)
-    launch(kernel, programs, (*matrices, *outputs), numbers, Config((width, rows, block), _WARPS))
+    plan(kernel, (width, rows, block), _WARPS).launch(programs, (*matrices, *outputs), numbers)
 
 
 def swiglu_forward(gate: torch.Tensor, up: torch.Tensor, out: torch.Tensor) -> None:

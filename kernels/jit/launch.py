@@ -1,7 +1,7 @@
 """Launching a kernel on its tensors' device, with little time spent in Python."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -11,59 +11,68 @@ NVIDIA = torch.version.cuda is not None and not INTERPRETED
 WARP_SIZE = 64 if torch.version.hip else 32
 
 
-class Config(NamedTuple):
-    """A kernel's compile-time arguments, in the order of its signature, and how many warps run one program."""
+class Plan:
+    """A kernel with its compile-time arguments, in the order of its signature, and the warps that run one program.
 
-    constants: tuple[Any, ...]
-    num_warps: int
-
-
-_compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-
-
-def launch(
-    kernel: Any, programs: int, tensors: tuple[torch.Tensor, ...], numbers: tuple[float, ...], config: Config
-) -> None:
-    """Run `kernel(*tensors, *numbers, *config.constants)` as `programs` programs on the current stream.
-
-    Triton's own launch takes several times as long as a small kernel runs. On NVIDIA it is used once for each
-    specialization (dtypes, 16-byte alignment, integers that are 1, multiples of 16 or wide); later calls go
-    straight to the compiled kernel.
+    Triton's own launch takes several times as long as a small kernel runs. On NVIDIA a plan uses it once for each
+    specialization (dtypes, 16-byte alignment, and integers that are 1, multiples of 16 or wide), then goes straight
+    to the compiled kernel.
     """
-    first = tensors[0]
-    if not (NVIDIA and first.is_cuda):
-        _launch_through_triton(kernel, programs, tensors, numbers, config)
-        return
-    index = first.get_device()
-    pointers = [tensor.data_ptr() for tensor in tensors]
-    key = (
-        id(kernel),
-        index,
-        config,
-        *[tensor.dtype for tensor in tensors],
-        *[pointer & 15 for pointer in pointers],
-        *[type(n) is int and (n == 1, n & 15 == 0, -(2**31) <= n < 2**31) for n in numbers],
-    )
-    entry = _compiled.get(key)
-    if entry is None or index != torch._C._cuda_getDevice():
-        compiled = _launch_through_triton(kernel, programs, tensors, numbers, config)
-        _compiled[key] = (compiled.run, compiled.function, compiled.packed_metadata)
-        return
-    run, function, metadata = entry
-    stream = torch._C._cuda_getCurrentRawStream(index)
-    run(programs, 1, 1, stream, function, metadata, None, None, None, *pointers, *numbers, *config.constants)
 
+    def __init__(self, kernel: Any, constants: tuple[Any, ...], num_warps: int) -> None:
+        self.kernel, self.constants, self.num_warps = kernel, constants, num_warps
+        self._compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
-def _launch_through_triton(
-    kernel: Any, programs: int, tensors: tuple[torch.Tensor, ...], numbers: tuple[float, ...], config: Config
-) -> Any:
-    arguments = (*tensors, *numbers, *config.constants)
-    if INTERPRETED:
-        return kernel[(programs,)](*arguments)
-    device = tensors[0].device
-    with torch.get_device_module(device).device(device):
+    def launch(self, programs: int, tensors: tuple[torch.Tensor, ...], numbers: tuple[float, ...]) -> None:
+        """Run `kernel(*tensors, *numbers, *constants)` as `programs` programs on the current stream."""
+        if not (NVIDIA and tensors[0].is_cuda):
+            self._launch_through_triton(programs, tensors, numbers)
+            return
+        index = tensors[0].get_device()
+        traits: list[Any] = [index]
+        pointers = []
+        for tensor in tensors:
+            pointers.append(pointer := tensor.data_ptr())
+            traits += (tensor.dtype, pointer & 15)
+        for n in numbers:
+            if type(n) is int:
+                traits += (n == 1, n & 15 == 0, -(2**31) <= n < 2**31)
+        entry = self._compiled.get(key := tuple(traits))
+        if entry is None or index != torch._C._cuda_getDevice():
+            compiled = self._launch_through_triton(programs, tensors, numbers)
+            self._compiled[key] = (compiled.run, compiled.function, compiled.packed_metadata)
+            return
+        run, function, metadata = entry
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        run(programs, 1, 1, stream, function, metadata, None, None, None, *pointers, *numbers, *self.constants)
+
+    def _launch_through_triton(
+        self, programs: int, tensors: tuple[torch.Tensor, ...], numbers: tuple[float, ...]
+    ) -> Any:
+        arguments = (*tensors, *numbers, *self.constants)
+        if INTERPRETED:
+            return self.kernel[(programs,)](*arguments)
         # The router's keys wrap around on purpose, which TRITON_DEBUG=1 would otherwise report.
-        return kernel[(programs,)](*arguments, num_warps=config.num_warps, sanitize_overflow=False)
+        options = {"num_warps": self.num_warps, "sanitize_overflow": False}
+        if self.kernel.arg_names[-1] == "EARLY_LAUNCH" and self.constants[-1]:
+            options["launch_pdl"] = True
+        device = tensors[0].device
+        with torch.get_device_module(device).device(device):
+            return self.kernel[(programs,)](*arguments, **options)
+
+
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+def plan(kernel: Any, constants: tuple[Any, ...], num_warps: int) -> Plan:
+    """The one plan for these arguments."""
+    key = (id(kernel), constants, num_warps)  # a kernel's own hash takes a lock
+    return _plans.get(key) or _plans.setdefault(key, Plan(kernel, constants, num_warps))
+
+
+def launches_early(device: torch.device) -> bool:
+    """Whether the device has programmatic dependent launch. A kernel asks for it by a last constant, EARLY_LAUNCH."""
+    return NVIDIA and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def cdiv(total: int, part: int) -> int:

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .launch import Config, cdiv, launch, next_power_of_2, unit_column_stride
+from .launch import cdiv, next_power_of_2, plan, unit_column_stride
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NEGATIVE_INFINITY = tl.constexpr(float("-inf"))
@@ -126,9 +126,9 @@ def cross_entropy_forward(
     align = 16 // logits.element_size()
     vectors, warps = _FORWARD_TILE
     vectors = min(vectors, next_power_of_2(cdiv(vocabulary, align)))
-    config = Config((vocabulary, align, vectors), min(warps, max(1, vectors // 32)))
+    forward = plan(_forward_kernel, (vocabulary, align, vectors), min(warps, max(1, vectors // 32)))
     tensors = (logits, target.contiguous(), losses, statistics)
-    launch(_forward_kernel, n_rows, tensors, (logits.stride(0), ignore_index), config)
+    forward.launch(n_rows, tensors, (logits.stride(0), ignore_index))
 
 
 def cross_entropy_backward(
@@ -146,7 +146,7 @@ def cross_entropy_backward(
         align = 1  # a row and its gradient start at different places in a vector
     block, warps = _BACKWARD_TILE
     block = min(block, next_power_of_2(vocabulary))
-    config = Config((vocabulary, align, block), min(warps, max(1, block // 256)))
+    backward = plan(_backward_kernel, (vocabulary, align, block), min(warps, max(1, block // 256)))
     tensors = (logits, target.contiguous(), statistics, grad, logits_grad)
     numbers = (logits.stride(0), grad.stride(0), ignore_index)
-    launch(_backward_kernel, n_rows * cdiv(vocabulary, block), tensors, numbers, config)
+    backward.launch(n_rows * cdiv(vocabulary, block), tensors, numbers)

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .launch import Config, cdiv, launch, multiprocessors, next_power_of_2, unit_column_stride
+from .launch import cdiv, multiprocessors, next_power_of_2, plan, unit_column_stride
 
 
 @triton.jit
@@ -59,7 +59,10 @@ def _backward_kernel(
         inverse_rms = tl.load(inverse_rms_ptr + rows, mask=rows < n_rows, other=0.0)
         normed = x * inverse_rms
         weight_grad += grad * normed
-        grad *= weight
+        if BLOCK > 8192:  # no registers are left to keep it in
+            grad *= tl.load(weight_ptr + columns, mask=inside, other=0.0).to(tl.float32)
+        else:
+            grad *= weight
         along = tl.sum(grad * normed, axis=1, keep_dims=True) / H
         tl.store(x_grad_ptr + rows * H + columns, (grad - normed * along) * inverse_rms, mask=inside)
     tl.store(partial_ptr + program * H + columns, tl.sum(weight_grad, axis=0, keep_dims=True), mask=columns < H)
@@ -78,14 +81,16 @@ def _column_sum_kernel(partial_ptr, total_ptr, n_rows, H: tl.constexpr, ROWS: tl
 def _forward_tile(block: int) -> tuple[int, int]:
     """Rows a program, and warps."""
     rows = max(1, 2048 // block)
-    return rows, min(32, max(4, rows * block // 1024))
+    return rows, 4 if block <= 2048 else min(32, max(8, block // 1024))
 
 
 def _backward_tile(block: int, element_bytes: int) -> tuple[int, int, int, int]:
     """Rows a step, warps, steps whose loads are under way, and programs for each multiprocessor."""
-    rows = max(1, 4096 // block)
-    step_bytes = 2 * rows * block * element_bytes
-    return rows, min(16, rows * block // 512), 1 + min(2, 65536 // step_bytes), 2 if block <= 4096 else 1
+    if block * element_bytes > 16384:  # two steps ahead would take over 64 KiB of shared memory
+        return 1, 16, 1, 1
+    if block <= 256:
+        return 4096 // block, 8, 1, 4
+    return 16384 // (block * element_bytes), 8, 3, 1
 
 
 def rms_norm_forward(
@@ -96,7 +101,7 @@ def rms_norm_forward(
     block = next_power_of_2(hidden)
     rows, warps = _forward_tile(block)
     tensors, numbers = (x, weight.contiguous(), y, inverse_rms), (n_rows, x.stride(0), eps)
-    launch(_forward_kernel, cdiv(n_rows, rows), tensors, numbers, Config((hidden, rows, block), warps))
+    plan(_forward_kernel, (hidden, rows, block), warps).launch(cdiv(n_rows, rows), tensors, numbers)
 
 
 def rms_norm_backward(
@@ -114,8 +119,8 @@ def rms_norm_backward(
     programs = min(cdiv(n_rows, rows), per_multiprocessor * multiprocessors(x.device))
     partial = inverse_rms.new_empty((programs, hidden))
     tensors = (grad, x, weight.contiguous(), inverse_rms, x_grad, partial)
-    config = Config((hidden, rows, block, stages), warps)
-    launch(_backward_kernel, programs, tensors, (n_rows, grad.stride(0), x.stride(0)), config)
+    backward = plan(_backward_kernel, (hidden, rows, block, stages), warps)
+    backward.launch(programs, tensors, (n_rows, grad.stride(0), x.stride(0)))
     columns = max(16, block // 128) if x.is_cuda else block
-    config = Config((hidden, max(1, 8192 // columns), columns), 8)
-    launch(_column_sum_kernel, cdiv(hidden, columns), (partial, weight_grad), (programs,), config)
+    column_sum = plan(_column_sum_kernel, (hidden, max(1, 8192 // columns), columns), 8)
+    column_sum.launch(cdiv(hidden, columns), (partial, weight_grad), (programs,))

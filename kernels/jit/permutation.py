@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .launch import Config, cdiv, launch, next_power_of_2, unit_column_stride
+from .launch import cdiv, next_power_of_2, plan, unit_column_stride
 
 
 @triton.jit
@@ -101,8 +101,9 @@ def scatter_rows(tokens: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) 
     n_tokens, hidden = tokens.shape
     block, warps = _block(hidden, 1024)
     tensors, numbers = (tokens, slots.contiguous(), rows), (rows.shape[0], tokens.stride(0))
-    config = Config((hidden, slots.shape[1], block), warps)
-    launch(_scatter_kernel, n_tokens * cdiv(hidden, block), tensors, numbers, config)
+    plan(_scatter_kernel, (hidden, slots.shape[1], block), warps).launch(
+        n_tokens * cdiv(hidden, block), tensors, numbers
+    )
 
 
 def gather_rows(rows: torch.Tensor, slots: torch.Tensor, weights: torch.Tensor | None, tokens: torch.Tensor) -> None:
@@ -110,8 +111,8 @@ def gather_rows(rows: torch.Tensor, slots: torch.Tensor, weights: torch.Tensor |
     n_tokens, hidden = tokens.shape
     block, warps = _block(hidden, 1024)
     tensors = (rows, slots.contiguous(), rows if weights is None else weights.contiguous(), tokens)
-    config = Config((hidden, slots.shape[1], weights is not None, block), warps)
-    launch(_gather_kernel, n_tokens * cdiv(hidden, block), tensors, (rows.shape[0], rows.stride(0)), config)
+    gather = plan(_gather_kernel, (hidden, slots.shape[1], weights is not None, block), warps)
+    gather.launch(n_tokens * cdiv(hidden, block), tensors, (rows.shape[0], rows.stride(0)))
 
 
 def weighted_gather_backward(
@@ -124,7 +125,7 @@ def weighted_gather_backward(
 ) -> None:
     grad, rows = unit_column_stride(grad), unit_column_stride(rows)
     n_rows, hidden = rows.shape
-    block, warps = _block(hidden, 8192)
+    block, warps = _block(hidden, 4096)
     tensors = (grad, rows, slots.contiguous(), weights.contiguous(), rows_grad, weights_grad)
-    config = Config((hidden, slots.shape[1], block), warps)
-    launch(_weighted_gather_backward_kernel, n_rows, tensors, (n_rows, grad.stride(0), rows.stride(0)), config)
+    backward = plan(_weighted_gather_backward_kernel, (hidden, slots.shape[1], block), warps)
+    backward.launch(n_rows, tensors, (n_rows, grad.stride(0), rows.stride(0)))

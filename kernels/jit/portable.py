@@ -4,11 +4,10 @@ It asks little of a compiler: no inline assembly, `tl.sigmoid`, unsigned integer
 int64 offsets. Each round takes a row's maximum, then the lowest column that holds it.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from .launch import INTERPRETED, Config, cdiv, launch, next_power_of_2
+from .launch import INTERPRETED, Plan, next_power_of_2, plan
 
 _MASKED = tl.constexpr(float("-inf"))
 
@@ -102,16 +101,11 @@ def _tile(n_experts: int) -> tuple[int, int, int]:
     return 64 if INTERPRETED else max(1, 256 // block), block, max(1, block // 2048)
 
 
-def topk_gate(scores: torch.Tensor, k: int, indices: torch.Tensor) -> None:
-    n_tokens, n_experts = scores.shape
+def topk_plan(n_experts: int, k: int) -> tuple[int, Plan]:
     rows, block, warps = _tile(n_experts)
-    config = Config((n_experts, k, rows, block, next_power_of_2(k)), warps)
-    launch(_topk_kernel, cdiv(n_tokens, rows), (scores, indices), (n_tokens, scores.stride(0)), config)
+    return rows, plan(_topk_kernel, (n_experts, k, rows, block, next_power_of_2(k)), warps)
 
 
-def gate_forward(
-    tensors: tuple[torch.Tensor, ...], numbers: tuple[int, int, float], n_experts: int, n_shared: int, k: int
-) -> None:
+def gate_plan(n_experts: int, n_shared: int, k: int) -> tuple[int, Plan]:
     rows, block, warps = _tile(n_experts)
-    config = Config((n_experts, n_shared, k, rows, block, next_power_of_2(max(k, n_shared))), warps)
-    launch(_gate_kernel, cdiv(numbers[0], rows), tensors, numbers, config)
+    return rows, plan(_gate_kernel, (n_experts, n_shared, k, rows, block, next_power_of_2(max(k, n_shared))), warps)

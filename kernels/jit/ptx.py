@@ -36,6 +36,68 @@ def least_sum(block, offset):
 
 
 @triton.jit
+def opaque(CONSTANT: tl.constexpr):
+    """A uint32 that the compiler cannot see through, as the grid's second axis always has one program.
+
+    A product with a known power of two becomes a shift, on the busy integer pipe; this one stays a multiplication.
+    """
+    return tl.num_programs(1).to(tl.uint32) * CONSTANT
+
+
+@triton.jit
+def depth_of(score):
+    """A uint32 that grows as the score falls. NaN counts as -inf, and -0.0 as +0.0."""
+    if _PTX:  # LLVM takes twice the instructions
+        depth = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 bits, sign;
+            max.f32 bits, $1, 0fFF800000;
+            add.rn.f32 bits, bits, 0f00000000;
+            shr.s32 sign, bits, 31;
+            lop3.b32 $0, bits, sign, 0x7FFFFFFF, 0xD2;
+            }""",
+            "=r,f",
+            [score],
+            dtype=tl.uint32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        bits = (tl.where(score > float("-inf"), score, float("-inf")) + 0.0).to(tl.int32, bitcast=True)
+        depth = (bits ^ (~(bits >> 31) & 0x7FFFFFFF)).to(tl.uint32, bitcast=True)
+    return depth
+
+
+@triton.jit
+def equal_flags(block, value):
+    """Bit i says whether `block[i]` equals `value`, for uint32 blocks of at most 32."""
+    SIZE: tl.constexpr = block.shape[0]
+    BYTE: tl.constexpr = min(SIZE, 8)  # eight flags at a time, as each takes a register
+    if _PTX:
+        differs = tl.inline_asm_elementwise(
+            "{ .reg .u32 gap; add.u32 gap, $1, $2; min.u32 $0, gap, 1; }",
+            "=r,r,r",
+            [block, 0 - value],
+            dtype=tl.uint32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        differs = (block != value).to(tl.uint32)
+    differs = tl.reshape(differs, (SIZE // BYTE, BYTE, block.shape[1], block.shape[2]))
+    packed = tl.sum(differs * (opaque(1) << tl.arange(0, BYTE).to(tl.uint32))[None, :, None, None], axis=1)
+    packed <<= (8 * tl.arange(0, SIZE // BYTE)).to(tl.uint32)[:, None, None]
+    return tl.sum(packed, axis=0, keep_dims=True) ^ (2**SIZE - 1)
+
+
+@triton.jit
+def wait_for_inputs(EARLY: tl.constexpr):
+    """Must come before any load or store of a kernel that is launched EARLY, while the one before it winds down."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
 def sigmoid_or_nan(x):
     """The sigmoid, or NaN for a masked logit (-inf or NaN)."""
     if _PTX:

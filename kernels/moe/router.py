@@ -5,6 +5,7 @@ last, with weight 0. The indices of a row are always distinct and in range.
 """
 
 import math
+import numbers
 from typing import Any
 
 from ..dispatch import Backend, check_device, check_float, kernel_op, uses_triton, widen
@@ -12,16 +13,18 @@ from ..extra import torch
 
 MAX_EXPERTS = 4096
 MAX_K = 64
+_INTEGERS = (int, numbers.Integral)  # NumPy's too; int comes first because it is quicker to test
 
 GateOutput = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 def topk_gate(scores: torch.Tensor, num_topk: int, *, backend: Backend = None) -> torch.Tensor:
     """The experts with the best `scores` [T, E], as int64 [T, num_topk]: the start of a stable descending sort."""
-    if scores.dim() != 2:
-        raise ValueError(f"scores must be [tokens, experts], not {list(scores.shape)}")
+    shape = scores.shape
+    if len(shape) != 2:
+        raise ValueError(f"scores must be [tokens, experts], not {list(shape)}")
     check_float("scores", scores, backend)
-    _check_choice("num_topk", num_topk, scores.shape[1])
+    num_topk = _checked_k("num_topk", num_topk, shape[1])
     if uses_triton(scores, backend):
         return _topk_gate(scores, num_topk, backend == "portable")
     return topk_gate_reference(scores, num_topk)
@@ -58,10 +61,11 @@ def sigmoid_gate_topk_renorm(
         raise ValueError(f"logits must be [tokens, routed + shared experts], not {list(logits.shape)}")
     check_float("logits", logits, backend)
     n_columns = logits.shape[1]
-    if not isinstance(n_shared_experts, int) or not 0 <= n_shared_experts < n_columns:
+    if not isinstance(n_shared_experts, _INTEGERS) or not 0 <= n_shared_experts < n_columns:
         raise ValueError(f"n_shared_experts must be an integer from 0 to {n_columns - 1}, not {n_shared_experts!r}")
+    n_shared_experts = int(n_shared_experts)
     n_experts = n_columns - n_shared_experts
-    _check_choice("k", k, n_experts)
+    k = _checked_k("k", k, n_experts)
     if bias.shape != (n_experts,):
         raise ValueError(f"bias must be [{n_experts}], one for each routed expert, not {list(bias.shape)}")
     if bias.dtype != torch.float32:
@@ -102,16 +106,17 @@ def sigmoid_gate_topk_renorm_reference(
     return weights[:, :k].contiguous(), indices.int(), weights[:, k:].contiguous()
 
 
-def _check_choice(name: str, k: int, n_experts: int) -> None:
+def _checked_k(name: str, k: int, n_experts: int) -> int:
     if not 1 <= n_experts <= MAX_EXPERTS:
         raise ValueError(f"the router takes 1 to {MAX_EXPERTS} experts, not {n_experts}")
-    if not isinstance(k, int) or not (1 <= k <= n_experts and k <= MAX_K):
+    if not isinstance(k, _INTEGERS) or not (1 <= k <= n_experts and k <= MAX_K):
         raise ValueError(f"{name} must be an integer from 1 to {min(n_experts, MAX_K)}, not {k!r}")
+    return int(k)
 
 
 @kernel_op("router")
 def _topk_gate(scores: torch.Tensor, k: int, force_portable: bool) -> torch.Tensor:
-    return scores.new_empty((scores.shape[0], k), dtype=torch.int64)
+    return scores.new_empty(scores.shape[0], k, dtype=torch.int64)
 
 
 @kernel_op("router")
@@ -125,8 +130,8 @@ def _gate_forward(
     force_portable: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     n_tokens = logits.shape[0]
-    routed = logits.new_empty((n_tokens, k))
-    return routed, torch.empty_like(routed, dtype=torch.int32), logits.new_empty((n_tokens, n_shared))
+    routed = logits.new_empty(n_tokens, k)
+    return routed, torch.empty_like(routed, dtype=torch.int32), logits.new_empty(n_tokens, n_shared)
 
 
 @kernel_op("router")

@@ -1,13 +1,16 @@
 """The router against torch.compile, TileKernels, the plain fused loop and a copy."""
 
+import contextlib
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from timing import Case, copy_us, eager_us, graph_us, rotation
 
+from meshplan.kernels.jit import router
 from meshplan.kernels.moe import sigmoid_gate_topk_renorm, topk_gate, topk_gate_reference
 
 GATE_SHAPES = [
@@ -52,6 +55,18 @@ def _staircase(x: torch.Tensor, k: int) -> torch.Tensor:
     """Scores whose best k are evenly spaced over all of float32."""
     order = (0x7F000000 - _places(x).clamp(max=k).long() * (2 * 0x7F000000 // k)).int()
     return order.abs().view(torch.float32) * order.sign()
+
+
+@contextlib.contextmanager
+def _ordinary_launch() -> Iterator[None]:
+    """Without programmatic dependent launch, which the copy, the plain loop and torch.compile do not have."""
+    with mock.patch.multiple(
+        router,
+        launches_early=lambda _: False,
+        _gate_plan=router._gate_plan.__wrapped__,
+        _topk_plan=router._topk_plan.__wrapped__,
+    ):
+        yield
 
 
 def _renormalize(sigmoids: torch.Tensor, indices: torch.Tensor, n: int, scale: torch.Tensor) -> tuple[Any, ...]:
@@ -102,13 +117,17 @@ def gate_case(tokens: int, n: int, n_shared: int, k: int) -> Callable[[], dict[s
         _check_gate(name, contender(*sample), gate(*sample, backend="torch"))
     grads = [torch.randn_like(weights) for weights in gate(*sample)[::2]]
     with_backward(*sample)
+    with _ordinary_launch():
+        gate(*sample)
 
     def measure() -> dict[str, Any]:
         inputs = make(SCORES["normal"], bias, rotation(n_bytes))
         row = {name: graph_us(contender, inputs) for name, contender in contenders.items()}
         row |= {"copy": copy_us(n_bytes, graph_us), "with backward": graph_us(with_backward, inputs)}
+        with _ordinary_launch():
+            row["meshplan, ordinary launch"] = graph_us(gate, inputs)
         if tokens <= 512:
-            row["no graph"] = {"meshplan": eager_us(gate, inputs)}
+            row["no graph"] = eager_us(contenders, inputs)
         row["inputs"] = {}
         for name, kind in {"normal": SCORES["normal"], **LOGITS}.items():
             inputs = make(kind, no_bias, rotation(n_bytes))
@@ -136,17 +155,23 @@ def topk_case(tokens: int, n: int, k: int) -> Callable[[], dict[str, Any]]:
 
     contenders = {"meshplan": topk_gate, "plain loop": functools.partial(topk_gate, backend="portable")}
     if importlib.util.find_spec("tile_kernels"):
-        contenders["TileKernels"] = importlib.import_module("tile_kernels.moe").topk_gate
+        tile_kernels = importlib.import_module("tile_kernels")
+        tile_kernels.set_pdl(True)  # as meshplan launches
+        contenders["TileKernels"] = tile_kernels.moe.topk_gate
     (sample,) = make(SCORES["normal"], 1)
     for name, contender in contenders.items():
         assert torch.equal(contender(*sample), topk_gate_reference(*sample)), f"{name} chose other experts"
+    with _ordinary_launch():
+        topk_gate(*sample)
 
     def measure() -> dict[str, Any]:
         inputs = make(SCORES["normal"], rotation(n_bytes))
         row: dict[str, Any] = {name: graph_us(contender, inputs) for name, contender in contenders.items()}
         row |= {"torch.topk": graph_us(torch.topk, inputs), "copy": copy_us(n_bytes, graph_us), "inputs": {}}
+        with _ordinary_launch():
+            row["meshplan, ordinary launch"] = graph_us(topk_gate, inputs)
         if tokens <= 512:
-            row["no graph"] = {name: eager_us(contender, inputs) for name, contender in contenders.items()}
+            row["no graph"] = eager_us(contenders, inputs)
         for name, kind in {**SCORES, "staircase": functools.partial(_staircase, k=k)}.items():
             inputs = make(kind, rotation(n_bytes))
             assert torch.equal(topk_gate(*inputs[0]), topk_gate_reference(*inputs[0])), f"wrong on {name}"

@@ -58,23 +58,27 @@ def queued_us(function: Callable[..., Any], inputs: Inputs) -> float:
     return _events_us(work, lambda: torch.cuda._sleep(_HEAD_START_CYCLES), repeats=7) / len(inputs)
 
 
-def eager_us(function: Callable[..., Any], inputs: Inputs) -> float:
-    """Wall time of a call with no graph, in a loop: the time of Python and the launch."""
-    times = []
-    for _ in range(9):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for arguments in [*inputs] * 8:
-            function(*arguments)
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e6 / (8 * len(inputs)))
-    return statistics.median(times)
+def eager_us(functions: dict[str, Callable[..., Any]], inputs: Inputs) -> dict[str, float]:
+    """Wall time of a call with no graph, in a loop. The functions take turns, as the host's speed drifts."""
+    times: dict[str, list[float]] = {name: [] for name in functions}
+    for _ in range(31):
+        for name, function in functions.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for arguments in [*inputs] * 4:
+                function(*arguments)
+            torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) * 1e6 / (4 * len(inputs)))
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def copy_us(n_bytes: int, clock: Callable[[Callable[..., Any], Inputs], float]) -> float:
-    """The faster of an elementwise kernel and a memcpy that read and write `n_bytes` in all."""
+    """The time to read and write `n_bytes` in all: by an elementwise kernel or, outside graphs, a faster memcpy.
+
+    Once a process has replayed a graph with a memcpy in it, kernels in its later graphs were seen to take 0.4 us more.
+    """
     inputs = [(torch.randn(n_bytes // 8, device="cuda"),) for _ in range(rotation(n_bytes))]
-    return min(clock(torch.neg, inputs), clock(torch.clone, inputs))
+    return min(clock(copy, inputs) for copy in ([torch.neg] if clock is graph_us else [torch.neg, torch.clone]))
 
 
 def run_cases(cases: Sequence[Case], jobs: int) -> list[dict[str, Any]]:

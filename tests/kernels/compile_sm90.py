@@ -16,26 +16,28 @@ from meshplan.kernels.norm import rms_norm
 POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
 
 
-def compile_kernel(kernel, tensors, numbers, config):
+def compile_kernel(plan, tensors, numbers):
+    kernel = plan.kernel
     types = [POINTERS[x.dtype] for x in tensors] + ["i32" if isinstance(n, int) else "fp32" for n in numbers]
     aligned = [True] * len(tensors) + [isinstance(n, int) and n % 16 == 0 for n in numbers]
     source = triton.compiler.ASTSource(
         kernel,
-        dict(zip(kernel.arg_names, types + ["constexpr"] * len(config.constants), strict=True)),
-        dict(zip(kernel.arg_names[len(types) :], config.constants, strict=True)),
+        dict(zip(kernel.arg_names, types + ["constexpr"] * len(plan.constants), strict=True)),
+        dict(zip(kernel.arg_names[len(types) :], plan.constants, strict=True)),
         {(position,): [["tt.divisibility", 16]] for position, yes in enumerate(aligned) if yes},
     )
-    options = {"num_warps": config.num_warps, "sanitize_overflow": False}
+    options = {"num_warps": plan.num_warps, "sanitize_overflow": False}
     return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
 
 
 def compile_instead_of_launching(report):
-    launch._launch_through_triton = lambda kernel, _, *rest: report(kernel, compile_kernel(kernel, *rest))
+    launch.Plan.launch = lambda plan, _, *rest: report(plan.kernel, compile_kernel(plan, *rest))
     launch.multiprocessors = lambda _: 132
+    launch.launches_early = lambda _: True
     launch.NVIDIA = True
-    from meshplan.kernels.jit import router  # only now: the kernels' modules copy the two names above
+    from meshplan.kernels.jit import router  # only now: the kernels' modules copy the names above
 
-    router._is_portable = lambda _, forced: forced
+    router._needs_portable = lambda _: False
 
 
 def tensor(*shape, dtype=torch.bfloat16):
@@ -45,8 +47,8 @@ def tensor(*shape, dtype=torch.bfloat16):
 def run_every_op():
     for backend in ("triton", "portable"):
         moe.topk_gate(tensor(4096, 256, dtype=torch.float32), 8, backend=backend)
-        scale, bias = tensor(1), tensor(72, dtype=torch.float32)
-        routed = moe.sigmoid_gate_topk_renorm(tensor(4096, 74), 6, 2, 2.5, scale, bias, backend=backend)[0]
+        scale, bias = tensor(1), tensor(256, dtype=torch.float32)
+        routed = moe.sigmoid_gate_topk_renorm(tensor(4096, 257), 6, 1, 2.5, scale, bias, backend=backend)[0]
     x, slots = tensor(4096, 1024), tensor(4096, 6, dtype=torch.int64)
     x = moe.unpermute(moe.permute(x, slots, backend="triton"), slots, routed, backend="triton")
     x = swiglu(rms_norm(x, tensor(1024), backend="triton"), x, backend="triton")

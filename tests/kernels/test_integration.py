@@ -48,6 +48,7 @@ def expected_of(inputs):
     return losses_and_gradients(lambda *args: moe_step(*args, backend="torch"), inputs)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy on integers that wrap, in the interpreter
 def test_a_step_compiles_as_one_graph_for_any_token_count(device):
     compiled = torch.compile(
         moe_step, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager"

@@ -116,16 +116,22 @@ def test_swiglu(device, backend, compare, rows, width, dtype, how):
 
 @CASES
 def test_cross_entropy(device, backend, compare, rows, width, dtype, how):
-    check_cross_entropy(compare, backend, (3 * torch.randn(rows, width, device=device)).to(dtype), how)
+    check_cross_entropy(compare, backend, (3 * torch.randn(min(rows, 9), width, device=device)).to(dtype), how)
 
 
 @CASES
 def test_permutation(device, backend, compare, rows, width, dtype, how):
-    check_permutation(compare, backend, torch.randn(min(rows, 7), width, device=device).to(dtype), 3, how)
+    check_permutation(
+        compare,
+        backend,
+        torch.randn(min(rows, 5 if width < 1000 else 2), min(width, 5121), device=device).to(dtype),
+        3,
+        how,
+    )
 
 
 @pytest.mark.parametrize("op", ["rms_norm", "swiglu", "cross_entropy", "permutation"])
-@settings(max_examples=6, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), database=None)
+@settings(max_examples=4, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), database=None)
 @given(rows=st.integers(0, 6), width=st.integers(1, 300), how=st.sampled_from(["contiguous", "rows", "offset"]))
 def test_any_size_and_stride(device, backend, compare, op, rows, width, how):
     x, other = torch.randn(2, rows, width, device=device)

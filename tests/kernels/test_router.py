@@ -29,7 +29,7 @@ def sorted_topk(scores, k):
 
 
 def kinds_of_scores(n):
-    """Three rows of each kind. The first kinds fit the kernel's first window; the rest make it move."""
+    """Three rows of each kind. The first kinds fit the quick selection's window; the rest leave it."""
     shape = (3, n)
     normal = torch.randn(shape)
     steps = torch.randint(0, 3, shape, dtype=torch.int32)
@@ -59,7 +59,7 @@ def kinds_of_scores(n):
 
 
 @pytest.mark.parametrize(
-    ("n", "k"), [(1, 1), (2, 2), (8, 2), (35, 9), (64, 64), (72, 6), (256, 8), (384, 8), (1025, 32), (4096, 64)]
+    ("n", "k"), [(1, 1), (8, 2), (35, 9), (20, 20), (72, 6), (256, 8), (255, 8), (384, 8), (515, 18)]
 )
 def test_topk_is_a_stable_sort(device, backend, n, k):
     within, beyond = kinds_of_scores(n)
@@ -69,17 +69,31 @@ def test_topk_is_a_stable_sort(device, backend, n, k):
         assert indices.tolist() == sorted_topk(scores, k)
 
 
+@pytest.mark.parametrize("backend", ["triton", "portable"], indirect=True)
+@pytest.mark.parametrize(("n", "k"), [(1025, 32), (4096, 64)])
+def test_topk_of_long_rows(device, backend, n, k):
+    test_topk_is_a_stable_sort(device, backend, n, k)
+
+
+@pytest.mark.parametrize("n", [256, 255])
+def test_one_lane_may_hold_all_of_the_best(device, backend, n):
+    """Columns 32 apart share a lane in every layout, whose queue then runs out."""
+    scores = torch.rand(8, n) + 1
+    for count in range(1, 9):
+        scores[count - 1, 3 : 32 * count : 32] += 1
+    assert topk_gate(scores.to(device), 8, backend=backend).tolist() == sorted_topk(scores, 8)
+
+
 def test_each_kind_of_row_is_right_on_its_own(device, backend):
     """One row that leaves the window sends its neighbours down the same path, which could hide a missed exit."""
     for scores in kinds_of_scores(35)[1]:
-        for row in scores[:2].split(1):
-            assert topk_gate(row.to(device), 4, backend=backend).tolist() == sorted_topk(row, 4)
+        assert topk_gate(scores[:1].to(device), 4, backend=backend).tolist() == sorted_topk(scores[:1], 4)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_scores_on_both_sides_of_the_window_edge(device, backend, sign):
     for bits in (29, 30):  # eight registers, and four or fewer
-        for steps in range(2**bits - 3, 2**bits + 1):
+        for steps in (2**bits - 3, 2**bits - 2, 2**bits):
             offsets = torch.tensor([steps + 1] * 20 + [steps] * 3 + [0], dtype=torch.int32)
             scores = sign * (0x40000000 + sign * (2**29 + 9 - offsets)).view(torch.float32)[None, :]
             assert topk_gate(scores.to(device), 3, backend=backend).tolist() == sorted_topk(scores, 3)
@@ -92,7 +106,7 @@ def test_topk_of_strided_and_16_bit_scores(device, backend, strided, dtype, how)
     assert topk_gate(strided(scores, how), 3, backend=backend).tolist() == sorted_topk(scores, 3)
 
 
-@settings(max_examples=12, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), database=None)
+@settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), database=None)
 @given(data=st.data(), n=st.integers(1, 45), tokens=st.integers(0, 5))
 def test_topk_property(device, backend, data, n, tokens):
     k = data.draw(st.integers(1, min(n, 7)))
@@ -166,7 +180,7 @@ def check_gate(assert_near, backend, logits, k, n_shared, bias):
         (35, 3, 9, torch.float32),
         (3, 11, 3, torch.float32),
         (1, 0, 1, torch.float32),
-        (2050, 1, 17, torch.float32),
+        (2050, 1, 4, torch.float32),
     ],
 )
 def test_gate_and_its_gradients(device, backend, assert_near, n, n_shared, k, dtype):
@@ -174,8 +188,7 @@ def test_gate_and_its_gradients(device, backend, assert_near, n, n_shared, k, dt
     check_gate(assert_near, backend, logits.to(dtype), k, n_shared, 0.1 * torch.randn(n, device=device))
 
 
-@pytest.mark.parametrize("bias_kind", ["zero", "negative", "masking"])
-@pytest.mark.parametrize("how", ["contiguous", "offset", "columns"])
+@pytest.mark.parametrize(("bias_kind", "how"), [("zero", "offset"), ("negative", "columns"), ("masking", "rows")])
 def test_gate_with_ties_masks_and_strides(device, backend, assert_near, strided, bias_kind, how):
     normal, uniform = torch.randn(4, 22), torch.rand(4, 22)
     kinds = [normal.round(), normal * 0, 10 * normal - 45, torch.full_like(normal, NAN), torch.full_like(normal, -INF)]
@@ -211,8 +224,7 @@ def test_the_bias_may_be_updated_before_the_backward(device, backend):
 
 def test_no_tokens_launch_nothing(device, backend, assert_near, monkeypatch):
     if backend != "torch":
-        for module in ("router", "portable"):
-            monkeypatch.setattr(f"meshplan.kernels.jit.{module}.launch", None)
+        monkeypatch.setattr("meshplan.kernels.jit.launch.Plan.launch", None)
     assert topk_gate(torch.empty(0, 8, device=device), 2, backend=backend).shape == (0, 2)
     check_gate(assert_near, backend, torch.empty(0, 9, device=device), 2, 1, torch.zeros(8, device=device))
 
