@@ -28,6 +28,11 @@ class Axes(NamedTuple):
     def stage_gpus(self) -> Value:
         return self.dp * self.cp * self.tp
 
+    @staticmethod
+    def sharding(degrees: tuple[Value, ...]) -> "Axes":
+        """From the axes up to `shard_size`: all that parameters, and their traffic, depend on."""
+        return Axes._make((*degrees, 0, 1, NO_RECOMPUTE))
+
     def micro_batches(self, global_batch_size: int) -> Value:
         return global_batch_size // (self.dp * self.micro_batch_size)
 

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from ..values import Precision
 
 CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv", "broadcast"]
+StreamOp = Literal["copy", "rmsnorm", "swiglu", "cross_entropy", "permute", "router", "adamw"]
 Basis = Literal["measured", "interpolated", "datasheet"]
 
 
@@ -45,7 +46,7 @@ class FusedAttention(NamedTuple):
 class Stream(NamedTuple):
     """A memory-bound kernel. `bytes` is the least that it must read and write; a table without `op` prices a copy."""
 
-    op: Literal["copy", "rmsnorm", "swiglu", "cross_entropy", "permute", "router", "adamw"]
+    op: StreamOp
     bytes: int
 
 

@@ -112,7 +112,7 @@ class Pricer:
         syncs = self._sync_rows.gather(
             (pieces, pp),
             [(axes[:7], at) for axes, at in zip(layouts, placed, strict=True)],
-            lambda axes, at: [self._sync(sync_of(workload, one, Axes(*axes, 0, 1, 0), at, pp > 1)) for one in pieces],
+            lambda axes, at: [self._sync(sync_of(workload, one, Axes.sharding(axes), at, pp > 1)) for one in pieces],
         ).T
         # From here on, arrays are by pass, piece and layout.
         compute_s, host_s, tp_s, cp_s, ep_s, scaleup_s, scaleout_s, memory_bound_s, weight_gradient_s = passes.T

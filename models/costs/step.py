@@ -4,7 +4,7 @@ The timeline and the lower bound both read them from here.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from .placement import Placement, place
 from .rows import RowCache
 
 MAX_TIMELINE_PASSES = 2**22  # chunks times micro-batches: some 100 times those of the largest published runs
-COST = PieceCost(*range(len(PieceCost._fields)))  # column numbers, by name
+COST: Any = PieceCost(*range(len(PieceCost._fields)))  # column numbers, by name
 
 # How much communication takes time. Each level includes those before it.
 Communication = Literal["none", "layers", "pipeline", "all"]
@@ -75,7 +75,7 @@ class LayoutPrices:
         """The links by layout, and the costs by layout, piece and PieceCost's field."""
         pp, placed = pipeline.pp, [self._placement(axes, pipeline.pp) for axes in layouts]
         domain, sync_link, vocabulary_s = self._group_rows.gather(
-            pp, [(axes[:7],) for axes in layouts], lambda axes: self._groups(Axes(*axes, 0, 1, 0), pp)
+            pp, [(axes[:7],) for axes in layouts], lambda axes: self._groups(Axes.sharding(axes), pp)
         ).T
         send_s = self._send_rows.gather(
             pp > 1,

@@ -11,6 +11,7 @@ from .kernels import Collective, CollectiveOp, Stream
 from .placement import Group, Placement
 
 When = Literal["forward", "backward", "reduce", "gather"]  # the first two in each micro-batch, the others once a step
+_GATHERS: tuple[list[When], ...] = ["gather"], ["forward"], ["forward", "backward"]  # by gathers per micro-batch
 
 
 class Transfer(NamedTuple):
@@ -46,8 +47,7 @@ def sync_work(workload: Workload, piece: Piece, axes: Axes, placement: Placement
     ):
         shard = shard if axes.zero else whole
         owned += shard
-        gathers: tuple[When, ...] = ("forward", "backward")[: state.gathers_per_micro_batch]
-        for when in gathers or ("gather",):
+        for when in _GATHERS[state.gathers_per_micro_batch]:
             add(when, shards, "all_gather", size * shard * shards.ranks)
         reduce_when: When = "backward" if state.reduces_per_micro_batch else "reduce"
         add(reduce_when, shards, "reduce_scatter", state.reduce_bytes * shard * shards.ranks)

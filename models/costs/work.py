@@ -12,7 +12,7 @@ from ..graph.totals import visible_keys
 from ..memory.parameters import vocabulary_rows
 from ..values import Precision
 from ..workload import Workload, per_workload
-from .kernels import CollectiveOp, FusedAttention, Gemm, GroupedGemm, Kernel, Stream
+from .kernels import CollectiveOp, FusedAttention, Gemm, GroupedGemm, Kernel, Stream, StreamOp
 from .placement import Group
 
 Phase = int
@@ -42,7 +42,7 @@ class Call(NamedTuple):
     phase: Phase
     category: Category
     kernel: Kernel
-    count: float
+    repeats: float
 
 
 class BlockWork(NamedTuple):
@@ -94,9 +94,11 @@ class _CallLister:
         else:
             self._expert_parallel(work)
 
-    def _stream(self, phase: Phase, category: Category, size_bytes: float, op: str = "copy", count: int = 1) -> None:
+    def _stream(
+        self, phase: Phase, category: Category, size_bytes: float, op: StreamOp = "copy", count: int = 1
+    ) -> None:
         if size_bytes:
-            self.calls.append(Call(phase, category, Stream(op, ceil(size_bytes)), count))  # type: ignore[arg-type]
+            self.calls.append(Call(phase, category, Stream(op, ceil(size_bytes)), count))
 
     def _send(
         self, phase: Phase, category: Category, group: Group, op: CollectiveOp, size: float, count: int = 1
