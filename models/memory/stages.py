@@ -1,6 +1,6 @@
 """A pipeline stage's memory, as the largest of the few moments in a step at which it can peak."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -56,6 +56,26 @@ class _PieceBytes(NamedTuple):
     recomputed: Value  # what backward makes again, and a postponed weight gradient holds on to
 
 
+class _StageBytes(NamedTuple):
+    """What several of a stage's moments share."""
+
+    weights: Value
+    gradients: Value
+    early_gradients: Value  # when backward begins
+    unreduced: Value  # the gradients that are reduced only after the layers'
+    unit: Value  # parameters: of the largest layer, of the embedding and head together, and of the head
+    ends: Value
+    head: Value
+    always: Value  # workspaces and buckets
+    prefetch: Value  # the next layer's weights
+    reducing: Value  # the previous layer's gradient, on its way
+    drained: Value  # saved activations, when one micro-batch's backward is over
+
+
+def _is_layer(piece: Piece) -> bool:
+    return piece.block.role in ("layer", "mtp")
+
+
 class MemoryTerms:
     """The terms of one pipeline over `axes`.
 
@@ -101,70 +121,80 @@ class MemoryTerms:
         return StageMemory(moments, master, master + adam, allocated, allocated + fragments + self._outside_allocator)
 
     def _moments(self, load: StageLoad, weights: Value, gradients: Value) -> list[Moment]:
-        size = self.workload.style.element_bytes
-        layers = [piece for piece in load.pieces if piece.block.role in ("layer", "mtp")]
-        heads = [piece for piece in load.pieces if piece.block == HEAD]
-        unit = self.math.maximum(0, *(self.pieces[piece].parameters.gathered for piece in layers))
-        ends = sum(self.pieces[piece].parameters.gathered for piece in load.pieces if piece not in layers)
-        head = self.pieces[heads[0]].parameters.dense if heads else 0
-        if heads and heads[0].borrowed:
-            head = ends
-        rooted = self.workload.framework.keeps_vocabulary_gathered
+        stage = self._stage_bytes(load, weights, gradients)
+        moments = [self._at_loss(load, stage, piece) for piece in load.pieces if piece.block == HEAD][:1]
+        moments += self._in_layers(load, stage)
+        if Piece(EMBEDDING) in load.pieces:
+            moments += self._at_embedding(stage)
+        return moments or [Moment(weights, gradients, 0, 0, stage.always)]
 
-        always = WORKSPACE_BYTES + self._by_state(lambda state: state.bucket_bytes)
+    def _stage_bytes(self, load: StageLoad, weights: Value, gradients: Value) -> _StageBytes:
+        size, rooted = self.workload.style.element_bytes, self.workload.framework.keeps_vocabulary_gathered
+        layers = [self.pieces[piece].parameters for piece in load.pieces if _is_layer(piece)]
+        ends = [piece for piece in load.pieces if not _is_layer(piece)]
+        unit = self.math.maximum(0, *(parameters.gathered for parameters in layers))
+        ends_size = sum(self.pieces[piece].parameters.gathered for piece in ends)
+        head = next((piece for piece in ends if piece.block == HEAD), None)
         # Without a reduction after each layer, weight gradients pass through scratch of one layer's size.
-        scratch = self.math.maximum(0, *(self.pieces[piece].parameters.one_of_each for piece in layers))
-        always = always + self._if(lambda state: not state.reduces_per_micro_batch, size * scratch)
-        prefetch = self._if_regathered(self.math.where(self.axes.shard_size > 1, size * unit, 0))
-        root = self._if_regathered(size * ends) if rooted else 0
-        reducing = self._by_state(lambda state: state.reduce_bytes * unit if state.reduces_per_micro_batch else 0)
-        beside_layer = always + root + prefetch + self._if_regathered(size * unit) + reducing
-        if rooted:
-            beside_layer = beside_layer + size * head
-        # In the first micro-batch, lazy gradients do not exist yet; by the end, gathered weights are gone again.
-        lazy_gradients = self._if_lazy(gradients)
-        early_gradients = gradients - lazy_gradients + self.math.where(self.accumulates, lazy_gradients, 0)
-        late_weights = self._if(lambda state: state.gathers_per_micro_batch != 1, weights)
-        late_weights = late_weights + self._if(lambda state: state.gathers_per_micro_batch == 1, size * (unit + ends))
+        scratch = size * self.math.maximum(0, *(parameters.one_of_each for parameters in layers))
+        always = self._by_state(lambda state: state.bucket_bytes + (0 if state.reduces_per_micro_batch else scratch))
+        return _StageBytes(
+            weights,
+            gradients,
+            early_gradients=gradients - self._not_yet(gradients),
+            unreduced=sum(self.pieces[piece].gradients for piece in ends if rooted or piece.block == EMBEDDING),
+            unit=unit,
+            ends=ends_size,
+            head=0 if head is None else ends_size if head.borrowed else self.pieces[head].parameters.dense,
+            always=WORKSPACE_BYTES + always,
+            prefetch=self._if_regathered(self.math.where(self.axes.shard_size > 1, size * unit, 0)),
+            reducing=self._reducing(unit),
+            drained=self._held(load, lambda piece: True),
+        )
 
-        moments = []
-        if heads:
-            saved, created, weight_gradient = self._peak(heads[0])
-            buffers = always + prefetch + weight_gradient + (root if rooted else self._if_regathered(size * head))
-            held = self._held(load, lambda piece: False) - self.pieces[heads[0]].kept
-            moments.append(Moment(weights, early_gradients, held + saved, created, buffers))
-        past_loss = self._held(load, lambda piece: piece.block == HEAD)
-        drained = self._held(load, lambda piece: True)
-        postponing = self._held_when_postponed(load)
-        unreduced = [piece for piece in load.pieces if piece.block == EMBEDDING or (rooted and piece.block == HEAD)]
-        for piece in layers:
+    def _at_loss(self, load: StageLoad, stage: _StageBytes, piece: Piece) -> Moment:
+        saved, created, weight_gradient = self._peak(piece)
+        gathered = stage.ends if self.workload.framework.keeps_vocabulary_gathered else stage.head
+        buffers = self._if_regathered(self.workload.style.element_bytes * gathered) + stage.prefetch + weight_gradient
+        held = self._held(load, lambda piece: False) - self.pieces[piece].kept
+        return Moment(stage.weights, stage.early_gradients, held + saved, created, stage.always + buffers)
+
+    def _in_layers(self, load: StageLoad, stage: _StageBytes) -> Iterator[Moment]:
+        """Early in backward activations are at their most; with lazy gradients, late in it gradients are."""
+        size, rooted = self.workload.style.element_bytes, self.workload.framework.keeps_vocabulary_gathered
+        beside = stage.always + stage.prefetch + stage.reducing + size * stage.head * rooted
+        beside = beside + self._if_regathered(size * (stage.unit + stage.ends * rooted))
+        past_loss, postponing = self._held(load, lambda piece: piece.block == HEAD), self._held_when_postponed(load)
+        for piece in filter(_is_layer, load.pieces):
             saved, created, weight_gradient = self._peak(piece)
-            own, buffers = self.pieces[piece], beside_layer + weight_gradient
+            own, buffers = self.pieces[piece], beside + weight_gradient
             held = past_loss - own.kept
             if self.pipeline.schedule.splits_backward:
                 held = self.math.maximum(held, postponing - own.kept - own.recomputed)
             if not any(state.lazy_gradients for state in self.states.values()):
-                moments.append(Moment(weights, early_gradients, held + saved, created, buffers))
+                yield Moment(stage.weights, stage.early_gradients, held + saved, created, buffers)
                 continue
             # The last layer has no reduction beside it. The one before has, but the last one's tensors are gone.
-            freed = own.kept + self._if(
-                lambda state: state.gathers_per_micro_batch == 1, size * own.parameters.gathered
-            )
-            spared = self._if_lazy(self.math.minimum(reducing, freed)) if load.pieces[piece] > 1 else 0
-            moments.append(Moment(weights, early_gradients, held + saved, created, buffers - spared))
+            freed = own.kept + self._weights_left(0, size * own.parameters.gathered)
+            spared = self._if_lazy(self.math.minimum(stage.reducing, freed)) if load.pieces[piece] > 1 else 0
+            yield Moment(stage.weights, stage.early_gradients, held + saved, created, buffers - spared)
             # Likewise the first layer has nothing to prefetch, and the second has one gradient shard fewer.
-            missing = sum(self.pieces[other].gradients for other in (piece, *unreduced))
-            missing = self._if_lazy(missing + self.math.minimum(own.gradients, prefetch))
-            late_gradients = gradients - self.math.where(self.accumulates, 0, missing)
-            moments.append(Moment(late_weights, late_gradients, drained + saved, created, buffers))
-        if Piece(EMBEDDING) in load.pieces:
-            table = ends if rooted else self.pieces[Piece(EMBEDDING)].parameters.dense
-            shard = self._if_lazy(4 * ceil_div(table, self.axes.shard_size))
-            reduced = self._by_state(lambda state: state.reduce_bytes * table if state.reduces_per_micro_batch else 0)
-            buffers = always + reduced + self.math.maximum(size * table - shard, 0)
-            last_weights = self._if(lambda state: state.gathers_per_micro_batch != 1, weights)
-            moments.append(Moment(last_weights, gradients, drained, 0, buffers))
-        return moments or [Moment(weights, gradients, 0, 0, always)]
+            missing = self._not_yet(stage.unreduced + own.gradients + self.math.minimum(own.gradients, stage.prefetch))
+            weights = self._weights_left(stage.weights, size * (stage.unit + stage.ends))
+            yield Moment(weights, stage.gradients - missing, stage.drained + saved, created, buffers)
+
+    def _at_embedding(self, stage: _StageBytes) -> Iterator[Moment]:
+        size, table = self.workload.style.element_bytes, self.pieces[Piece(EMBEDDING)].parameters.dense
+        if self.workload.framework.keeps_vocabulary_gathered:
+            # Tied, the head's gradient and the embedding's are added into a third tensor.
+            made = stage.ends + 2 * table * self.workload.model.tied_embeddings
+            buffers = stage.always + stage.reducing + self._if_regathered(size * stage.ends) + size * made
+            gradients, table = stage.gradients - self._not_yet(stage.unreduced), stage.ends
+            yield Moment(self._weights_left(stage.weights, size * stage.ends), gradients, stage.drained, 0, buffers)
+        # Its reduction: the gradient is copied into a buffer, and freed before its shard exists.
+        shard = self._if_lazy(4 * ceil_div(table, self.axes.shard_size))
+        buffers = stage.always + self._reducing(table) + self.math.maximum(size * table - shard, 0)
+        yield Moment(self._weights_left(stage.weights, 0), stage.gradients, stage.drained, 0, buffers)
 
     def _held(self, load: StageLoad, one_freed: Callable[[Piece], bool]) -> Value:
         """Saved activations, when backward has freed one micro-batch of the chosen pieces."""
@@ -254,6 +284,17 @@ class MemoryTerms:
 
     def _if(self, condition: Callable[[State], bool], value: Value) -> Value:
         return self._by_state(lambda state: value if condition(state) else 0)
+
+    def _not_yet(self, gradients: Value) -> Value:
+        """Lazy gradients do not exist until the first micro-batch's backward reaches them."""
+        return self.math.where(self.accumulates, 0, self._if_lazy(gradients))
+
+    def _weights_left(self, weights: Value, still_needed: Value) -> Value:
+        """Weights that are gathered for one micro-batch go as backward passes them."""
+        return self._by_state(lambda state: still_needed if state.gathers_per_micro_batch == 1 else weights)
+
+    def _reducing(self, parameters: Value) -> Value:
+        return self._by_state(lambda state: state.reduce_bytes * parameters if state.reduces_per_micro_batch else 0)
 
     def _if_lazy(self, value: Value) -> Value:
         return self._if(lambda state: state.lazy_gradients, value)

@@ -1,0 +1,266 @@
+"""Memory under the framework `transformers`, against PyTorch running small models of each family on the CPU.
+
+Three kernels are given a GPU's allocations: attention is cuDNN's, dropout keeps a Boolean mask, and softmax backward
+has a temporary. Matmuls return zeros, since only sizes matter here.
+"""
+
+import weakref
+from contextlib import contextmanager
+
+import pytest
+
+from meshplan.models.catalogue.huggingface.families import FAMILIES
+from meshplan.models.estimate import estimate_job
+from meshplan.models.graph.blocks import EMBEDDING, HEAD, layer_blocks
+from meshplan.models.graph.ops import Share
+from meshplan.models.memory.stages import WORKSPACE_BYTES
+from meshplan.models.values import GIB
+from meshplan.models.workload import workload_of
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from torch.distributed.tensor import DTensor  # noqa: E402
+from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+from meshplan.kernels.verify.model import RankSpec, build_model  # noqa: E402
+
+aten = torch.ops.aten
+
+BUILT_AS = {"kimi_k2": "deepseek_v3", "gemma3": "gemma3_text", "llama4": "llama4_text"}
+SEQ_LEN = 128
+QWEN_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 72}
+DEEPSEEK_MOE = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 3, "moe_intermediate_size": 72}
+DEEPSEEK_MOE |= {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1}
+LATENT = {"kv_lora_rank": 48, "q_lora_rank": 80, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+LATENT |= DEEPSEEK_MOE | {"num_key_value_heads": 4}
+WINDOWS = {"head_dim": 48, "sliding_window": 64}
+TRAITS = {
+    "mistral": {"sliding_window": SEQ_LEN},  # a window of the whole sequence already makes a mask
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "qwen3": {"head_dim": 48},
+    "qwen2_moe": QWEN_MOE | {"shared_expert_intermediate_size": 200},
+    "qwen3_moe": QWEN_MOE,
+    "deepseek_v2": LATENT | {"q_lora_rank": None},
+    "deepseek_v3": LATENT,
+    "kimi_k2": LATENT,
+    "glm4_moe": DEEPSEEK_MOE | {"head_dim": 64, "use_qk_norm": True, "attention_bias": True},
+    "gpt_oss": WINDOWS | {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 136},
+    "gemma2": WINDOWS,
+    "gemma3": WINDOWS | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "phi3": {"sliding_window": 2 * SEQ_LEN, "resid_pdrop": 0.1},
+    "olmoe": {"num_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 72},
+    "llama4": {"head_dim": 32, "num_local_experts": 8, "intermediate_size": 200, "intermediate_size_mlp": 448}
+    | {"interleave_moe_layer_step": 2, "attention_chunk_size": 64},
+    "nemotron": {"head_dim": 32},
+    "qwen2": {"attention_dropout": 0.1},
+}
+
+
+def config_of(family, vocab_size=512, **more):
+    if family == "gpt2":
+        shape = {"n_embd": 128, "n_layer": 4, "n_head": 4, "n_positions": SEQ_LEN}
+    elif family == "mpt":
+        shape = {"d_model": 128, "n_layers": 4, "n_heads": 4, "max_seq_len": SEQ_LEN}
+    else:
+        shape = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 448}
+        shape |= {} if family == "gpt_neox" else {"num_key_value_heads": 2}
+    tokens = {"vocab_size": vocab_size, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return {"model_type": BUILT_AS.get(family, family), **shape, **tokens, **TRAITS.get(family, {}), **more}
+
+
+class CudnnAttention(torch.autograd.Function):
+    """Saves its inputs, a log-sum-exp, and an output that is laid out as the queries are."""
+
+    @staticmethod
+    def forward(context, query, key, value, mask):
+        order = sorted(range(4), key=query.stride, reverse=True)
+        output = torch.empty_permuted((*query.shape[:3], value.shape[3]), order, dtype=query.dtype).zero_()
+        context.save_for_backward(query, key, value, mask, output, torch.empty(query.shape[:3]))
+        return output
+
+    @staticmethod
+    def backward(context, _):
+        return *map(torch.zeros_like, context.saved_tensors[:3]), None
+
+
+@pytest.fixture(autouse=True)
+def gpu_kernels(monkeypatch):
+    def attention(query, key, value, attn_mask=None, **_):
+        additive = None if attn_mask is None else torch.zeros(attn_mask.shape, dtype=query.dtype)
+        return CudnnAttention.apply(query, key, value, additive)
+
+    def dropout(tensor, p=0.5, training=True, inplace=False):
+        return torch.native_dropout(tensor, p, True)[0] if p else tensor
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    monkeypatch.setattr(torch.nn.functional, "dropout", dropout)
+
+
+class Allocations(TorchDispatchMode):
+    """The bytes of every live tensor that an op has made, and their peak."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.live_bytes, self.peak_bytes = {}, 0, 0
+
+    def record(self, key, size):
+        self.live_bytes += size - self.sizes.pop(key, 0)
+        self.sizes[key] = size
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+
+    def forget(self, key):
+        self.live_bytes -= self.sizes.pop(key)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if op in (aten.mm.default, aten.bmm.default, aten.addmm.default):
+            result = args[-1].new_zeros(*args[-2].shape[:-1], args[-1].shape[-1])
+        elif op is aten._grouped_mm.default:
+            groups = [len(args[2])] if args[1].ndim == 2 else []
+            result = args[0].new_zeros(*groups, len(args[0]), args[1].shape[-1])
+        else:
+            result = op(*args, **(kwargs or {}))
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, torch.Tensor) and tensor.is_cpu and id(tensor.untyped_storage()) not in self.sizes:
+                storage = tensor.untyped_storage()
+                self.record(id(storage), storage.nbytes())
+                weakref.finalize(storage, self.forget, id(storage))
+        if op is aten._softmax_backward_data.default:
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes + result.nbytes)
+        return result
+
+
+def transformers_job(job_of, config, fused, *, ranks=8, size=2, micro_batches=1, seq_len=SEQ_LEN, **layout):
+    software = {"framework": "transformers", "attention": "flash" if fused else "unfused", "year": 2026}
+    batch = ranks * size * micro_batches
+    return job_of(config, ranks, seq_len=seq_len, batch=batch, software=software, micro_batch_size=size, **layout)
+
+
+def saved_bytes_per_token(model):
+    """Of the embedding, each layer and the head: the distinct storages that autograd holds once the loss is known."""
+    layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    sizes, block, packed = [0] * (len(layers) + 2), [0], []
+    for number, layer in enumerate(layers, start=1):
+        layer.register_forward_pre_hook(lambda *_, number=number: block.append(number))
+        layer.register_forward_hook(lambda *_, number=number: block.append(number + 1))
+
+    def pack(tensor):
+        kept = tensor.detach()
+        packed.append((block[-1], weakref.ref(kept)))
+        return kept
+
+    tokens = torch.randint(model.config.vocab_size, (2, SEQ_LEN))
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor), Allocations():
+        loss = model(input_ids=tokens, labels=tokens).loss
+    seen = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    for number, reference in packed:
+        if (tensor := reference()) is not None and tensor.untyped_storage().data_ptr() not in seen:
+            seen.add(tensor.untyped_storage().data_ptr())
+            sizes[number] += tensor.untyped_storage().nbytes() / tokens.numel()
+    assert loss.requires_grad
+    return sizes
+
+
+@pytest.fixture
+def without_the_unpermuted_rows(monkeypatch):
+    """Releases after 5.17, which the graph follows, save the experts' output rows once more, in `index_copy_`."""
+
+    def index_copy(target, dimension, index, rows):
+        return target.index_put_((index,), rows)
+
+    monkeypatch.setattr(torch.Tensor, "index_copy_", index_copy)
+
+
+@pytest.mark.usefixtures("without_the_unpermuted_rows")
+@pytest.mark.parametrize("fused", [True, False], ids=["sdpa", "eager"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_block_saves_what_autograd_saves(job_of, family, fused):
+    config = config_of(family)
+    built = transformers.AutoConfig.for_model(**config, use_cache=False)
+    if fused and not transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(built)]._supports_sdpa:
+        pytest.skip("this transformers has no SDPA for the family")
+    attention = "sdpa" if fused else "eager"
+    model = transformers.AutoModelForCausalLM.from_config(built, attn_implementation=attention, dtype=torch.bfloat16)
+    theirs = saved_bytes_per_token(model.train())
+
+    workload = workload_of(transformers_job(job_of, config | {"model_type": family}, fused))
+    kept = [workload.retention(block, 0).kept for block in (EMBEDDING, *layer_blocks(workload.model), HEAD)]
+    ours = [sum(sizes[: Share.RING]) for sizes in kept]
+    # The graph leaves out a few bytes for each row's statistics, and the position tables, which early layers save.
+    assert ours[3:] == pytest.approx(theirs[3:], rel=0.01)
+    assert sum(ours) == pytest.approx(sum(theirs), rel=0.01)
+
+
+class CopiedShards:
+    """Stands in for the other ranks' part of an all-gather."""
+
+    def allocate(self, size, *, dtype, device):
+        return torch.empty(*size, dtype=dtype)
+
+    def __call__(self, output_tensor, input_tensor, group, async_op=False):
+        output_tensor.view(group.size(), -1)[1:] = input_tensor
+
+
+@contextmanager
+def tracked_rank(ranks, monkeypatch):
+    allocations, resize = Allocations(), torch.UntypedStorage.resize_
+
+    def resized(storage, size):  # FSDP frees gathered weights this way, and no op sees it
+        if id(storage) in allocations.sizes:
+            allocations.record(id(storage), size)
+        return resize(storage, size)
+
+    monkeypatch.setattr(torch.UntypedStorage, "resize_", resized)
+    torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    try:
+        with allocations:
+            yield allocations
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+FEW_TOKENS = {"size": 1, "seq_len": 16}
+TIED = {"vocab_size": 4096, "tie_word_embeddings": True}
+
+
+@pytest.mark.usefixtures("without_the_unpermuted_rows")
+@pytest.mark.parametrize(
+    ("family", "keys", "fused", "options"),
+    [
+        pytest.param("llama", {"vocab_size": 4096}, True, {}, id="at the loss"),
+        pytest.param("llama", {"vocab_size": 64}, True, {}, id="in the last layer"),
+        pytest.param("olmo2", {"vocab_size": 64}, False, {"seq_len": 256}, id="in the softmax"),
+        pytest.param("mixtral", {}, True, FEW_TOKENS | {"recompute": "full"}, id="in the second layer"),
+        pytest.param("qwen3", {}, True, FEW_TOKENS | {"micro_batches": 2, "zero": 2}, id="accumulating"),
+        pytest.param("llama", {"vocab_size": 4096}, True, FEW_TOKENS, id="reducing the embedding"),
+        pytest.param("gemma3", TIED, True, FEW_TOKENS | {"recompute": "full"}, id="adding tied gradients"),
+        pytest.param("llama", TIED, True, FEW_TOKENS | {"ranks": 1}, id="on one GPU"),
+    ],
+)
+def test_the_peak_is_that_of_a_step_under_fsdp(job_of, monkeypatch, family, keys, fused, options):
+    """Each case peaks at another moment. With only four layers, an error in one layer's terms shows plainly."""
+    config = config_of(family, **keys)
+    job = transformers_job(job_of, config, fused, **options)
+    estimate = estimate_job(job)
+    layout, seq_len = estimate.layout, job.train.seq_len
+    spec = RankSpec(
+        config,
+        seq_len,
+        layout.dp,
+        layout.dp,
+        reshard=layout.zero == 3,
+        recompute=layout.recompute == "full",
+        fused_attention=fused,
+    )
+    with tracked_rank(layout.dp, monkeypatch) as allocations:
+        model = build_model(spec, torch.device("cpu"), CopiedShards())
+        moments = [torch.zeros_like(parameter) for parameter in model.parameters() for _ in range(2)]
+        tokens = torch.randint(config["vocab_size"], (layout.micro_batch_size, seq_len))
+        allocations.peak_bytes = 0
+        for _ in range(options.get("micro_batches", 1)):
+            model(input_ids=tokens, labels=tokens).loss.backward()
+        del moments
+    assert estimate.peak_allocated_gib * GIB - WORKSPACE_BYTES == pytest.approx(allocations.peak_bytes, rel=0.025)
