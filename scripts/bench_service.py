@@ -112,7 +112,6 @@ def cpu_time_s(pid: int) -> float:
 
 
 def measure(port: int, seconds: float, server_pid: int) -> bool:
-    Client(port).call("GET", "/")
     tab1_times_s = []
     for _ in range(2):
         start_s = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -11,7 +12,6 @@ from ..service.settings import DEFAULT_QUEUE_SIZE, Settings
 from .common import DbOption, JsonOption, print_json, print_note
 
 DEFAULT_WORKERS = max(2, min((os.cpu_count() or 1) - 1, 4))
-SHUTDOWN_GRACE_S = 3
 
 
 def command(
@@ -31,29 +31,29 @@ def command(
     """Serve the HTTP API, and the page at /ui, until interrupted."""
     settings = Settings(db, host, token, tuple(cors_origins or ()), workers, queue_size)
     with _bind(host, port) as listener:
-        import uvicorn
+        from ..service.server import serve
 
-        from ..service.app import create_app
+        def announce() -> None:
+            url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+            if as_json:
+                print_json({"url": url}, one_line=True)
+            print_note(f"the page is at {url}/ui and the API's reference at {url}/docs. Ctrl-C stops the server.")
 
-        app = create_app(settings)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        if as_json:
-            print_json({"url": url}, one_line=True)
-        print_note(f"the page is at {url}/ui and the API's reference at {url}/docs. Ctrl-C stops the server.")
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_GRACE_S)
-        try:
-            uvicorn.Server(config).run(sockets=[listener])
-        except KeyboardInterrupt:
-            print_note("stopped")
+        with suppress(KeyboardInterrupt):
+            serve(settings, listener, announce)
 
 
 def _bind(host: str, port: int) -> socket.socket:
     """Bound here, so that a port in use is an ordinary error, raised before the database is touched."""
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, UnicodeError, TypeError) as error:
-        problem = f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', None) or error}"
-        raise InputError(problem, fix="Choose another --host or --port.") from error
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    if os.name == "posix":  # a restart need not wait for old connections; on Windows this would share the port
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     # Connections inherit this. Without it, Nagle's algorithm delays each answer on a kept-alive connection by 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, UnicodeError, TypeError) as error:
+        listener.close()
+        problem = f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', None) or error}"
+        raise InputError(problem, fix="Choose another --host or --port.") from error
     return listener

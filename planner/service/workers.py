@@ -12,7 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -62,6 +62,11 @@ class WorkerPool:
     def start(self) -> None:
         for thread in self._threads:
             thread.start()
+
+    def wait_until_warm(self) -> None:
+        calls = [Call(_nothing) for _ in self._threads]  # a worker that is warming up holds on to its one call
+        self.submit(calls)
+        wait([call.future for call in calls])
 
     def check_room(self) -> None:
         with self._changed:
@@ -180,6 +185,10 @@ def _work(pipe: Connection, warm_up: Callable[[], None]) -> None:
                 _log.exception("a search failed")
                 reply = "error", MeshplanError("the search failed on a bug in meshplan; the server's log has it")
             pipe.send(reply)
+
+
+def _nothing(progress: object) -> None:
+    pass
 
 
 def _exit_with_parent() -> None:

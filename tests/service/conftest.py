@@ -27,7 +27,6 @@ class Server(httpx.Client):
         self.process = subprocess.Popen([*command, *options], stdout=subprocess.PIPE, env=environment)
         self.url = json.loads(self.process.stdout.readline())["url"]
         super().__init__(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
-        self.get("/").raise_for_status()
 
     def start(self, job):
         response = self.post("/v1/searches", json=job)

@@ -21,7 +21,7 @@ def in_process(**settings):
 )
 def test_an_unsafe_set_up_is_refused_before_anything_listens(cli, monkeypatch, db, options):
     monkeypatch.delenv("MESHPLAN_TOKEN", raising=False)
-    monkeypatch.setattr(socket, "create_server", pytest.fail)
+    monkeypatch.setattr("meshplan.planner.cli.serve._bind", lambda *address: pytest.fail("it went on to bind"))
     outcome = cli("serve", *options)
     assert (outcome.code, db.exists()) == (2, False)
     assert options[0] in outcome.err

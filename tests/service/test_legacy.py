@@ -189,7 +189,7 @@ def test_what_was_changed_or_ignored_is_noted(server):
     body = tab2_body({"dp": 1, "ep": 2}, num_micro_batches=30, colour="red")
     body["sim"]["precision"] = {"kv_cache": "fp8"}
     notes = " ".join(server.post("/tab2/analyze", json=body).json()["notes"])
-    assert all(words in notes for words in ("32 micro-batches of size 4", "colour", "kv_cache", "does not fit"))
+    assert all(words in notes for words in ("32 of size 4", "colour", "kv_cache", "does not fit"))
 
 
 @pytest.mark.parametrize(

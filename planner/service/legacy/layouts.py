@@ -50,7 +50,7 @@ def micro_batch_notes(train: SimTrain, layout: Layout) -> list[str]:
         return []
     return [
         f"num_micro_batches={train.num_micro_batches} does not divide a replica's batch: "
-        f"used {count} micro-batches of size {layout.micro_batch_size}, the nearest that does."
+        f"used {count} of size {layout.micro_batch_size}, the nearest that does."
     ]
 
 

@@ -26,7 +26,7 @@ from ....models.values import GIB
 from ....models.workload import Workload
 from ...api import Database, Progress
 from ...search.space import MAX_PP, MAX_TP
-from ..context import active_workload
+from ..engine import active_workload
 from .layouts import Parallel, layout_of, parallel_of
 from .requests import SimTrain
 

@@ -11,7 +11,8 @@ from ... import api
 from ...exports.common import Target
 from ...exports.run import Export, export_layout
 from ...exports.trace import step_events
-from ..context import Context, ContextDep, active_workload
+from ..context import Context, ContextDep
+from ..engine import active_workload
 from ..errors import documented
 from .jobs import JobBody, job_of
 

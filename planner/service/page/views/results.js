@@ -195,6 +195,6 @@ function frontier(plans, gpus, colour) {
   return card(
     title,
     "Lines join the fastest plan for each number of GPUs. Down and to the left is better.",
-    chart(title, 280, option),
+    chart(title, 320, option),
   );
 }
