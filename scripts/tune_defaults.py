@@ -18,7 +18,7 @@ from meshplan.planner.search.tuning.scenarios import builtin_jobs, solved
 
 PAGE = Path(__file__).parent.parent / "docs" / "tuning.md"
 SECTION = re.compile(r"(?<=<!-- regret -->\n).*?(?=<!-- /regret -->)", re.DOTALL)
-SEED = 0
+SEED = 1  # the weights' ranges were chosen on the scenarios of seed 0
 
 
 def main() -> int:

@@ -15,9 +15,8 @@ def print_refinements(plans: Sequence["Plan"]) -> None:
     for plan in plans:
         if origin := plan.refined_from:
             layout, gain = plan.layout, origin.step_time_s / plan.step_time_s - 1
-            change = (
-                f"{gain:.1%} faster" if gain > 0 else f"{origin.peak_memory_gib - plan.peak_memory_gib:.1f} GiB less"
-            )
+            freed_gib = origin.peak_memory_gib - plan.peak_memory_gib
+            change = f"{gain:.1%} faster" if gain > 0 else f"{freed_gib:.1f} GiB less"
             split = _counts(layout.stage_layers)
             if any(layout.recompute_layers):
                 split += f"; recomputed by stage: {_counts(layout.recompute_layers)}"

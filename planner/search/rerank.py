@@ -18,8 +18,9 @@ from .candidates import FEATURES, Candidates
 
 DEFAULT_WEIGHTS_FILE = Path(__file__).with_name("rank_weights.json")  # written by scripts/tune_defaults.py
 BOUND_ORDER: Mapping[str, float] = dict.fromkeys(FEATURES, 0.0)
-# A share of the bound may be missing from it whole. A trait of the schedule costs a few percent.
-WEIGHT_RANGES = dict.fromkeys(FEATURES, (-0.2, 1.0)) | dict.fromkeys(("interleaving", "split_backward"), (-0.05, 0.1))
+# The bound is within a few percent. Ranges three times as wide let a fit stray far on jobs that it has not seen.
+SCHEDULE_TRAITS = ("interleaving", "split_backward")
+WEIGHT_RANGES = {name: (-0.015, 0.03) if name in SCHEDULE_TRAITS else (-0.06, 0.3) for name in FEATURES}
 TRIALS = 12
 RANDOM_TRIALS = 5
 SHORTLIST = 5

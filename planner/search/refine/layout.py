@@ -11,7 +11,7 @@ from ....models.costs.pieces import Pricer
 from ....models.costs.step import LayoutPrices, StepCosts
 from ....models.pipeline.shape import Pipeline
 from ..space import Space
-from .slopes import layer_pieces, memory_slopes, piece_seconds, stage_peak_bytes
+from .slopes import MemorySlopes, layer_pieces, piece_seconds, stage_peak_bytes
 from .split import Recomputing, SplitModel
 
 MOST_PROPOSALS = 6  # for one variant: each that is over the limit makes the memory constraints more exact
@@ -105,10 +105,10 @@ class Refiner:
             peaks = stage_peak_bytes(workload, split, axes)
             if split is not start and max(peaks) <= limit:
                 return split
-            slopes = memory_slopes(workload, split, axes)
+            slopes = MemorySlopes(workload, split, axes)
             for stage, peak in enumerate(peaks):
                 if split is start or peak > limit:
-                    model.limit_memory(split, stage, slopes, limit - peak)
+                    model.limit_memory(split, slopes.of(stage), limit - peak)
             split = model.solve()
         return None
 
@@ -130,9 +130,9 @@ class Refiner:
     def _has_room_for_a_layer(self, split: Pipeline, axes: Axes) -> bool:
         """On every stage."""
         workload = self.space.workload
-        slopes = memory_slopes(workload, split, axes)
+        slopes = MemorySlopes(workload, split, axes)
         return all(
-            peak + max(max(slopes[slot].values()) for slot in split.slots_of(stage)) <= self.space.memory_limit_bytes
+            peak + max(max(slot.values()) for slot in slopes.of(stage).values()) <= self.space.memory_limit_bytes
             for stage, peak in enumerate(stage_peak_bytes(workload, split, axes))
         )
 

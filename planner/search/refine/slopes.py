@@ -2,11 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from ....models.arithmetic import ARRAYS, SCALARS
+from ....models.arithmetic import SCALARS
 from ....models.axes import Axes
 from ....models.costs.step import COST, LayoutPrices, StepCosts
 from ....models.graph.blocks import layer_blocks
@@ -27,7 +25,7 @@ class _Probe(Pipeline):
     filled: list[Counter[Piece]]
 
     @property
-    def contents(self) -> list[Counter[Piece]]:  # type: ignore[override]
+    def contents(self) -> list[Counter[Piece]]:
         return self.filled
 
 
@@ -38,7 +36,7 @@ def layer_pieces(pipeline: Pipeline) -> list[Piece]:
 
 
 def piece_seconds(prices: LayoutPrices, pipeline: Pipeline, axes: Axes) -> dict[Piece, PieceSeconds]:
-    probe = _probe(pipeline, [dict.fromkeys(layer_pieces(pipeline), 1)] * pipeline.slots_per_stage)
+    probe = _probe(pipeline, dict.fromkeys(layer_pieces(pipeline), 1))
     costs = StepCosts(prices, probe, [axes]).pieces[0]
     passes = costs[:, [COST.forward_s, COST.input_gradient_s, COST.weight_gradient_s]].sum(axis=1)
     return dict(zip(probe.pieces, map(PieceSeconds, passes, costs[:, COST.optimizer_s]), strict=True))
@@ -49,25 +47,32 @@ def stage_peak_bytes(workload: Workload, pipeline: Pipeline, axes: Axes) -> list
     return [terms.stage(stage_load(workload, pipeline, stage)).peak for stage in range(pipeline.pp)]
 
 
-def memory_slopes(workload: Workload, pipeline: Pipeline, axes: Axes) -> list[dict[Piece, float]]:
-    """By slot, the bytes that one more of each layer piece adds to its stage's peak.
+class MemorySlopes:
+    """Every layer piece is listed throughout, if only 0 times, so no slope includes what a kind costs just once."""
 
-    The counts are arrays here: entry 0 is the pipeline as it stands, and each other entry has one piece more.
-    """
-    pieces, width = layer_pieces(pipeline), pipeline.slots_per_stage
-    one_more = np.eye(1 + width * len(pieces))[1:].reshape(width, len(pieces), -1)
-    probe = _probe(pipeline, [dict(zip(pieces, rows, strict=True)) for rows in one_more])
-    terms, slopes = MemoryTerms(ARRAYS, workload, probe, axes), []
-    for stage in range(pipeline.pp):
-        peaks = terms.stage(stage_load(workload, probe, stage)).peak
-        slopes += [dict(zip(pieces, row, strict=True)) for row in (peaks[1:] - peaks[0]).reshape(width, -1).tolist()]
-    return slopes
+    def __init__(self, workload: Workload, pipeline: Pipeline, axes: Axes):
+        self._pieces = layer_pieces(pipeline)
+        self._workload, self._probe = workload, _probe(pipeline, dict.fromkeys(self._pieces, 0))
+        self._terms = MemoryTerms(SCALARS, workload, self._probe, axes)
+
+    def of(self, stage: int) -> dict[int, dict[Piece, int]]:
+        """For each of the stage's slots, the bytes that one more of each layer piece adds to its peak."""
+        before, slopes = self._peak(stage), {}
+        for slot in self._probe.slots_of(stage):
+            held, slopes[slot] = self._probe.contents[slot], dict.fromkeys(self._pieces, 0)
+            for piece in self._pieces:
+                held[piece] += 1
+                slopes[slot][piece] = self._peak(stage) - before
+                held[piece] -= 1
+        return slopes
+
+    def _peak(self, stage: int) -> int:
+        return self._terms.stage(stage_load(self._workload, self._probe, stage)).peak
 
 
-def _probe(pipeline: Pipeline, added: list[dict[Piece, Any]]) -> _Probe:
-    """`added` goes to each stage's slots."""
+def _probe(pipeline: Pipeline, added: dict[Piece, int]) -> _Probe:
+    """`added` goes to every slot."""
     filled = [Counter(content) for content in pipeline.contents]
-    for slot, content in enumerate(filled):
-        for piece, count in added[slot % pipeline.slots_per_stage].items():
-            content[piece] = content[piece] + count
+    for content in filled:
+        content.update(added)
     return _Probe(**{field.name: getattr(pipeline, field.name) for field in fields(Pipeline)}, filled=filled)

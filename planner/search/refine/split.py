@@ -93,11 +93,11 @@ class SplitModel:
         mean_chunk = sum(time(self._counts[slot] | ends[slot], half_bubble / len(slots)) for slot in slots)
         model.minimize(slowest_stage + slowest_chunk + mean_chunk + UNEVENNESS_COST * self._layers_over_balance())
 
-    def limit_memory(self, near: Pipeline, stage: int, slopes: list[dict[Piece, float]], spare_bytes: int) -> None:
-        """Linear about the split `near`, whose stage has `spare_bytes` left. Those are negative when it is over."""
+    def limit_memory(self, near: Pipeline, slopes: Mapping[int, Mapping[Piece, int]], spare_bytes: int) -> None:
+        """Of one stage, linear about the split `near`. `spare_bytes` are negative where that is over the limit."""
         growth = sum(
             round(slopes[slot][piece] / MIB) * (count - near.contents[slot][piece])
-            for slot in near.slots_of(stage)
+            for slot in slopes
             for piece, count in self._counts[slot].items()
         )
         self._model.add(growth <= spare_bytes // MIB)
