@@ -142,6 +142,7 @@ class _CallLister:
             # Each step of the ring does as much as the local, causal block; a window needs fewer steps.
             window = min(work.window or local, local)
             steps = visible_keys(seq_len, work.window, attention.chunked) / visible_keys(local, window)
+            steps *= 2 if work.dense_mask else 1
             kernel = self.style.attention_kernel if self.style.precision != "fp32" else "flash1"
             for phase in (FORWARD, INPUT_GRADIENT):
                 shape = (batch, heads, kv_heads, local, attention.head_dim, attention.value_dim, window)

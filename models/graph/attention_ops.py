@@ -8,7 +8,9 @@ from .ops import CoreAttention, Elementwise, Module, Op, Share, Style, Tensor
 
 def attention_ops(model: Architecture, style: Style, seq_len: int, window: int | None) -> list[Op]:
     attention = model.attention
-    masked = style.masks_windows and window is not None and window <= seq_len
+    # FlashAttention has windows. PyTorch's own attention has none, so model code hands it a dense mask.
+    through_sdpa = style.masks_windows and style.attention_kernel == "vendor"
+    masked = through_sdpa and window is not None and window <= seq_len
     # PyTorch's fused attention has no sinks, so model code that has them falls back to stored scores.
     fused = style.fused_attention and not (attention.sinks and not style.fused_elementwise and style.masks_windows)
     if attention.latent:
@@ -33,6 +35,9 @@ def _projections(model: Architecture, style: Style, positioned: bool, repeats_kv
     # Three input gradients are summed, or three output gradients are joined.
     joined = 2 * size * (query + 2 * kv) if one_gemm else 6 * size * model.hidden_size
     ops.append(Op("projection", Elementwise(0, joined, Share.TENSOR if one_gemm else Share.WHOLE), (0, 2)))
+    if one_gemm and model_code(model, style).slices_projections and not style.fused_elementwise:
+        # The three are cut out as slices, so each gradient is written into zeros of the full width, and added.
+        ops.append(Op("projection", Elementwise(0, 9 * size * (query + 2 * kv), Share.TENSOR), (0, 6)))
     if attention.qkv_bias:
         ops.append(bias_gradient(style, query + 2 * kv, Share.TENSOR))
     if attention.qk_norm != "none" and positioned:
@@ -103,7 +108,9 @@ def _fused_core(model: Architecture, style: Style, seq_len: int, window: int | N
     query = attention.num_heads * attention.head_dim
     output = Tensor(size * attention.num_heads * attention.value_dim, Share.TENSOR)
     scratch = (Tensor((3 * size + FP32) * query, Share.TENSOR),)
-    core = Op("core_attention", CoreAttention(None if masked else window, True), (2, 4), tuple(saved), output, scratch)
+    core = Op(
+        "core_attention", CoreAttention(None if masked else window, True, masked), (2, 4), tuple(saved), output, scratch
+    )
     return [core, _output(model, style, fused=True)]
 
 

@@ -73,7 +73,20 @@ def moe_ops(model: Architecture, style: Style, experts: Experts) -> list[Op]:
         Op("router", moves, launches, () if fused else (rows,), scratch=(rows, rows) if fused else (weighted,) * 3),
         Op("router", Exchange("combine", size * hidden), (0, 0)),
     ]
-    return [*router, *dispatch, *_mlp(model, style, experts.mlp_size, top_k), *combine, *shared]
+    extras = _model_code_moves(model, style, experts) if style.masks_windows and not style.fused_elementwise else []
+    return [*router, *dispatch, *_mlp(model, style, experts.mlp_size, top_k), *extras, *combine, *shared]
+
+
+def _model_code_moves(model: Architecture, style: Style, experts: Experts) -> list[Op]:
+    """Hugging Face's grouped experts mask the first projection's output, and gather a bias for every row."""
+    size = style.element_bytes * experts.top_k
+    inner, row = size * experts.mlp_size * (2 if model.gated_mlp else 1), size * model.hidden_size
+    moves = [Elementwise(2 * inner, 2 * inner, Share.EXPERT)]
+    if experts.bias:
+        moves.append(Elementwise(5 * (inner + row), 3 * (inner + row), Share.EXPERT))
+    if model_code(model, style).fp32_expert_weights and style.element_bytes < FP32:
+        moves.append(Elementwise(6 * row, 15 * row, Share.ROUTED))
+    return [Op("router", work) for work in moves]
 
 
 def _shared_experts(model: Architecture, style: Style, experts: Experts) -> list[Op]:
@@ -100,7 +113,8 @@ def _mlp(model: Architecture, style: Style, width: int, copies: int) -> list[Op]
     )
     elements = max(copies, 1) * width
     unit = style.element_bytes * elements
-    widths = [width] if not gated else [2 * width] if style.fused_projections or copies else [width, width]
+    one_gemm = style.fused_projections or copies or model_code(model, style).slices_projections
+    widths = [width] if not gated else [2 * width] if one_gemm else [width, width]
     up = [
         op
         for outputs in widths

@@ -11,6 +11,7 @@ from .ops import Style
 
 class ModelCode(NamedTuple):
     joins_queries: bool = False  # a rotated and an unrotated part are concatenated, which puts heads before tokens
+    slices_projections: bool = False  # the gate and the MLP's input come from one matrix, as q, k and v do
     fp32_softmax: bool = True  # of stored attention scores
     fp32_router: bool = False  # the router's input is copied to fp32
     fp32_expert_weights: bool = False  # so the weighted outputs of the experts are fp32 too
@@ -29,7 +30,7 @@ _BY_FAMILY = {
     "llama4": ModelCode(fp32_softmax=False, runs_every_expert=True),
     "mixtral": ModelCode(fp32_expert_weights=True),
     "nemotron": ModelCode(joins_queries=True),
-    "phi3": ModelCode(joins_queries=True),
+    "phi3": ModelCode(joins_queries=True, slices_projections=True),
 }
 
 

@@ -58,6 +58,7 @@ class Linear(NamedTuple):
 class CoreAttention(NamedTuple):
     window: int | None
     fused: bool
+    dense_mask: bool = False  # the kernel visits every score, and not just the causal half
 
 
 class Elementwise(NamedTuple):

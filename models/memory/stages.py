@@ -108,7 +108,8 @@ class MemoryTerms:
 
     def stage(self, load: StageLoad) -> StageMemory:
         weights, gradients, master, adam = (
-            sum(count * self.pieces[piece][column] for piece, count in load.pieces.items()) for column in range(1, 5)
+            sum(count * getattr(self.pieces[piece], part) for piece, count in load.pieces.items())
+            for part in ("weights", "gradients", "master", "moments")
         )
         moments = self._moments(load, weights, gradients)
         allocated = master + adam + self.math.maximum(*(moment.total for moment in moments))

@@ -77,7 +77,7 @@ def _orders(schedule: ScheduleName, pp: int, vpp: int, count: int, round_size: i
     return np.frombuffer(b"".join(orders), dtype=np.int16), np.cumsum([0, *map(len, orders)])
 
 
-@njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+@njit(cache=True, nogil=True, error_model="numpy")
 def _run(
     steps: np.ndarray,
     offsets: np.ndarray,

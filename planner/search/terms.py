@@ -117,10 +117,10 @@ class Term:
     def __lt__(self, other: Value) -> Value:
         return self <= other - 1
 
-    def __eq__(self, other: Value) -> Value:  # type: ignore[override]
+    def __eq__(self, other: Value) -> Value:
         return self.math.within(self - other, 0, 0)
 
-    def __ne__(self, other: Value) -> Value:  # type: ignore[override]
+    def __ne__(self, other: Value) -> Value:
         return 1 - (self == other)
 
     def __bool__(self) -> bool:
