@@ -35,14 +35,16 @@ class Refiner:
 
     def variants(self, pipeline: Pipeline, axes: Axes) -> list[Variant]:
         """Those that launch and fit, fastest first. With some whole layers recomputed, the rest may keep more."""
-        variants = []
-        for mode in self.space.domains(pipeline.pp).recompute:
+        variants, modes = [], self.space.domains(pipeline.pp).recompute
+        for mode in modes:
             if mode <= axes.recompute:
                 lighter = axes._replace(recompute=mode)
                 key = (pipeline.schedule_name, pipeline.pp, pipeline.vpp, lighter)
                 if key not in self._known:
                     self._known[key] = list(self._variants(pipeline, lighter))
                 variants += self._known[key]
+        if FULL_RECOMPUTE in modes and not self.space.pins.recompute_layers:  # which says the same more plainly
+            variants = [each for each in variants if each.pipeline.recompute_layers != _every_layer(each.pipeline)]
         return sorted(variants, key=lambda variant: variant.step_s)
 
     def polished(self, variant: Variant) -> Variant:
@@ -121,7 +123,7 @@ class Refiner:
                 return
         fullest = max(range(start.pp), key=start.layers_of)
         one_layer = replace(start, recompute_layers=tuple(int(stage == fullest) for stage in range(start.pp)))
-        every_layer = replace(start, recompute_layers=tuple(map(start.layers_of, range(start.pp))))
+        every_layer = replace(start, recompute_layers=_every_layer(start))
         if self._launches(one_layer, axes):
             yield Recomputing.FREE, one_layer
         elif self._launches(every_layer, axes):
@@ -138,3 +140,7 @@ class Refiner:
 
     def _launches(self, pipeline: Pipeline, axes: Axes) -> bool:
         return all(rule.holds for rule in self.space.rules(SCALARS, pipeline, axes))
+
+
+def _every_layer(pipeline: Pipeline) -> tuple[int, ...]:
+    return tuple(map(pipeline.layers_of, range(pipeline.pp)))
