@@ -1,6 +1,6 @@
 """What one piece costs inside a training step: its benchmark times, slowed, overlapped and limited by the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import mul
 from typing import NamedTuple
 
@@ -73,7 +73,7 @@ def work_of(workload: Workload, piece: Piece, axes: Axes, placement: Placement) 
 
 
 def sync_of(workload: Workload, piece: Piece, axes: Axes, placement: Placement, pipelined: bool) -> SyncWork:
-    sharding = Axes(*axes[:7], 0, 1, 0)
+    sharding = Axes.sharding(axes[:7])
     if not piece.block.moe:
         sharding = Axes(*axes[:3], 1, 1, *sharding[5:])
         placement = Placement(0, _ALONE, _ALONE, _ALONE, _ALONE, placement.shards, placement.replicas, _ALONE, _ALONE)
@@ -160,23 +160,25 @@ class Pricer:
         slowdowns = self.slowdowns.by_category(split)
         phases = [seconds[work.INPUT_GRADIENT], seconds[work.WEIGHT_GRADIENT]]
         backward = map(sum, zip(*phases, *([] if replay is None else [seconds[replay]]), strict=True))
-        forward_stall_s, backward_stall_s = (
-            self.slowdowns.moe_stalls_s(split.ep.ranks) if piece.block.moe else (0.0, 0.0)
-        )
+        weight_gradient_s = sum(map(mul, seconds[work.WEIGHT_GRADIENT], slowdowns))
+        fully_recomputed = replay == work.FORWARD
+        host_share = self.slowdowns.host_share(fully_recomputed)
+        stalls_s = self.slowdowns.moe_stalls_s(split.ep.ranks) if piece.block.moe else (0.0, 0.0)
+
+        def priced(benchmark_s: Iterable[float], stall_s: float, weight_gradient_s: float) -> _Pass:
+            slowed_s = list(map(mul, benchmark_s, slowdowns))
+            compute_s = sum(slowed_s[:TP]) + host_share * stall_s
+            host_s = host_share * self.slowdowns.host_s(slowed_s[LAUNCHES], slowed_s[COLLECTIVES])
+            waits_s = self._waits_s(slowed_s, split, overlaps_experts)
+            return _Pass._make((compute_s, host_s, *waits_s, sum(slowed_s[work.STREAM : TP]), weight_gradient_s))
+
         return (
-            self._price(list(map(mul, seconds[work.FORWARD], slowdowns)), split, overlaps_experts, forward_stall_s),
-            self._price(
-                list(map(mul, backward, slowdowns)),
-                split,
-                overlaps_experts,
-                backward_stall_s + forward_stall_s * (replay == work.FORWARD),
-                sum(map(mul, seconds[work.WEIGHT_GRADIENT], slowdowns)),
-            ),
+            priced(seconds[work.FORWARD], stalls_s[0], 0.0),
+            priced(backward, stalls_s[1] + stalls_s[0] * fully_recomputed, weight_gradient_s),
         )
 
-    def _price(
-        self, seconds: list[float], split: Split, overlaps_experts: bool, stall_s: float, weight_gradient_s: float = 0.0
-    ) -> _Pass:
+    def _waits_s(self, seconds: list[float], split: Split, overlaps_experts: bool) -> tuple[float, ...]:
+        """The exposed time of tp, cp and ep, and then how long each link is busy."""
         constants, software = self.workload.constants, self.workload.software
         compute_s, matmul_s = sum(seconds[:TP]), seconds[work.MATMUL] + seconds[work.FP8_MATMUL]
         link_s = sum(seconds[TP:LAUNCHES:2]), sum(seconds[TP + 1 : LAUNCHES : 2])
@@ -188,14 +190,12 @@ class Pricer:
             tp_s, hidden_tp_s, cp_s, ep_s, etp_s = (skew * time for time in (tp_s, hidden_tp_s, cp_s, ep_s, etp_s))
         if software.tp_overlap and split.sequence_parallel and split.tp.nodes == 1:  # it needs both
             tp_s = _exposed(tp_s, matmul_s, constants.tp_overlap_efficiency)
-        exposed_s = (
+        return (
             tp_s + _exposed(hidden_tp_s, matmul_s / 2, constants.dp_overlap_efficiency),
             _exposed(cp_s, seconds[work.ATTENTION], constants.cp_overlap_efficiency),
             _exposed(ep_s + etp_s, compute_s, constants.ep_overlap_efficiency if overlaps_experts else 0.0),
+            *link_s,
         )
-        host_s = self.slowdowns.host_s(seconds[LAUNCHES], seconds[COLLECTIVES])
-        memory_bound_s = sum(seconds[work.STREAM : TP])
-        return _Pass(compute_s + stall_s, host_s, *exposed_s, *link_s, memory_bound_s, weight_gradient_s)
 
     def _sync(self, sync: SyncWork) -> list[float]:
         """Copies by pass; sharded traffic by pass and link; and once a step, reduce, gather and optimizer."""

@@ -25,10 +25,6 @@ class Slowdowns:
         self.host = self._site_factor("launch") * (1 + constants.launch_aging_per_year) ** age
         self._launch_s = constants.fused_launch_s if style.accumulates_in_gemm else constants.eager_launch_s
         self._launch_s *= COMPILED_LAUNCH_SHARE if workload.software.compiled else 1
-        self._ungraphed = 1.0
-        if workload.model.experts:
-            self._ungraphed *= constants.graphed_moe_launch_share if style.graphs_moe else 1
-            self._ungraphed *= constants.blackwell_moe_launch_share if self._blackwell else 1
 
     def link(self, nodes: int) -> float:
         constants = self.workload.constants
@@ -55,8 +51,15 @@ class Slowdowns:
         return slowdowns
 
     def host_s(self, kernels: float, collectives: float) -> float:
-        launches_s = kernels * self._launch_s + collectives * self.workload.constants.collective_launch_s
-        return self._ungraphed * self.host * launches_s
+        return self.host * (kernels * self._launch_s + collectives * self.workload.constants.collective_launch_s)
+
+    def host_share(self, fully_recomputed: bool) -> float:
+        """What is left of the host's work, and of its stalls. Partial CUDA graphs cannot be fully recomputed."""
+        workload, constants = self.workload, self.workload.constants
+        if not workload.model.experts:
+            return 1.0
+        graphed = constants.graphed_moe_launch_share if workload.style.graphs_moe and not fully_recomputed else 1.0
+        return graphed * (constants.blackwell_moe_launch_share if self._blackwell else 1.0)
 
     def moe_stalls_s(self, ep: int) -> tuple[float, float]:
         """Forward and backward. The device idles while the host waits for row counts, then launches each expert."""
@@ -66,7 +69,7 @@ class Slowdowns:
         if workload.style.accumulates_in_gemm and workload.model.experts:
             kernels_per_expert = 4 if workload.style.precision == "fp8" else 2  # two matmuls, with their casts
             launch_s = constants.expert_launch_s * kernels_per_expert * workload.model.experts.count / ep
-        scale = self._ungraphed * self._moe_aging * self._site_factor("launch")
+        scale = self._moe_aging * self._site_factor("launch")
         return scale * (wait_s + launch_s), scale * 2 * launch_s
 
     def _site_factor(self, name: str) -> float:

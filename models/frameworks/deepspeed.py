@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from ..graph.ops import Style
+from ..job import Software
 from ..rules import Candidate, Rule, divides_kv_heads, only_one
 from ..values import FrameworkName, Precision
 from .base import Holding, State
@@ -18,6 +20,9 @@ class DeepSpeed(Transformers):
     pads_shards = "nothing"
     keeps_vocabulary_gathered = False
     optimizer_traffic_bytes = 52  # gradients are copied to fp32 first, and weights back to 16 bits afterwards
+
+    def style(self, software: Software, precision: Precision) -> Style:
+        return super().style(software, precision)._replace(replaces_experts=True)
 
     def state(self, zero: int, precision: Precision, pipelined: bool) -> State:
         size = 4 if precision == "fp32" else 2
