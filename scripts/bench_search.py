@@ -23,7 +23,6 @@ MOST_IMPORT_TIMES = 5
 MOST_MEMORY_MB = 1000
 MOST_SIMULATION_MS = 5
 LEAST_JOBS_PER_S = 200
-BATCH_JOBS = 3000
 
 
 class Usage(NamedTuple):
@@ -74,12 +73,12 @@ def simulation_ms() -> float:
     return 1000 * min(timeit.repeat(lambda: costs.simulate(0), timer=time.process_time, number=1, repeat=50))
 
 
-def batch_lines() -> str:
-    """The built-in measured runs' jobs, over and over."""
+def batch_lines() -> list[str]:
+    """The jobs of the built-in measured runs, each once."""
     from meshplan.planner.validation import BUILTIN_RUNS_PATH
 
-    runs = [run for run in map(json.loads, BUILTIN_RUNS_PATH.read_text().splitlines()) if "job" in run]
-    return "\n".join(json.dumps({"id": line, "job": runs[line % len(runs)]["job"]}) for line in range(BATCH_JOBS))
+    runs = map(json.loads, BUILTIN_RUNS_PATH.read_text().splitlines())
+    return [json.dumps({"id": run["id"], "job": run["job"]}) for run in runs]
 
 
 def main() -> None:
@@ -111,13 +110,15 @@ def main() -> None:
             usage = measure(MESHPLAN, ["search", path], repeats, cold)
             report(name, usage)
             met += [usage.wall_s <= MOST_IMPORT_TIMES * imports.wall_s, usage.memory_mb < MOST_MEMORY_MB] * is_target
-        path.write_text(batch_lines())
+        lines = batch_lines()
+        path.write_text("\n".join(lines))
         batch = measure(MESHPLAN, ["estimate", "--batch", path], repeats)
+    report(f"estimate --batch, {len(lines)} jobs", batch)
     print(
-        f"estimate --batch: {BATCH_JOBS / batch.wall_s:.0f} jobs a second, {BATCH_JOBS / batch.cpu_s:.0f} a CPU-second"
+        f"  {len(lines) / batch.wall_s:.0f} jobs a second, start-up included; {len(lines) / batch.cpu_s:.0f} a CPU-second"
     )
     print(f"one simulation: {(one_ms := simulation_ms()):.1f} ms")
-    met += [BATCH_JOBS / batch.wall_s >= LEAST_JOBS_PER_S, one_ms <= MOST_SIMULATION_MS]
+    met += [len(lines) / batch.wall_s >= LEAST_JOBS_PER_S, one_ms <= MOST_SIMULATION_MS]
     sys.exit(0 if all(met) else "A target was missed.")
 
 

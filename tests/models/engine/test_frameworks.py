@@ -117,3 +117,18 @@ def test_a_refused_layout_is_estimated_with_its_rule_named(estimate_of, framewor
 def test_what_a_framework_allows_is_launchable(estimate_of, framework, model, num_gpus, options):
     estimate = estimate_of(model, num_gpus, software={"framework": framework}, **options)
     assert estimate.launchable, estimate.warnings
+
+
+def test_postponed_weight_gradients_hold_what_recompute_made_again(estimate_of):
+    """ZB-1P's stage r is r + 1 micro-batches behind with its weight gradients, which need the matmuls' inputs."""
+
+    def held_gib(schedule, recompute):
+        layout = {"pp": 4, "schedule": schedule, "recompute": recompute}
+        estimate = estimate_of("llama-2-7b", 4, software={"framework": "generic"}, **layout)
+        return [stage.memory_gib["activations"] for stage in estimate.stages]
+
+    plain, whole, recomputed = held_gib("1f1b", "none"), held_gib("zb1p", "none"), held_gib("zb1p", "full")
+    micro_batch_gib, inputs_gib = plain[0] - plain[1], 8 * 4096 * 4096 * 2 / GIB
+    assert whole[:3] == pytest.approx([plain[0]] * 3)
+    expected = [plain[0] - (3 - stage) * (micro_batch_gib - inputs_gib) for stage in range(3)]
+    assert recomputed[:3] == pytest.approx(expected)

@@ -56,13 +56,13 @@ def test_the_bubble_holds_with_fewer_micro_batches_than_stages(pipeline_of, run_
         assert run_uniform(pipeline_of(schedule, 8), micro_batches).end_s.max() == 3 * (micro_batches + 7)
 
 
-def most_held(pipeline, result):
+def most_held(pipeline, result, sizes=None):
     """By stage, the most chunks whose forward has run and whose weight gradient has not."""
     held, most = Counter(), Counter()
     change = {schedules.FORWARD: 1, schedules.BACKWARD: -1, schedules.WEIGHT_GRADIENT: -1}
     for kind, slot, *_ in result.events.tolist():
         stage = int(slot) // pipeline.slots_per_stage
-        held[stage] += change.get(kind, 0)
+        held[stage] += change.get(kind, 0) * (sizes[int(slot)] if sizes else 1)
         most[stage] = max(most[stage], held[stage])
     return [most[stage] for stage in range(pipeline.pp)]
 
@@ -127,3 +127,24 @@ def test_left_over_layers_are_not_all_put_on_the_last_stage():
     assert balanced_split(61, 8) == (7, 7, 8, 8, 8, 8, 8, 7)
     assert balanced_split(126, 16) == (7, *[8] * 14, 7)
     assert balanced_split(126, 128) == (0, *[1] * 126, 0)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_layers_in_flight_on_uneven_chunks_are_those_of_the_timeline(pipeline_of, run_uniform, schedule):
+    for pp, vpp, layers, rounds in product((2, 4, 8), (2, 4), (30, 45, 61, 94), (1, 2, 3)):
+        vpp = SCHEDULES[schedule].vpp or vpp
+        if rounds < 2 and SCHEDULES[schedule].pairs_passes:
+            continue
+        pipeline = pipeline_of(schedule, pp, vpp, balanced_split(layers, pp * vpp))
+        sizes = [pipeline.stage_layers[chunk] for chunk in pipeline.chunk_of_slot]
+        each = rounds * pp // pipeline.schedule.copies
+        counted = [
+            sum(min(held, each) * sizes[slot] for held, slot in zip(flight.held, pipeline.slots_of(stage), strict=True))
+            for stage, flight in enumerate(pipeline.in_flight)
+        ]
+        found = most_held(pipeline, run_uniform(pipeline, rounds * pp), sizes)
+        # The stage with the loss is counted at a moment when it also holds the logits, which may be one layer fewer.
+        last = pipeline.routes[0][-1] // pipeline.slots_per_stage
+        assert found[last] - counted[last] in (0, 1), (pp, vpp, layers, rounds)
+        found[last] = counted[last]
+        assert counted == found, (pp, vpp, layers, rounds)

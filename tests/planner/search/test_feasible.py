@@ -6,9 +6,11 @@ from itertools import product
 
 import pytest
 
+from meshplan.models.arithmetic import ARRAYS
 from meshplan.models.axes import Axes, layout_of
 from meshplan.models.estimate import estimate_layout
 from meshplan.models.job import LayoutPins
+from meshplan.models.memory.stages import MemoryTerms, stage_load
 from meshplan.models.values import GIB
 from meshplan.planner.search.run import spaces_of
 from meshplan.planner.search.solve import feasible_layouts
@@ -76,3 +78,12 @@ def test_a_pinned_search_is_the_part_of_the_whole_that_meets_the_pins(random_job
         found = {layout_of(axes, pipeline) for pipeline, axes in solved(spaces_of(pinned)[0])}
         assert found == {layout for layout in whole if getattr(layout, axis) == value}
     assert len(whole) > 100
+
+
+@pytest.mark.parametrize("seed", SEEDS[:10])
+def test_no_stage_that_was_set_aside_is_the_fullest(random_job, whole_space, seed):
+    (space,) = spaces_of(random_job(700 + seed, counts=(8, 6), pins={"cp": 1}, degrees="auto"))
+    for pipeline, table, _, peaks in whole_space(space):
+        terms = MemoryTerms(ARRAYS, space.workload, pipeline, Axes(*table.T))
+        stages = [terms.stage(stage_load(space.workload, pipeline, stage)).peak for stage in range(pipeline.pp)]
+        assert (ARRAYS.maximum(*stages) == peaks).all()

@@ -27,7 +27,7 @@ OBJECTIVES = {
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_bound_never_exceeds_the_timeline(random_job, whole_space, schedule, seed):
-    """Also for layouts that would not launch, and with the costs of the pieces scrambled."""
+    """Also for layouts that would not launch, and with the costs of pieces and sends scrambled."""
     (space,) = spaces_of(random_job(200 + seed, counts=(8, 12), pins={"schedule": schedule}, degrees="auto"))
     prices, draw, checked = LayoutPrices(Pricer(space.workload)), random.Random(seed), 0
     for pipeline, table, _, _ in whole_space(space):
@@ -45,6 +45,7 @@ def test_the_bound_never_exceeds_the_timeline(random_job, whole_space, schedule,
                 assert 0 < bound_s <= costs.simulate(index)[0], (pipeline.pp, pipeline.vpp, layouts[index])
                 checked += 1
             costs.pieces = costs.pieces * [[[10 ** draw.uniform(-1, 1) for _ in row] for row in costs.pieces[0]]]
+            costs.links.send_scaleout_s[:] *= 10 ** draw.uniform(0, 2)
     assert checked
 
 
