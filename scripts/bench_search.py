@@ -114,9 +114,7 @@ def main() -> None:
         path.write_text("\n".join(lines))
         batch = measure(MESHPLAN, ["estimate", "--batch", path], repeats)
     report(f"estimate --batch, {len(lines)} jobs", batch)
-    print(
-        f"  {len(lines) / batch.wall_s:.0f} jobs a second, start-up included; {len(lines) / batch.cpu_s:.0f} a CPU-second"
-    )
+    print(f"  {len(lines) / batch.wall_s:.0f} jobs a second with start-up, {len(lines) / batch.cpu_s:.0f} a CPU-second")
     print(f"one simulation: {(one_ms := simulation_ms()):.1f} ms")
     met += [len(lines) / batch.wall_s >= LEAST_JOBS_PER_S, one_ms <= MOST_SIMULATION_MS]
     sys.exit(0 if all(met) else "A target was missed.")
