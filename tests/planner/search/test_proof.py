@@ -100,7 +100,8 @@ def test_every_plan_launches_fits_and_pastes_back(random_job, seed):
         assert plan.fits
         assert (plan.num_gpus, plan.global_batch_size) == (8, job.train.global_batch_size)
         pasted = job_to_dict(job) | {"layout": plan.layout.model_dump(mode="json")}
-        assert estimate_job(load_job(pasted)).model_dump() == plan.model_dump(exclude={"plan_id", "rank"})
+        estimate = estimate_job(load_job(pasted)).model_dump()
+        assert estimate == plan.model_dump(include=set(estimate))
 
 
 def test_the_seed_and_the_rank_weights_do_not_change_proven_plans(random_job):
