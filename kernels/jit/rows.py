@@ -21,7 +21,7 @@ def row_layout(n_columns: int, k: int, phase: int, few_rows: bool) -> tuple[int,
     `phase` is the row stride modulo 4, or 1 if the first row is not aligned.
     """
     width = math.gcd(n_columns, phase, 4)
-    lanes = max(next_power_of_2(cdiv(n_columns, 48)), 4 if n_columns <= 96 else 8, next_power_of_2(k) // 4)
+    lanes = max(next_power_of_2(cdiv(n_columns, 48)), 4 if n_columns <= 128 else 8, next_power_of_2(k) // 4)
     if few_rows:
         lanes = max(lanes, min(32, next_power_of_2(n_columns)))
     while width > 1 and cdiv(n_columns, lanes * width) * width > 1.1 * cdiv(n_columns, lanes):

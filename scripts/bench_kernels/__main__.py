@@ -66,7 +66,7 @@ def main() -> None:
     groups = router_cases.cases() | op_cases.cases()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=list(groups), default=list(groups))
-    parser.add_argument("--jobs", type=int, default=4, help="processes that compile; each takes up to 8 GiB of the GPU")
+    parser.add_argument("--jobs", type=int, default=4, help="processes that compile; each takes several GiB of the GPU")
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args()
     if not torch.cuda.is_available():

@@ -122,10 +122,11 @@ def gate_case(tokens: int, n: int, n_shared: int, k: int) -> Callable[[], dict[s
 
     def measure() -> dict[str, Any]:
         inputs = make(SCORES["normal"], bias, rotation(n_bytes))
+        with _ordinary_launch():
+            ordinary_us = graph_us(gate, inputs)
         row = {name: graph_us(contender, inputs) for name, contender in contenders.items()}
         row |= {"copy": copy_us(n_bytes, graph_us), "with backward": graph_us(with_backward, inputs)}
-        with _ordinary_launch():
-            row["meshplan, ordinary launch"] = graph_us(gate, inputs)
+        row["meshplan, ordinary launch"] = ordinary_us
         if tokens <= 512:
             row["no graph"] = eager_us(contenders, inputs)
         row["inputs"] = {}
@@ -156,7 +157,6 @@ def topk_case(tokens: int, n: int, k: int) -> Callable[[], dict[str, Any]]:
     contenders = {"meshplan": topk_gate, "plain loop": functools.partial(topk_gate, backend="portable")}
     if importlib.util.find_spec("tile_kernels"):
         tile_kernels = importlib.import_module("tile_kernels")
-        tile_kernels.set_pdl(True)  # as meshplan launches
         contenders["TileKernels"] = tile_kernels.moe.topk_gate
     (sample,) = make(SCORES["normal"], 1)
     for name, contender in contenders.items():
@@ -166,10 +166,11 @@ def topk_case(tokens: int, n: int, k: int) -> Callable[[], dict[str, Any]]:
 
     def measure() -> dict[str, Any]:
         inputs = make(SCORES["normal"], rotation(n_bytes))
+        with _ordinary_launch():
+            ordinary_us = graph_us(topk_gate, inputs)
         row: dict[str, Any] = {name: graph_us(contender, inputs) for name, contender in contenders.items()}
         row |= {"torch.topk": graph_us(torch.topk, inputs), "copy": copy_us(n_bytes, graph_us), "inputs": {}}
-        with _ordinary_launch():
-            row["meshplan, ordinary launch"] = graph_us(topk_gate, inputs)
+        row["meshplan, ordinary launch"] = ordinary_us
         if tokens <= 512:
             row["no graph"] = eager_us(contenders, inputs)
         for name, kind in {**SCORES, "staircase": functools.partial(_staircase, k=k)}.items():

@@ -27,6 +27,42 @@ def gpu(device):
     return device
 
 
+@pytest.fixture
+def in_bounds(device, monkeypatch):
+    """Under the interpreter, fails a kernel that touches an address outside the tensors it was given."""
+    if HAS_GPU or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from meshplan.kernels.jit.launch import Plan
+
+    spans = []
+    launch, load, store = Plan.launch, InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+
+    def launch_within(plan, programs, tensors, numbers):
+        filled = [x for x in tensors if x.numel()]
+        spans[:] = [(x.data_ptr(), x[(-1,) * x.dim()].data_ptr()) for x in filled]
+        launch(plan, programs, tensors, numbers)
+
+    def check(pointers, mask):
+        addresses = pointers.data[mask.data]
+        for first, last in spans:
+            addresses = addresses[(addresses < first) | (addresses > last)]
+        assert not addresses.size, f"{addresses.size} accesses out of bounds"
+
+    def checked_load(builder, pointers, mask, *rest):
+        check(pointers, mask)
+        return load(builder, pointers, mask, *rest)
+
+    def checked_store(builder, pointers, values, mask, *rest):
+        check(pointers, mask)
+        return store(builder, pointers, values, mask, *rest)
+
+    monkeypatch.setattr(Plan, "launch", launch_within)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_store", checked_store)
+
+
 @pytest.fixture(params=["triton", "torch"])
 def backend(request):
     if request.param != "torch":

@@ -15,7 +15,10 @@ from meshplan.kernels.loss import cross_entropy  # noqa: E402
 from meshplan.kernels.moe import expert_slots, permute, unpermute  # noqa: E402
 from meshplan.kernels.norm import rms_norm  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy on inf and NaN, in the interpreter
+pytestmark = [
+    pytest.mark.usefixtures("in_bounds"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy on inf and NaN, in the interpreter
+]
 
 CASES = pytest.mark.parametrize(
     ("rows", "width", "dtype", "how"),
@@ -191,6 +194,16 @@ def test_slots_out_of_range_touch_no_other_memory(device):
     tokens.sum().backward()
     assert tokens.eq(1).all() and rows.grad[[0, 3]].eq(1).all()
     assert permute(tokens, slots, backend="triton")[[0, 3]].eq(1).all()
+
+
+def test_the_bounds_check_sees_a_store_past_the_end(device):
+    pytest.importorskip("triton")
+    if device == "cuda":
+        pytest.skip("the check is the interpreter's")
+    from meshplan.kernels.jit.activation import swiglu_forward
+
+    with pytest.raises(Exception, match="1 accesses out of bounds"):
+        swiglu_forward(torch.ones(8), torch.ones(8), torch.empty(8)[:7])
 
 
 X, SLOTS = torch.zeros(2, 4), torch.tensor([[0, 1], [2, 3]])

@@ -8,7 +8,10 @@ torch = pytest.importorskip("torch")
 
 from meshplan.kernels.moe import sigmoid_gate_topk_renorm, topk_gate  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy on inf and NaN, in the interpreter
+pytestmark = [
+    pytest.mark.usefixtures("in_bounds"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy on inf and NaN, in the interpreter
+]
 NAN, INF = math.nan, math.inf
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -203,6 +206,11 @@ def test_a_low_logit_is_not_a_mask(device, backend):
     logits, bias = torch.tensor([[-INF, -1e30, 0.0]], device=device), torch.tensor([9.0, 5.0, 0.0], device=device)
     weights, indices, _ = sigmoid_gate_topk_renorm(logits, 3, 0, 1.0, bias.new_ones(()), bias, backend=backend)
     assert (indices.tolist(), weights.tolist()) == ([[1, 2, 0]], [[0, 1, 0]])
+
+
+def test_numpy_integers_are_integers(device, backend):
+    two = pytest.importorskip("numpy").int64(2)
+    assert topk_gate(torch.arange(8.0, device=device)[None], two, backend=backend).tolist() == [[7, 6]]
 
 
 def test_unused_lanes_add_nothing_to_the_sum(device, backend):
