@@ -5,6 +5,7 @@ python scripts/benchmark_sweep.py [deepseek] [workers] [size] [refine] [queries]
 With no name it runs all five, in about ten minutes. The targets are for two otherwise idle cores. Needs psutil.
 """
 
+import gc
 import json
 import os
 import re
@@ -23,6 +24,7 @@ from benchmark_store import best_times, fill
 
 from meshplan import Job, load_job
 from meshplan.models.values import MIB
+from meshplan.planner.cli.main import ALLOCATIONS_BETWEEN_COLLECTIONS
 from meshplan.planner.search.run import run_search, spaces_of
 from meshplan.planner.search.size import counts_to_try, fewest_that_fit
 from meshplan.storage.store import open_store
@@ -161,6 +163,7 @@ def main() -> int:
     parts = {part.__name__: part for part in (deepseek, workers, size, refine, queries)}
     if not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)  # as the command does
     missed = []
     for name in sys.argv[1:] or parts:
         print(f"-- {name}; load average {psutil.getloadavg()[0]:.1f}", flush=True)

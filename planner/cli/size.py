@@ -139,6 +139,18 @@ def _print_answers(job: "Job", answers: list[Answer], days: float | None) -> Non
             print_text("Give --total-tokens for days and GPU-hours, and --price-per-gpu-hour for the cost.")
         elif job.reliability:
             print_text("Days, GPU-hours and cost count failures, restarts and checkpoints.")
+        _print_pointer([answer for answer in answers if answer.plan])
     for answer in answers:
         if not answer.plan:
             print_text(f"\n{answer.gpu}: {' '.join(answer.reasons)}")
+
+
+def _print_pointer(answers: list[Answer]) -> None:
+    chosen, sentences = answers[0], []
+    if len(answers) > 1 and all(answer.cost for answer in answers):
+        chosen = min(answers, key=lambda answer: answer.cost or 0)
+        sentences.append(f"The cheapest of these: {chosen.gpu}.")
+    if chosen.plan and chosen.plan.plan_id:
+        sentences.append(f"`meshplan show {chosen.plan.plan_id}` explains the plan on {chosen.gpu}.")
+    if sentences:
+        print_text(" ".join(sentences))

@@ -75,6 +75,11 @@ def test_each_gpu_type_gets_its_own_answer(size, db):
     assert (outcome.code, db.exists()) == (0, False)
 
 
+def test_it_names_the_cheapest(size):
+    out = size(cluster={"gpu": ["h200", "b200"], "price_per_gpu_hour": {"h200": 90, "b200": 1}}).out
+    assert "cheapest of these: B200_180G_SXM. `meshplan show 2`" in out
+
+
 def test_a_deadline_that_nothing_meets(size):
     outcome = size("--deadline-days", 0.001)
     assert (outcome.code, "No count up to 48 finishes in time" in outcome.out) == (3, True)
