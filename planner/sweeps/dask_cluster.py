@@ -22,7 +22,8 @@ def connect(address: str) -> Any:
         from distributed import Client
     except ImportError:
         raise MeshplanError("--scheduler needs Dask. Install it with: pip install 'meshplan[dask]'") from None
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # its faults reach us as errors, which we word
+    for logger in ("distributed", "distributed.client"):  # their faults reach us as errors, without the tracebacks
+        logging.getLogger(logger).setLevel(logging.CRITICAL)
     fix = "Write the address that `dask scheduler` prints, as tcp://HOST:8786."
     if not address.strip():  # Dask would start a cluster of its own
         raise InputError("the address is empty", field="--scheduler", fix=fix)
