@@ -53,7 +53,7 @@ def test_each_plan_of_a_mixed_cluster_is_the_estimate_of_its_own_job():
     assert len({(plan.gpu, plan.num_gpus) for plan in result.plans}) == 4
     for plan in result.plans:
         job, _ = api.load_plan(plan.plan_id)
-        assert meshplan.estimate(job).model_dump() == plan.model_dump(exclude={"plan_id", "rank"})
+        assert meshplan.estimate(job).model_dump() == plan.model_dump(exclude={"plan_id", "rank", "refined_from"})
 
 
 def test_raising_from_progress_cancels_and_stores_nothing():
