@@ -45,6 +45,10 @@ class Answer(NamedTuple):
     search_id: int | None = None
     plan: "Plan | None" = None
     reasons: tuple[str, ...] = ()
+    cheaper: "Answer | None" = None  # with a deadline: a larger count that takes fewer GPU-hours
+
+    def as_json(self) -> dict[str, object]:
+        return self._asdict() | {"cheaper": self.cheaper and self.cheaper.as_json()}
 
 
 @takes_job(JOB_FLAGS, LAYOUT_FLAGS, SEARCH_FLAGS)
@@ -82,7 +86,7 @@ def command(
             space = replace(space, num_gpus=counts_to_try(job, space))
             answers.append(_answer(job, space, deadline_days, store, save=not no_store))
     if as_json:
-        print_json({"deadline_days": deadline_days, "sizes": [answer._asdict() for answer in answers]})
+        print_json({"deadline_days": deadline_days, "sizes": [answer.as_json() for answer in answers]})
     else:
         _print_answers(job, answers, deadline_days)
     for answer in answers:
@@ -102,7 +106,7 @@ def _answer(job: "Job", space: "Space", days: float | None, store: "Store", *, s
     if found.num_gpus is None:
         # A search of the doublings says why: what keeps them from fitting, or how long the fastest takes.
         counts = job.cluster.num_gpus if len(job.cluster.num_gpus) > 1 else ()
-        result = api.search(size.job_on(job, space, counts, top=1), store, store=False)
+        result = api.search(size.job_on(job, space, counts, "time", top=1), store, store=False)
         reasons = result.reasons
         if result.plans and days:
             best = result.plans[0]
@@ -110,10 +114,20 @@ def _answer(job: "Job", space: "Space", days: float | None, store: "Store", *, s
             fix = "Allow more GPUs." if 2 * best.num_gpus > most else "More GPUs would need a larger batch."
             reasons = (f"No count up to {most:,} finishes in time; {best.num_gpus:,} take {best_days} days. {fix}",)
         return Answer(gpu, "infeasible" if found.proven else "budget", reasons=reasons)
-    result = api.search(size.job_on(job, space, (found.num_gpus,), top=job.search.top), store, store=save)
-    plan, status = result.plans[0], "proven" if found.proven else "budget"
-    run = plan.with_failures or plan
-    return Answer(gpu, status, found.num_gpus, run.train_days, run.gpu_hours, run.cost, result.search_id, plan)
+
+    def planned(num_gpus: int) -> Answer:
+        result = api.search(size.job_on(job, space, (num_gpus,), "time", job.search.top), store, store=save)
+        plan, status = result.plans[0], "proven" if found.proven else "budget"
+        run = plan.with_failures or plan
+        return Answer(gpu, status, num_gpus, run.train_days, run.gpu_hours, run.cost, result.search_id, plan)
+
+    fewest = planned(found.num_gpus)
+    # More GPUs that take fewer GPU-hours also take fewer days, and so meet the deadline.
+    if days and (counts := size.rounder_counts(job, space, found.num_gpus)):
+        for plan in api.search(size.job_on(job, space, counts, "gpu_hours", top=1), store, store=False).plans:
+            if ((plan.with_failures or plan).gpu_hours or 0) < (fewest.gpu_hours or 0):
+                return fewest._replace(cheaper=planned(plan.num_gpus))
+    return fewest
 
 
 def _print_answers(job: "Job", answers: list[Answer], days: float | None) -> None:
@@ -121,16 +135,17 @@ def _print_answers(job: "Job", answers: list[Answer], days: float | None) -> Non
     print_text(settings_text(dict(job.train) | dict(job.software)))
     figures = {"train_days": "days", "gpu_hours": "GPU-\nhours", "cost": "cost"}
     figures = {name: title for name, title in figures.items() if any(getattr(each, name) for each in answers)}
+    planned = [each for answer in answers for each in (answer, answer.cheaper) if each and each.plan]
     rows = [
         [
-            answer.gpu,
+            answer.gpu if answer in answers else "  or, cheaper",
             f"{plan.num_gpus:,}",
             str(plan.plan_id or MISSING),
             layout_text(plan_row(plan)),
             percent(plan.mfu),
             *(number(getattr(answer, name)) for name in figures),
         ]
-        for answer in answers
+        for answer in planned
         if (plan := answer.plan)
     ]
     if rows:
@@ -139,7 +154,7 @@ def _print_answers(job: "Job", answers: list[Answer], days: float | None) -> Non
             print_text("Give --total-tokens for days and GPU-hours, and --price-per-gpu-hour for the cost.")
         elif job.reliability:
             print_text("Days, GPU-hours and cost count failures, restarts and checkpoints.")
-        _print_pointer([answer for answer in answers if answer.plan])
+        _print_pointer(planned)
     for answer in answers:
         if not answer.plan:
             print_text(f"\n{answer.gpu}: {' '.join(answer.reasons)}")
@@ -149,8 +164,8 @@ def _print_pointer(answers: list[Answer]) -> None:
     chosen, sentences = answers[0], []
     if len(answers) > 1 and all(answer.cost for answer in answers):
         chosen = min(answers, key=lambda answer: answer.cost or 0)
-        sentences.append(f"The cheapest of these: {chosen.gpu}.")
+        sentences.append(f"The cheapest of these: {chosen.num_gpus:,} x {chosen.gpu}.")
     if chosen.plan and chosen.plan.plan_id:
-        sentences.append(f"`meshplan show {chosen.plan.plan_id}` explains the plan on {chosen.gpu}.")
+        sentences.append(f"`meshplan show {chosen.plan.plan_id}` explains {'it' if sentences else 'the first plan'}.")
     if sentences:
         print_text(" ".join(sentences))

@@ -15,7 +15,7 @@ from ...models.costs.pieces import Pricer
 from ...models.costs.step import LayoutPrices
 from ...models.errors import InputError
 from ...models.job import Cluster, Job, SearchSettings
-from ...models.values import SECONDS_PER_DAY
+from ...models.values import SECONDS_PER_DAY, Objective
 from .candidates import Candidates, bounded, peak_step_s
 from .solve import feasible_for, fewest_gpus
 from .space import MAX_PP, Space
@@ -74,12 +74,21 @@ def fewest_in_time(space: Space, days: float, out_of_time: Callable[[], bool]) -
     return Size(num_gpus, proven)
 
 
-def job_on(job: Job, space: Space, counts: tuple[int, ...], top: int) -> Job:
-    """The search for the fastest plans on the space's GPU. A small time budget could leave it a late plan."""
+def rounder_counts(job: Job, space: Space, fewest: int) -> tuple[int, ...]:
+    """Larger counts that may need fewer GPU-hours: those listed, or up to twice as many with plain factors."""
+    larger = [count for count in space.num_gpus if count > fewest]
+    if len(job.cluster.num_gpus) > 1:
+        return tuple(larger)
+    batch = job.train.global_batch_size
+    return tuple(n for n in larger if n <= 2 * fewest and (_odd_factor(n) == 3 or batch % _odd_factor(n) == 0))
+
+
+def job_on(job: Job, space: Space, counts: tuple[int, ...], objective: Objective, top: int) -> Job:
+    """The search on the space's GPU. A small time budget could leave it a late plan."""
     workload = space.workload
     cluster = Cluster(gpus=(workload.gpu,), num_gpus=counts, prices_per_gpu_hour=(workload.price_per_gpu_hour,))
     budget_s = max(job.search.time_budget_s, SearchSettings().time_budget_s)
-    search = job.search.model_copy(update={"objective": "time", "top": top, "time_budget_s": budget_s})
+    search = job.search.model_copy(update={"objective": objective, "top": top, "time_budget_s": budget_s})
     return job.model_copy(update={"cluster": cluster, "search": search})
 
 

@@ -55,6 +55,16 @@ def test_the_fewest_that_finish_in_time(size, best_plans, count, margin, failure
     assert answer["train_days"] == days[answer["num_gpus"]]
 
 
+def test_a_larger_count_that_costs_less_is_offered(size):
+    """Seven stages of 36 layers are uneven; eight GPUs need no pipeline."""
+    flags = ["--num-gpus", 7, "--num-gpus", 8, "--deadline-days", 1000]
+    cluster = {"gpu": "h100", "price_per_gpu_hour": 2}
+    (answer,) = size(*flags, "--json", cluster=cluster).json["sizes"]
+    assert (answer["num_gpus"], answer["cheaper"]["num_gpus"]) == (7, 8)
+    assert answer["cheaper"]["cost"] < answer["cost"] and answer["cheaper"]["train_days"] < answer["train_days"]
+    assert "cheapest of these: 8 x" in size(*flags, cluster=cluster).out
+
+
 def test_a_list_of_counts_is_kept_and_one_count_is_not(size, best_plans):
     assert size("--num-gpus", 40, "--num-gpus", 1, "--num-gpus", 16, "--json").json["sizes"][0]["num_gpus"] == 16
     outcome = size("--num-gpus", 40, "--json")
@@ -77,7 +87,7 @@ def test_each_gpu_type_gets_its_own_answer(size, db):
 
 def test_it_names_the_cheapest(size):
     out = size(cluster={"gpu": ["h200", "b200"], "price_per_gpu_hour": {"h200": 90, "b200": 1}}).out
-    assert "cheapest of these: B200_180G_SXM. `meshplan show 2`" in out
+    assert "cheapest of these: 1 x B200_180G_SXM. `meshplan show 2`" in out
 
 
 def test_a_deadline_that_nothing_meets(size):
