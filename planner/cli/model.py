@@ -1,15 +1,12 @@
 """`meshplan model`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
+from ...models.architecture import Architecture
+from ...models.summary import DEFAULT_SEQ_LEN, ModelSummary, model_summary
 from .common import JsonOption, number, print_facts, print_heading, print_json, print_note
-
-if TYPE_CHECKING:
-    from ...models.architecture import Architecture
-
-DEFAULT_SEQ_LEN = 4096
 
 
 def command(
@@ -37,33 +34,14 @@ def command(
     model = load_model(reference, notes=reading.notes)
     summary = model_summary(model, tokens)
     if as_json:
-        print_json(summary)
+        print_json(summary.model_dump())
     else:
         _print_model(model, summary)
     for note in reading.notes:
         print_note(note)
 
 
-def model_summary(model: "Architecture", seq_len: int = DEFAULT_SEQ_LEN) -> dict[str, Any]:
-    from ...models.graph.totals import forward_flops_per_token, parameter_counts
-
-    counts = parameter_counts(model)
-    return {
-        "name": model.name,
-        "family": model.family,
-        "total_params": counts.total,
-        "active_params": counts.active,
-        "mtp_params": counts.mtp,
-        "seq_len": seq_len,
-        "forward_flops_per_token": forward_flops_per_token(model, seq_len),
-        "num_layers": model.num_layers,
-        "moe_layers": sum(layer.moe for layer in model.layers),
-        "windowed_layers": sum(layer.window is not None for layer in model.layers),
-        "shapes": model.model_dump(mode="json", exclude={"name", "family", "layers"}),
-    }
-
-
-def _print_model(model: "Architecture", summary: dict[str, Any]) -> None:
+def _print_model(model: Architecture, summary: ModelSummary) -> None:
     attention = model.attention
     heads = f"{attention.num_heads} heads of {attention.head_dim}"
     if latent := attention.latent:
@@ -71,22 +49,22 @@ def _print_model(model: "Architecture", summary: dict[str, Any]) -> None:
     else:
         heads += f", {attention.num_kv_heads} KV heads"
     if windows := sorted({layer.window for layer in model.layers if layer.window}):
-        heads += f"; {summary['windowed_layers']} layers see {' or '.join(map('{:,}'.format, windows))} tokens"
+        heads += f"; {summary.windowed_layers} layers see {' or '.join(map('{:,}'.format, windows))} tokens"
     facts = [
-        ("Parameters", f"{summary['total_params']:,}"),
-        ("Active", f"{summary['active_params']:,} a token"),
-        ("Forward", f"{number(summary['forward_flops_per_token'] / 1e9, 4)} GFLOPs a token at {summary['seq_len']:,}"),
-        ("Layers", f"{model.num_layers}" + (f", {summary['moe_layers']} with experts" if model.experts else "")),
+        ("Parameters", f"{summary.total_params:,}"),
+        ("Active", f"{summary.active_params:,} a token"),
+        ("Forward", f"{number(summary.forward_flops_per_token / 1e9, 4)} GFLOPs a token at {summary.seq_len:,}"),
+        ("Layers", f"{model.num_layers}" + (f", {summary.moe_layers} with experts" if model.experts else "")),
         ("Hidden size", f"{model.hidden_size:,}"),
         ("Vocabulary", f"{model.vocab_size:,}" + (", embeddings tied" if model.tied_embeddings else "")),
         ("Attention", heads),
     ]
-    if summary["moe_layers"] < model.num_layers:
+    if summary.moe_layers < model.num_layers:
         facts.append(("Dense MLP", f"{model.mlp_size:,}" + (", gated" if model.gated_mlp else "")))
     if experts := model.experts:
         shared = f"; shared {experts.shared_mlp_size:,}" if experts.shared_mlp_size else ""
         facts.append(("Experts", f"{experts.count} of size {experts.mlp_size:,}, {experts.top_k} a token{shared}"))
     if model.mtp_layers:
-        facts.append(("MTP layers", f"{model.mtp_layers}, with {summary['mtp_params']:,} more parameters"))
+        facts.append(("MTP layers", f"{model.mtp_layers}, with {summary.mtp_params:,} more parameters"))
     print_heading(f"{model.name} ({model.family})")
     print_facts(facts)

@@ -1,24 +1,24 @@
 """`meshplan models`."""
 
 from .common import MISSING, JsonOption, number, print_json, print_table
-from .model import model_summary
 
 
 def command(as_json: JsonOption = False) -> None:
     """List the built-in models. A job also takes a Hugging Face config.json, its folder, or a Hub id."""
     from ...models.catalogue import builtin_models
+    from ...models.summary import model_summary
 
     models = builtin_models()
     summaries = [model_summary(model) for model in models]
     if as_json:
-        print_json(summaries)
+        print_json([summary.model_dump() for summary in summaries])
         return
     rows = (
         [
             model.name,
             model.family,
-            number(summary["total_params"] / 1e9),
-            number(summary["active_params"] / 1e9),
+            number(summary.total_params / 1e9),
+            number(summary.active_params / 1e9),
             str(model.num_layers),
             f"{model.hidden_size:,}",
             f"{model.experts.top_k}/{model.experts.count}" if model.experts else MISSING,

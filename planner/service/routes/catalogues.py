@@ -8,9 +8,8 @@ from ....models.catalogue import builtin_gpus, builtin_models, load_model
 from ....models.errors import InputError
 from ....models.hardware import Gpu
 from ....models.inputs.limits import MAX_SEQ_LEN
-from ....models.values import Frozen
+from ....models.summary import DEFAULT_SEQ_LEN, ModelSummary, model_summary
 from ....storage.errors import NotFoundError
-from ...cli.model import DEFAULT_SEQ_LEN, model_summary
 from ..errors import documented
 
 router = APIRouter(tags=["catalogues"])
@@ -18,23 +17,9 @@ router = APIRouter(tags=["catalogues"])
 SeqLen = Annotated[int, Query(ge=1, le=MAX_SEQ_LEN, description="The context for the FLOPs.")]
 
 
-class ModelSummary(Frozen):
-    name: str
-    family: str
-    total_params: int
-    active_params: int
-    mtp_params: int
-    seq_len: int
-    forward_flops_per_token: float
-    num_layers: int
-    moe_layers: int
-    windowed_layers: int
-    shapes: dict[str, Any]
-
-
 @router.get("/models")
 def get_models(seq_len: SeqLen = DEFAULT_SEQ_LEN) -> list[ModelSummary]:
-    return [ModelSummary(**model_summary(model, seq_len)) for model in builtin_models()]
+    return [model_summary(model, seq_len) for model in builtin_models()]
 
 
 @router.get("/models/{name}", responses=documented(404))
@@ -43,13 +28,13 @@ def get_model(name: str, seq_len: SeqLen = DEFAULT_SEQ_LEN) -> ModelSummary:
         model = load_model(name, allow_files=False)
     except InputError as error:
         raise NotFoundError(str(error)) from error
-    return ModelSummary(**model_summary(model, seq_len))
+    return model_summary(model, seq_len)
 
 
 @router.post("/model", responses=documented(413))
 def describe_model(config: dict[str, Any], seq_len: SeqLen = DEFAULT_SEQ_LEN) -> ModelSummary:
     """The same for a Hugging Face config.json, sent as the body."""
-    return ModelSummary(**model_summary(load_model(config, allow_files=False), seq_len))
+    return model_summary(load_model(config, allow_files=False), seq_len)
 
 
 @router.get("/gpus")
