@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Boolean, ColumnElement, column, false, func, insert, select, table
 
+from ..models.catalogue.gpus import known_gpu
 from ..models.results import Plan
 from .rows import LARGEST_ID, find_row
 from .schema import plan_details, plan_records
@@ -73,6 +74,13 @@ def plans_of_search(store: Store, search_id: int) -> tuple[Plan, ...]:
     )
     with store.reading() as connection:
         return tuple(Plan.model_validate_json(text) for text in connection.scalars(query))
+
+
+def with_stored_names(store: Store, where: PlanFilter) -> PlanFilter:
+    """`h100` finds the plans on H100_80G_SXM, and `GPT2` those of gpt2, unless plans go by those very names."""
+    card = known_gpu(where.gpu) if where.gpu else None
+    named = where._replace(gpu=card.name if card else where.gpu, model=where.model and where.model.strip().lower())
+    return where if named == where or list_plans(store, where, limit=1) else named
 
 
 def list_plans(

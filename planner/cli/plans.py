@@ -1,13 +1,11 @@
 """`meshplan plans`."""
 
-from contextlib import suppress
 from enum import StrEnum
 from itertools import groupby
 from typing import Annotated, Any
 
 import typer
 
-from ...models.errors import InputError
 from .common import (
     CsvOption,
     DbOption,
@@ -53,7 +51,7 @@ def command(
     db: DbOption = None,
 ) -> None:
     """List stored plans, the newest search first. --json and --csv give the rows of the SQL view `plans`."""
-    from ...storage.plans import PLAN_COLUMNS, PlanFilter, list_plans
+    from ...storage.plans import PLAN_COLUMNS, PlanFilter, list_plans, with_stored_names
     from ...storage.store import open_store
 
     refuse_two_formats(as_csv, as_json)
@@ -61,9 +59,7 @@ def command(
     where = PlanFilter(search, model, gpu, num_gpus, framework and framework.strip().lower(), stale)
     with open_store(db, create=False) as store:
         # One more than is shown tells whether there are more, without counting them all.
-        rows = list_plans(store, where, order=sort.value, limit=limit + 1, offset=offset)
-        if not rows and (named := _with_catalogue_names(where)) != where:
-            rows = list_plans(store, named, order=sort.value, limit=limit + 1, offset=offset)
+        rows = list_plans(store, with_stored_names(store, where), order=sort.value, limit=limit + 1, offset=offset)
     if as_json:
         print_json(rows[:limit])
     elif as_csv:
@@ -74,15 +70,6 @@ def command(
         _print_by_search(rows[:limit])
     if len(rows) > limit:
         print_note(f"there are more than these {limit}: raise --limit, or add --offset {offset + limit}")
-
-
-def _with_catalogue_names(where: Any) -> Any:
-    """`h100` finds the plans on H100_80G_SXM."""
-    from ...models.catalogue import find_gpu
-
-    with suppress(InputError):
-        where = where._replace(gpu=where.gpu and find_gpu(where.gpu).name)
-    return where._replace(model=where.model and where.model.strip().lower())
 
 
 def _print_by_search(rows: list[dict[str, Any]]) -> None:

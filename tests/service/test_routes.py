@@ -97,6 +97,7 @@ def test_plans_are_filtered_ordered_and_paged(server, job):
     assert [[plan["rank"] for plan in page(limit=3, offset=at)["plans"]] for at in (0, 3, 6)] == [[1, 2, 3], [4], []]
     assert page(limit=1, model="llama-3.1-8b", stale=False)["total"] == 4
     assert page(model="' OR 1=1 --")["total"] == page(stale=True)["total"] == 0
+    assert page(gpu=" h100", model=page()["plans"][0]["model"].upper()) == page()
     assert list(problems(server.get("/v1/plans", params={"limit": 0}))) == ["limit"]
 
 

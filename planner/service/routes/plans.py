@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from ....models.inputs.jobs import job_to_dict
 from ....models.results import Plan
 from ....models.values import FrameworkName, Frozen, Precision, Recompute, ScheduleName
-from ....storage.plans import PlanFilter, PlanOrder, count_plans, list_plans
+from ....storage.plans import PlanFilter, PlanOrder, count_plans, list_plans, with_stored_names
 from ... import api
 from ...exports.common import Target
 from ...exports.run import Export, export_plan, targets_for
@@ -53,6 +53,8 @@ class PlanRow(BaseModel):
     cost: float | None
     cost_table_id: int | None
     stale: bool
+    tokens_per_s: float
+    total_tokens: int | None
 
 
 class PlanPage(Frozen):
@@ -86,6 +88,7 @@ def get_plans(
     """Newest or best first. A plan is stale when its GPU's active cost table is not the one that priced it."""
     where = PlanFilter(search_id=search_id, model=model, gpu=gpu, num_gpus=num_gpus, framework=framework, stale=stale)
     with context.store.reading():
+        where = with_stored_names(context.store, where)
         rows = list_plans(context.store, where, order=order, limit=limit, offset=offset)
         total = count_plans(context.store, where)
     return PlanPage(total=total, limit=limit, offset=offset, plans=tuple(PlanRow(**row) for row in rows))
