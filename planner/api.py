@@ -38,8 +38,9 @@ def estimate(job: JobSource, db: Database = None) -> Estimate:
     from ..models.estimate import estimate_job
 
     job = load_job(job)
-    gpu = job.cluster.gpus[0].name
-    return estimate_job(job, active_tables(db, [gpu]).get(gpu))
+    tables, caveats = _tables_for(job, db)
+    result = estimate_job(job, tables.get(job.cluster.gpus[0].name))
+    return result.model_copy(update={"warnings": (*result.warnings, *caveats)})
 
 
 def search(
@@ -116,6 +117,16 @@ def _is_address(db: Database) -> TypeGuard[str | os.PathLike[str] | None]:
     return db is None or isinstance(db, str | os.PathLike)
 
 
+def _tables_for(job: Job, db: Database) -> tuple[dict[str, CostTable], tuple[str, ...]]:
+    """The active tables of the job's GPUs and of their bases, and what to know about how they apply."""
+    tables = active_tables(db, {name for gpu in job.cluster.gpus for name in (gpu.name, gpu.base) if name})
+    if not tables:
+        return {}, ()
+    from .calibration.caveats import table_caveats
+
+    return tables, tuple(table_caveats(job.cluster.gpus, tables))
+
+
 def _search(
     job: Job, database: Store, progress: Progress | None, *, save: bool = True, replaces_search_id: int | None = None
 ) -> SearchResult:
@@ -123,9 +134,10 @@ def _search(
     from ..storage.settings import latest_rank_weights
     from .search.run import run_search
 
-    tables = active_tables(database, [gpu.name for gpu in job.cluster.gpus])
+    tables, caveats = _tables_for(job, database)
     tuned = latest_rank_weights(database)
     result = run_search(job, tables=tables, rank_weights=tuned.weights if tuned else None, progress=progress)
+    result = result.model_copy(update={"warnings": (*result.warnings, *caveats)})
     if not save:
         return result
     try:

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from math import exp, log
-from typing import NamedTuple
 
 from ...models.costs.kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, Timing
 
@@ -12,9 +12,10 @@ FAR_FROM_MEASURED = 1.25
 FAR_FROM_DATASHEET = 3.0
 
 
-class Change(NamedTuple):
+@dataclass(frozen=True)
+class Change:
     kind: str
-    count: int  # type: ignore[assignment]
+    count: int
     time_ratio: float  # new over old; each kernel counts by its time, as it would in a step
     least_ratio: float
     most_ratio: float

@@ -1,5 +1,6 @@
 """Listing, comparing, accepting and rolling back the stored tables."""
 
+from dataclasses import asdict
 from typing import Any
 
 from ...models.costs.kernels import Timing
@@ -44,7 +45,7 @@ def compare_tables(store: Store, old_id: int | None, new_id: int) -> dict[str, A
     return {
         "old": old_id,
         "new": new_id,
-        "changes": [change._asdict() for change in kernel_changes(before, after_s)],
+        "changes": [asdict(change) for change in kernel_changes(before, after_s)],
         "site_factors": [
             {
                 "framework": framework,

@@ -46,4 +46,4 @@ def _choice(plan: Plan | None) -> object:
 
 def _summary(plan: Plan | None) -> dict[str, Any] | None:
     keys = {"plan_id", "gpu", "num_gpus", "layout", "step_time_s", "train_days", "gpu_hours", "cost", "cost_table_id"}
-    return plan and plan.model_dump(mode="json", include=keys)  # type: ignore[return-value]
+    return plan.model_dump(mode="json", include=keys) if plan else None

@@ -17,7 +17,7 @@ from .history import accept_waiting
 from .local_gpu import local_device, profile_device, under_torchrun, why_busy
 from .schedule import calibration_lock, fresh_table
 from .sources.imports import Import
-from .sources.nccl import read_nccl_log
+from .sources.nccl import read_nccl_logs
 from .sources.profiles import card_of, read_profile
 from .sources.training_runs import read_site_runs
 from .update import TableUpdate, update_tables
@@ -73,8 +73,7 @@ def _read_files(request: Request) -> list[Import]:
     if not request.nccl_logs and (request.collectives or request.ranks or request.nodes):
         raise InputError("--collective, --ranks and --nodes describe a log", fix="Give the log with --nccl.")
     imports = [one for path in request.profiles for one in read_profile(path, request.gpu)]
-    for path in request.nccl_logs:
-        imports.append(read_nccl_log(path, request.gpu, request.collectives, request.ranks, request.nodes))
+    imports += read_nccl_logs(request.nccl_logs, request.gpu, request.collectives, request.ranks, request.nodes)
     for path in request.runs:
         own = read_site_runs(path)
         wanted = [one for one in own if request.gpu is None or one.gpu == request.gpu.name]

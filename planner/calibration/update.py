@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from ...models.costs.kernels import Timing
@@ -81,7 +81,7 @@ def _update(store: Store, imports: list[Import], accept: bool) -> TableUpdate:
         before = build_table(card_of_table(active) if active else card, old.values(), active and active.factors)
         factors, changes = _refit(card, before, members.values(), update)
         changes = _kernel_changes(card, before, old.values(), new.values()) + changes
-        update.changes = [change._asdict() for change in changes]
+        update.changes = [asdict(change) for change in changes]
         update.held_back = None if accept else "; ".join(str(change) for change in changes if change.far) or None
         source = ", ".join(dict.fromkeys(one.source for one in imports))
         update.cost_table_id = save_table(store, gpu, source, table_content(card, members, update.held_back), factors)

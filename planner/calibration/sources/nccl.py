@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from math import isclose
 from operator import attrgetter
 from pathlib import Path
+from typing import NoReturn
 
 from ....models.catalogue.gpus import known_gpu
 from ....models.costs.measurements import COLLECTIVE_OPS
@@ -22,22 +23,36 @@ SPIKE = 3  # a row this many times slower than its in-place twin, or than a larg
 _SIZE = attrgetter("size_bytes")
 
 
-def read_nccl_log(
-    path: Path, gpu: Gpu | None, collectives: Sequence[str] = (), ranks: int | None = None, nodes: int | None = None
-) -> Import:
-    """`collectives` names the tests that the log does not: one for all of them, or one each. `ranks` and `nodes`
+def read_nccl_logs(
+    paths: Sequence[Path],
+    gpu: Gpu | None,
+    collectives: Sequence[str] = (),
+    ranks: int | None = None,
+    nodes: int | None = None,
+) -> list[Import]:
+    """`collectives` names the tests that the logs do not: one for all of them, or one each. `ranks` and `nodes`
     stand in for a device list that was cut away."""
+    logs = [_tests_in(path) for path in paths]
+    given = iter(_ops_of_unnamed([test for tests in logs for test in tests], collectives))
+    imports = []
+    for path, tests in zip(paths, logs, strict=True):
+        with located(file=str(path)):
+            ops = [_op(test.name) if test.name else next(given, None) or _ask(test, ranks) for test in tests]
+            imports.append(_read(tests, ops, path, gpu, ranks, nodes))
+    return imports
+
+
+def _tests_in(path: Path) -> list[NcclTest]:
     text = read_text(path)
-    asked = [_asked_for(name) for name in collectives]
     with located(file=str(path)):
-        return _read(parse_nccl_log(text), path, gpu, asked, ranks, nodes)
+        if tests := parse_nccl_log(text):
+            return tests
+        raise InputError("it holds no rows of nccl-tests results", fix="Give what all_reduce_perf or its like printed.")
 
 
 def _read(
-    tests: list[NcclTest], path: Path, gpu: Gpu | None, asked: list[str], ranks: int | None, nodes: int | None
+    tests: list[NcclTest], ops: list[str | None], path: Path, gpu: Gpu | None, ranks: int | None, nodes: int | None
 ) -> Import:
-    if not tests:
-        raise InputError("it holds no rows of nccl-tests results", fix="Give what all_reduce_perf or its like printed.")
     devices = sorted({member.device for test in tests for member in test.group if member.device})
     logged = known_gpu(devices[0]) if len(devices) == 1 else None
     card = gpu or logged
@@ -46,7 +61,7 @@ def _read(
     result = Import(f"nccl {as_name(path.name)}", card.name, card)
     if logged and logged.name not in (card.name, card.base):
         result.notes.append(f"{path} was measured on {devices[0]}; it is stored for {card.name}, as asked")
-    for test, op in zip(tests, _ops(tests, asked, ranks), strict=True):
+    for test, op in zip(tests, ops, strict=True):
         if op is None:
             result.notes.append(f"{path}: left out {test.name}_perf, as no plan uses that collective")
             continue
@@ -86,21 +101,22 @@ def _asked_for(name: str) -> str:
     raise InputError(f"{name!r} is unknown", field="--collective", fix=f"Use one of {', '.join(COLLECTIVE_OPS)}.")
 
 
-def _ops(tests: list[NcclTest], asked: list[str], ranks: int | None) -> list[str | None]:
-    unnamed = [test for test in tests if test.name is None]
-    if unnamed and not asked:
-        fitting = " or ".join(_fitting_ops(unnamed[0], ranks or len(unnamed[0].group)))
-        hint = f" Its bus bandwidth fits {fitting}." if fitting else ""
-        raise InputError("the log does not name its collective", fix=f"Say which it is with --collective.{hint}")
-    named = [_op(test.name) for test in tests if test.name]
-    if asked and not unnamed and not set(asked) & set(named):
+def _ops_of_unnamed(tests: list[NcclTest], collectives: Sequence[str]) -> list[str]:
+    asked = [_asked_for(name) for name in collectives]
+    unnamed = sum(test.name is None for test in tests)
+    if asked and not unnamed and not set(asked) & {_op(test.name) for test in tests if test.name}:
         problem = f"the log says that it holds {', '.join(test.name or '' for test in tests)}"
         raise InputError(problem, field="--collective", fix="Leave the option out.")
-    if unnamed and len(asked) not in (1, len(unnamed)):
-        problem = f"{len(asked)} were given for {len(unnamed)} unnamed test(s)"
-        raise InputError(problem, field="--collective", fix="Give it once, or once for each test in order.")
-    given = iter(asked * len(unnamed))
-    return [_op(test.name) if test.name else next(given) for test in tests]
+    if unnamed and len(asked) not in (0, 1, unnamed):
+        problem = f"{len(asked)} were given for {unnamed} unnamed test(s)"
+        raise InputError(problem, field="--collective", fix="Give it once, or once for each unnamed test in order.")
+    return asked * unnamed if len(asked) == 1 else asked
+
+
+def _ask(test: NcclTest, ranks: int | None) -> NoReturn:
+    fitting = " or ".join(_fitting_ops(test, ranks or len(test.group)))
+    hint = f" Its bus bandwidth fits {fitting}." if fitting else ""
+    raise InputError("the log does not name its collective", fix=f"Say which it is with --collective.{hint}")
 
 
 def _group_size(test: NcclTest, ranks: int | None, nodes: int | None) -> tuple[int, int]:

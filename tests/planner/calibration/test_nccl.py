@@ -4,7 +4,7 @@ import pytest
 
 import meshplan
 from meshplan.models.errors import InputError
-from meshplan.planner.calibration.sources.nccl import read_nccl_log
+from meshplan.planner.calibration.sources.nccl import read_nccl_logs
 
 INFO = "gpu0:77:77 [0] NCCL INFO Channel 00/16 :    0   3   1   2"
 
@@ -13,7 +13,7 @@ INFO = "gpu0:77:77 [0] NCCL INFO Channel 00/16 :    0   3   1   2"
 def read(tmp_path):
     def read_log(text, *collectives, encoding="utf-8", **options):
         (tmp_path / "log.txt").write_bytes(text.encode(encoding))
-        return read_nccl_log(tmp_path / "log.txt", None, collectives, **options)
+        return read_nccl_logs([tmp_path / "log.txt"], None, collectives, **options)[0]
 
     return read_log
 
@@ -65,6 +65,18 @@ def test_several_tests_in_a_file(read, nccl_text):
     unnamed = nccl_text("all_reduce", style="new") + nccl_text("broadcast", ranks=4, style="new")
     last = read(unnamed, "all_reduce", "broadcast").measurements[-1]
     assert (last.op, last.shape["ranks"]) == ("broadcast", 4)
+
+
+def test_named_and_unnamed_logs_go_in_one_call(tmp_path, nccl_text):
+    styles = {"all_reduce": "old", "all_gather": "named", "broadcast": "new"}
+    paths = [tmp_path / f"{index}.txt" for index in range(len(styles))]
+    for path, (op, style) in zip(paths, styles.items(), strict=True):
+        path.write_text(nccl_text(op, style=style))
+    for count, asked in ((2, ["all_reduce"]), (3, ["all_reduce", "broadcast"])):
+        logs = read_nccl_logs(paths[:count], None, asked)
+        assert [log.measurements[0].op for log in logs] == list(styles)[:count]
+    with pytest.raises(InputError, match=r"2\.txt.*not that of all_reduce"):
+        read_nccl_logs(paths, None, ["all_reduce"])
 
 
 def test_the_launch_command_names_the_collective(read, nccl_text):
@@ -125,3 +137,14 @@ def test_a_slow_fabric_slows_other_collectives_and_sizes_of_job(cli, tmp_path, n
     assert cli("calibrate", "--nccl", tmp_path / "log", "--accept").code == 0
     assert 2.5 < meshplan.estimate(job).time_breakdown_s["dp"] / before.time_breakdown_s["dp"] < 5
     assert meshplan.estimate(one_node).step_time_s == alone.step_time_s
+
+
+def test_a_job_is_told_where_the_table_overrides_it_or_passes_it_by(cli, tmp_path, nccl_text, job):
+    (tmp_path / "log").write_text(nccl_text(ranks=16, nodes=2))
+    assert cli("calibrate", "--nccl", tmp_path / "log", "--accept").code == 0
+    assert meshplan.estimate(job).warnings == ()
+    faster = meshplan.load_job(job, overrides={"cluster.scaleout_gbps": 800})
+    assert "overrides scaleout_gbps = 800" in meshplan.estimate(faster).warnings[0]
+    variant = meshplan.load_job(job, overrides={"cluster.gpu": {"base": "h100", "memory_gib": 95}, "search.top": 1})
+    result = meshplan.search(variant)
+    assert "does not apply" in result.warnings[0] and result.plans[0].cost_table_id is None

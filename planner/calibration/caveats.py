@@ -1,0 +1,27 @@
+"""Where a job and the database's cost tables do not meet as a user might expect."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ...models.costs.kernels import Collective
+from ...models.costs.table import CostTable
+from ...models.hardware import Gpu
+
+
+def table_caveats(gpus: Sequence[Gpu], tables: Mapping[str, CostTable]) -> Iterator[str]:
+    """`tables` holds the active tables of the GPUs and of their bases."""
+    for gpu in gpus:
+        table = tables.get(gpu.name)
+        if table is None and gpu.base in tables:
+            yield (
+                f"the cost table of {gpu.base} does not apply to {gpu.name}, which has built-in costs: "
+                "give this job to `meshplan calibrate` with --job"
+            )
+        elif table and table.card and table.card.scaleout_gbps != gpu.scaleout_gbps and _crosses_nodes(table):
+            yield (
+                f"the network that cost table {table.cost_table_id} measured overrides scaleout_gbps = "
+                f"{gpu.scaleout_gbps:g}, short of beating it: try other networks with another --db"
+            )
+
+
+def _crosses_nodes(table: CostTable) -> bool:
+    return any(isinstance(kernel, Collective) and kernel.nodes > 1 for kernel in table.times_s)
