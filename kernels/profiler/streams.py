@@ -88,8 +88,8 @@ def _function(name: str, variant: str) -> Callable[..., Any]:
     op = OPS[name]
     if variant == "compiled":
         # Inductor takes far longer to compile a router's sort than the suite may, so the sort stays with ATen.
-        options = {"triton.persistent_reductions": False} if op.priced_as == "router" else None
-        return torch.compile(op.reference, dynamic=False, options=options)  # type: ignore[arg-type]
+        options: Any = {"triton.persistent_reductions": False} if op.priced_as == "router" else None
+        return torch.compile(op.reference, dynamic=False, options=options)
     return op.fused if variant == "fused" else op.reference
 
 

@@ -137,8 +137,8 @@ def _qk_norm(model: Architecture) -> Keys:
 
 
 def _llama4(model: Architecture) -> Keys:
-    keys = {"intermediate_size_mlp": model.mlp_size, "attention_chunk_size": _window(model)}
-    keys["moe_layers"] = [index for index, layer in enumerate(model.layers) if layer.moe]  # type: ignore[assignment]
+    keys: Keys = {"intermediate_size_mlp": model.mlp_size, "attention_chunk_size": _window(model)}
+    keys["moe_layers"] = [index for index, layer in enumerate(model.layers) if layer.moe]
     return keys | ({"no_rope_layers": [int(bool(layer.window)) for layer in model.layers]} if _window(model) else {})
 
 
