@@ -1,6 +1,6 @@
 """Times `meshplan plans` and typical queries, as whole processes, on a database of a million made-up plans.
 
-python scripts/benchmark_store.py [--plans N] [--db PATH_OR_URL]
+python scripts/bench_store.py [--plans N] [--db PATH_OR_URL]
 
 An existing --db that already holds plans is timed as it is. Only the rows behind the views are made: the plans have
 no stored estimate, which no view reads.
