@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .common import DbOption, JsonOption, percent, print_json, print_note, print_text, print_warning
+from ...models.errors import InputError
+from .common import DbOption, JsonOption, counted, percent, print_json, print_note, print_text, print_warning
 from .job_options import JobArguments
 from .measuring import DeviceOption, print_activation, print_changes, print_some, slow_progress
 
@@ -21,6 +22,10 @@ def _option(name: str, metavar: str, text: str, **limits: Any) -> Any:
 
 
 def command(
+    more: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE]...", help="More files of one source, as in --nccl *.log.", show_default=False),
+    ] = None,
     profiles: Annotated[list[Path] | None, _option("--from", "FILE", "A profile. Each source may repeat.")] = None,
     nccl: Annotated[list[Path] | None, _option("--nccl", "LOG", "The output of nccl-tests.")] = None,
     runs: Annotated[list[Path] | None, _option("--runs", "FILE", "Training steps measured at your site.")] = None,
@@ -30,17 +35,24 @@ def command(
     job: Annotated[Path | None, _option("--job", "JOB", "Take the GPU from this job, and profile its shapes.")] = None,
     collective: Annotated[list[str] | None, _option("--collective", "NAME", "For a log that does not name it.")] = None,
     ranks: Annotated[int | None, _option("--ranks", "N", "For a log without its devices.", min=1, max=2**20)] = None,
-    nodes: Annotated[int | None, _option("--nodes", "N", "Likewise.", min=1, max=2**20)] = None,
-    age: Annotated[str | None, _option("--if-older-than", "AGE", "Such as 7d: do nothing while it is fresh.")] = None,
+    nodes: Annotated[int | None, _option("--nodes", "N", "For a log without its devices.", min=1, max=2**20)] = None,
+    age: Annotated[str | None, _option("--if-older-than", "AGE", "Such as 7d: skip if the table is newer.")] = None,
     accept: Annotated[bool, typer.Option("--accept", help="Activate a table that is far from the last.")] = False,
     device: DeviceOption = "auto",
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Stores measurements, and builds a new cost table from them. With no source it profiles this device first."""
+    """Store measurements, and build a new cost table from them. With no source, profile this device first."""
     from ..calibration.run import Request, calibrate
     from ..calibration.schedule import parse_age
 
+    if more:
+        sources = [files for files in (profiles, nccl, runs) if files]
+        if len(sources) != 1:
+            raise InputError(
+                "it is unclear what it holds", file=str(more[0]), fix="Put --from, --nccl or --runs before it."
+            )
+        sources[0].extend(more)
     loaded = JobArguments(job, {}).load() if job else None
     request = Request(
         profiles=profiles or (),
@@ -109,15 +121,14 @@ def _warn(update: "TableUpdate") -> None:
 
 
 def _print_update(update: "TableUpdate") -> None:
-    print_text(f"{update.gpu}: {update.added:,} new measurement(s), {len(update.set_aside):,} set aside.")
+    print_text(f"{update.gpu}: {counted(update.added, 'new measurement')}, {len(update.set_aside):,} set aside.")
     if update.changes:
         print_changes(update.changes)
     for framework, fit in update.site_fits.items():
         factors = ", ".join(f"{name} {value:.2f}" for name, value in fit["factors"].items())
         errors = f"{percent(fit['error_before'])} to {percent(fit['error_after'])}"
-        print_text(
-            f"Site factors for {framework}: {factors}. On its {fit['runs']} run(s), the error goes from {errors}."
-        )
+        runs = counted(fit["runs"], "run")
+        print_text(f"Site factors for {framework}: {factors}. On its {runs}, the error goes from {errors}.")
     if update.status == "activated":
         print_activation(update)
     elif update.status == "needs_accept":

@@ -149,6 +149,10 @@ def percent(fraction: float | None) -> str:
     return MISSING if fraction is None else f"{fraction:.1%}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 @contextmanager
 def progress_bar(*, show: bool = True) -> Iterator[Callable[[str, int, int], None]]:
     """Yields `update(phase, done, total)`. It draws on stderr, with the time left, and only on a terminal."""

@@ -72,7 +72,7 @@ def _outcome_facts(estimate: Estimate) -> list[tuple[str, str]]:
 
 def _run_text(days: float | None, gpu_hours: float | None, cost: float | None) -> str:
     if days is None:
-        return "give train.total_tokens for days and GPU-hours"
+        return "give --total-tokens for days and GPU-hours"
     return f"{number(days)} days, {number(gpu_hours)} GPU-hours" + ("" if cost is None else f", cost {number(cost)}")
 
 

@@ -4,15 +4,16 @@ from typing import Annotated, Literal
 
 import typer
 
+from ...models.errors import InputError
 from .common import DbOption, JsonOption, print_json, print_note, write
 
 
 def command(
     plan_id: Annotated[int, typer.Argument(metavar="PLAN_ID", help="As `search` and `plans` print it.")],
     to: Annotated[
-        Literal["megatron", "torchtitan", "deepspeed", "accelerate", "trace"],
-        typer.Option("--to", case_sensitive=False, help="The plan's framework, or trace."),
-    ],
+        Literal["megatron", "torchtitan", "deepspeed", "accelerate", "trace"] | None,
+        typer.Option("--to", case_sensitive=False, help="Default: the plan's framework.", show_default=False),
+    ] = None,
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -20,8 +21,15 @@ def command(
 
     What the settings cannot say, and is left for you to do, goes to stderr.
     """
-    from ..exports.run import export_plan
+    from ..api import load_plan
+    from ..exports.run import export_plan, targets_for
 
+    if to is None:
+        framework = load_plan(plan_id, db)[1].plan.framework
+        to = targets_for(framework)[0]
+        if to == "trace":
+            fix = "Search again with another --framework, or give --to trace."
+            raise InputError(f"a {framework} plan has no launch settings", fix=fix)
     export = export_plan(plan_id, to, db)
     if as_json:
         print_json(export)

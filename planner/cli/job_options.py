@@ -23,7 +23,6 @@ class Flag(NamedTuple):
     field: str
     metavar: str  # empty for an on/off flag
     help: str
-    repeats: bool = False
 
     @property
     def key(self) -> str:
@@ -35,31 +34,31 @@ class Flag(NamedTuple):
 
 
 JOB_FLAGS = (
-    Flag("model", "MODEL", "A built-in name, a config.json or its folder, or a Hub id.", repeats=True),
-    Flag("cluster.gpu", "GPU", "A name or alias from `meshplan gpus`.", repeats=True),
-    Flag("cluster.num_gpus", "N", "How many GPUs.", repeats=True),
+    Flag("model", "MODEL", "A built-in name, a config.json or its folder, or a Hub id."),
+    Flag("cluster.gpu", "GPU", "A name or alias from `meshplan gpus`."),
+    Flag("cluster.num_gpus", "N", "How many GPUs."),
     Flag("cluster.gpus_per_node", "N", "GPUs in a scale-up (NVLink) domain."),
     Flag("cluster.scaleout_gbps", "GBPS", "Network gigabits a second per GPU."),
-    Flag("cluster.price_per_gpu_hour", "PRICE", "Gives the cost."),
-    Flag("train.seq_len", "N", "Tokens a sequence.", repeats=True),
-    Flag("train.global_batch_size", "N", "Sequences an optimizer step.", repeats=True),
+    Flag("cluster.price_per_gpu_hour", "[GPU=]PRICE", "Gives the cost. Such as 2.5, or h100=2.5 for each GPU."),
+    Flag("train.seq_len", "N", "Tokens a sequence."),
+    Flag("train.global_batch_size", "N", "Sequences an optimizer step."),
     Flag("train.total_tokens", "N", "Such as 15T. Gives days and GPU-hours."),
-    Flag("train.precision", "NAME", "bf16, fp16, fp8 or fp32.", repeats=True),
-    Flag("software.framework", "NAME", "megatron, torchtitan, deepspeed, transformers or generic.", repeats=True),
+    Flag("train.precision", "NAME", "bf16, fp16, fp8 or fp32."),
+    Flag("software.framework", "NAME", "megatron, torchtitan, deepspeed, transformers or generic."),
     Flag("name", "TEXT", "The job's name in the database."),
 )
 LAYOUT_FLAGS = (
-    Flag("layout.dp", "N", "Data parallelism.", repeats=True),
-    Flag("layout.tp", "N", "Tensor parallelism.", repeats=True),
-    Flag("layout.pp", "N", "Pipeline stages.", repeats=True),
-    Flag("layout.cp", "N", "Context parallelism.", repeats=True),
-    Flag("layout.ep", "N", "Expert parallelism.", repeats=True),
-    Flag("layout.etp", "N", "The experts' tensor parallelism.", repeats=True),
-    Flag("layout.vpp", "N", "Model chunks a stage.", repeats=True),
-    Flag("layout.zero", "N", "ZeRO stage, 0 to 3.", repeats=True),
-    Flag("layout.micro_batch_size", "N", "Sequences a micro-batch.", repeats=True),
-    Flag("layout.recompute", "NAME", "none, selective or full.", repeats=True),
-    Flag("layout.schedule", "NAME", "Such as 1f1b or interleaved.", repeats=True),
+    Flag("layout.dp", "N", "Data parallelism."),
+    Flag("layout.tp", "N", "Tensor parallelism."),
+    Flag("layout.pp", "N", "Pipeline stages."),
+    Flag("layout.cp", "N", "Context parallelism."),
+    Flag("layout.ep", "N", "Expert parallelism."),
+    Flag("layout.etp", "N", "The experts' tensor parallelism."),
+    Flag("layout.vpp", "N", "Model chunks a stage."),
+    Flag("layout.zero", "N", "ZeRO stage, 0 to 3."),
+    Flag("layout.micro_batch_size", "N", "Sequences a micro-batch."),
+    Flag("layout.recompute", "NAME", "none, selective or full."),
+    Flag("layout.schedule", "NAME", "Such as 1f1b or interleaved."),
 )
 SEARCH_FLAGS = (
     Flag("search.objective", "NAME", "time, gpu_hours, cost or balanced."),
@@ -110,7 +109,7 @@ def takes_job(*groups: tuple[Flag, ...]) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def with_job(job: Path | None, settings: list[str] | None, **options: Any) -> None:
             given = {flag: value for flag in flags if (value := options.pop(flag.key)) not in (None, [])}
-            values = {flag.field: _one_or_list(value) if flag.repeats else value for flag, value in given.items()}
+            values = {flag.field: _value(flag, value) if flag.metavar else value for flag, value in given.items()}
             command(JobArguments(job, dict(map(_setting, settings or ())) | values), **options)
 
         job = typer.Argument(metavar="JOB", help="A job file: YAML, JSON or TOML.", show_default=False)
@@ -134,7 +133,7 @@ def _flag_parameter(flag: Flag) -> inspect.Parameter:
     names = flag.option if flag.metavar else f"{flag.option}/--no-{flag.option[2:]}"
     panel = _PANELS.get(flag.field.partition(".")[0], "Job")
     option = typer.Option(names, metavar=flag.metavar or None, help=flag.help, rich_help_panel=panel)
-    return _parameter(flag.key, list[str] if flag.repeats else str if flag.metavar else bool, option)
+    return _parameter(flag.key, list[str] if flag.metavar else bool, option)
 
 
 def _parameter(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
@@ -142,7 +141,15 @@ def _parameter(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _one_or_list(texts: list[str]) -> str | list[str]:
+def _value(flag: Flag, texts: list[str]) -> Any:
+    """A repeated flag is a list, which the input layer refuses where a field takes none: the last never just wins."""
+    texts = list(dict.fromkeys(texts))
+    if flag.key == "price_per_gpu_hour" and (len(texts) > 1 or "=" in texts[0]):
+        prices = dict(text.rpartition("=")[::2] for text in texts)
+        if "" in prices or len(prices) < len(texts):
+            fix = f"Give one price, or one for each GPU: {flag.option} h100=2.5 {flag.option} b200=5."
+            raise InputError("it is unclear which GPU has which price", field=flag.option, fix=fix)
+        return prices
     return texts[0] if len(texts) == 1 else texts
 
 

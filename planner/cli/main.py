@@ -4,7 +4,7 @@ import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -13,6 +13,7 @@ from ...models.errors import InputError, MeshplanError
 from .common import EXIT_BAD_INPUT, EXIT_FAILED, print_error, write
 
 ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting takes a good part of each import
+_UsageError: Any = typer.BadParameter.__base__  # Typer does not export it, and its home differs between releases
 
 # Each name is a file in this folder that defines `command`: a function, or a typer.Typer of subcommands.
 COMMANDS = {
@@ -54,11 +55,16 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     args = list(sys.argv[1:] if args is None else args) or ["--help"]
     try:
-        build_app(args[:1])(args, prog_name="meshplan")
+        code = build_app(args[:1])(args, prog_name="meshplan", standalone_mode=False)
+    except _UsageError as error:
+        problem = " ".join(error.format_message().split()).replace("Value error, ", "")
+        helped = error.ctx.command_path if error.ctx else "meshplan"
+        print_error(f"{problem}{'' if problem[-1] in '.?' else '.'} See `{helped} --help`.")
+        sys.exit(EXIT_BAD_INPUT)
     except MeshplanError as error:
         print_error(str(error))
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
-    sys.exit(0)
+    sys.exit(code or 0)
 
 
 def build_app(loaded: Sequence[str]) -> typer.Typer:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .common import print_note, print_table, print_text, progress_bar
+from .common import counted, print_note, print_table, print_text, progress_bar
 
 if TYPE_CHECKING:
     from ..calibration.update import TableUpdate
@@ -54,11 +54,11 @@ def signed(fraction: float) -> str:
 def print_changes(changes: Sequence[Mapping[str, Any]]) -> None:
     ratios = "time_ratio", "least_ratio", "most_ratio"
     rows = [[it["kind"], str(it["count"]), *(signed(it[key] - 1) for key in ratios)] for it in changes]
-    print_table(["", "compared", "time", "least", "most"], rows)
+    print_table(["change in time", "shapes", "overall", "least", "most"], rows)
 
 
 def print_activation(update: "TableUpdate") -> None:
     table = "The built-in table" if update.cost_table_id is None else f"Cost table {update.cost_table_id}"
     print_text(f"{table} is now active for {update.gpu}.")
     if update.stale_plans:
-        print_text(f"{update.stale_plans:,} stored plan(s) are stale: `meshplan replan` searches again.")
+        print_text(f"That leaves {counted(update.stale_plans, 'stored plan')} stale: `meshplan replan` searches again.")

@@ -25,7 +25,7 @@ def command(
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Times kernels on this device, and under torchrun the collectives too, for `meshplan calibrate --from`."""
+    """Time kernels on this device, and under torchrun the collectives too, for `meshplan calibrate --from`."""
     from ..calibration.local_gpu import local_device, profile_device, under_torchrun, why_busy
 
     loaded = JobArguments(job, {}).load() if job else None

@@ -15,11 +15,11 @@ from .common import (
     progress_bar,
 )
 from .measuring import signed
-from .plan_table import layout_text
+from .plan_table import cluster_text, layout_text
 
 
 def command(db: DbOption = None, as_json: JsonOption = False) -> None:
-    """Searches again where a new cost table has made stored plans stale. The old plans stay."""
+    """Search again where a new cost table has made stored plans stale. The old plans stay."""
     from ..calibration.replan import replan
 
     with progress_bar() as progress:
@@ -34,6 +34,9 @@ def command(db: DbOption = None, as_json: JsonOption = False) -> None:
             print_error(f"search {report['search_id']}: {report['error']}")
         elif not as_json:
             _print_report(report)
+    if len(done) > 1 and not as_json:
+        changed = sum(report["best_changed"] for report in done)
+        print_text(f"The best plan changed in {changed:,} of {len(done):,} searches.")
     if len(done) < len(reports):
         raise typer.Exit(EXIT_FAILED)
 
@@ -49,7 +52,7 @@ def _print_report(report: dict[str, Any]) -> None:
     if not (old and new):
         print_text("Nothing fits any more.\n" if old else "Nothing fitted before.\n")
     elif report["best_changed"]:
-        staying_s = number(report["old_best_step_time_now_s"])
+        staying_s = number(report["old_best_step_time_now_s"], 4)
         print_text(f"The best plan has changed. The old one would now take {staying_s} s a step.\n")
     else:
         change = signed(new["step_time_s"] / old["step_time_s"] - 1)
@@ -57,5 +60,5 @@ def _print_report(report: dict[str, Any]) -> None:
 
 
 def _row(label: str, plan: dict[str, Any]) -> list[str]:
-    figures = [number(plan[key]) for key in ("step_time_s", "train_days", "cost")]
-    return [label, str(plan["plan_id"]), f"{plan['num_gpus']} x {plan['gpu']}", layout_text(plan["layout"]), *figures]
+    figures = [number(plan["step_time_s"], 4), number(plan["train_days"]), number(plan["cost"])]
+    return [label, str(plan["plan_id"]), cluster_text(plan), layout_text(plan["layout"]), *figures]

@@ -15,16 +15,21 @@ DEFAULT_WORKERS = max(2, min((os.cpu_count() or 1) - 1, 4))
 
 
 def command(
-    host: Annotated[str, typer.Option(help="Any address but a loopback one needs a token.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any address but a loopback one needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
     token: Annotated[
-        str | None, typer.Option(envvar="MESHPLAN_TOKEN", help="Clients send it as a bearer token.")
+        str | None, typer.Option(metavar="TEXT", envvar="MESHPLAN_TOKEN", help="Clients send it as a bearer token.")
     ] = None,
     cors_origins: Annotated[
-        list[str] | None, typer.Option("--cors-origin", help="A site whose pages may call the API. Repeatable.")
+        list[str] | None,
+        typer.Option("--cors-origin", metavar="URL", help="A site whose pages may call the API. Repeatable."),
     ] = None,
-    workers: Annotated[int, typer.Option(min=1, max=64, help="Searches that run at once.")] = DEFAULT_WORKERS,
-    queue_size: Annotated[int, typer.Option(min=0, help="Searches that may wait.")] = DEFAULT_QUEUE_SIZE,
+    workers: Annotated[
+        int, typer.Option(metavar="N", min=1, max=64, help="Searches that run at once.")
+    ] = DEFAULT_WORKERS,
+    queue_size: Annotated[int, typer.Option(metavar="N", min=0, help="Searches that may wait.")] = DEFAULT_QUEUE_SIZE,
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:

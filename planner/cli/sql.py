@@ -32,7 +32,7 @@ def command(
     as_json: JsonOption = False,
     db: DbOption = None,
 ) -> None:
-    """Run a read-only SQL query on the views plans, searches, measurements and cost_tables.
+    """Run a read-only SQL query on the views, such as plans, searches, measurements and cost_tables.
 
     The table rounds to six digits; --csv and --json, a list of objects, do not.
     """

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 GpuOption = Annotated[str | None, typer.Option("--gpu", metavar="GPU", help="This GPU alone.", show_default=False)]
 
 command = typer.Typer(
-    help="Lists the cost tables that `calibrate` has stored; compares, activates and rolls them back."
+    help="List the cost tables that `calibrate` has stored; compare, activate and roll them back."
 )
 
 
@@ -44,7 +44,7 @@ def list_(context: typer.Context, gpu: GpuOption = None, db: DbOption = None, as
             ]
             for table in tables
         ]
-        print_table(["id", "made (UTC)", "GPU", "", "size", "from"], rows, left=(1, 2, 3, 5), wrap=5)
+        print_table(["id", "made (UTC)", "GPU", "", "entries", "from"], rows, left=(1, 2, 3, 5), wrap=5)
 
 
 @command.command()

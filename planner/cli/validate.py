@@ -15,6 +15,7 @@ from .common import (
     print_json,
     print_note,
     print_table,
+    print_text,
     print_warning,
     progress_bar,
 )
@@ -27,9 +28,12 @@ WORST_MISSES_SHOWN = 5
 
 def command(
     runs: Annotated[
-        Path | None, typer.Argument(help="Measured runs, as JSON lines or CSV. Default: the built-in runs.")
+        Path | None,
+        typer.Argument(metavar="RUNS", help="Measured runs, as JSON lines or CSV. Default: the built-in runs."),
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw predicted against measured: .svg, .png or .pdf.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw predicted against measured: .svg, .png or .pdf.")
+    ] = None,
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -89,6 +93,7 @@ def _print_scores(overall: "Scores", sources: dict[str, "Scores"], predictions: 
         for source, scores in (*sources.items(), ("all sources", overall))
     ]
     print_table(["\nsource", "\nruns", *columns.values()], rows)
+    print_text("First pick: how much slower than the best of a measured sweep the predicted best is.")
     print_heading("\nStep time")
     print_facts([("median error", _shown(overall.time_median, "%")), ("MoE error", _shown(overall.time_moe_mean, "%"))])
     if misses := worst_misses(predictions, WORST_MISSES_SHOWN):

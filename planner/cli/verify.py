@@ -22,7 +22,7 @@ def command(
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Runs rank 0 of a plan on one GPU, with random weights, and stores predicted against measured."""
+    """Run rank 0 of a plan on one GPU, with random weights, and store predicted against measured."""
     from ..verification.run import verify_plan
 
     with slow_progress() as progress:

@@ -134,3 +134,24 @@ def test_a_batch_that_cannot_start_is_bad_input(cli, tmp_path, flags, named):
     outcome = cli("estimate", "--batch", tmp_path / "missing.jsonl", *flags)
     assert (outcome.code, outcome.out) == (2, "")
     assert named in outcome.err
+
+
+def test_prices_go_by_gpu(cli, job_file):
+    estimate = cli("estimate", job_file, "--price-per-gpu-hour=h100=2", "--price-per-gpu-hour=b200=5", "--json").json
+    assert estimate["cost"] == pytest.approx(2 * estimate["gpu_hours"])
+
+
+@pytest.mark.parametrize(
+    ("flag", "values"),
+    [
+        ("--price-per-gpu-hour", ["2", "3"]),
+        ("--price-per-gpu-hour", ["h100=2", "3"]),
+        ("--price-per-gpu-hour", ["h100=2", "h100=3"]),
+        ("--price-per-gpu-hour", ["h100=2", "H100 80G=3"]),
+        ("--total-tokens", ["1T", "2T"]),
+        ("--scaleout-gbps", ["100", "200"]),
+    ],
+)
+def test_the_last_of_two_flags_never_just_wins(cli, job_file, flag, values):
+    assert cli("estimate", job_file, *(f"{flag}={value}" for value in values)).code == 2
+    assert cli("estimate", job_file, flag, values[0], flag, values[0]).code == 0

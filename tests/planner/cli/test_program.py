@@ -117,3 +117,12 @@ def test_progress_goes_to_a_terminals_stderr_only(capsys, monkeypatch):
     assert out == ""
     assert "simulating" in err
     assert "3/10" in err
+
+
+@pytest.mark.parametrize("args", [["serach"], ["show"], ["plans", "--limt", "3"], ["tables", "compare", "x"]])
+def test_a_mistyped_command_line_is_one_error_line(cli, args):
+    outcome = cli(*args)
+    assert (outcome.code, outcome.out) == (2, "")
+    assert outcome.err.startswith("error: ")
+    assert outcome.err.endswith(" --help`.\n")
+    assert outcome.err.count("\n") == 1

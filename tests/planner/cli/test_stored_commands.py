@@ -51,7 +51,8 @@ def test_show_gives_the_plan_and_a_job_that_reproduces_it(cli, searched, tmp_pat
     assert {key: shown[key] for key in plan} == plan
     path = tmp_path / "again.json"
     path.write_text(json.dumps(shown["job"]))
-    assert cli("estimate", path, "--json").json | {"plan_id": plan["plan_id"], "rank": 2} == plan
+    ranking = {"plan_id": plan["plan_id"], "rank": 2, "refined_from": None}
+    assert cli("estimate", path, "--json").json | ranking == plan
     assert cli("show", plan["plan_id"]).out.endswith(cli("estimate", path).out)
 
 
@@ -99,3 +100,23 @@ def test_sql_gives_the_same_json_on_both_databases(cli, any_db, job_file):
     assert cli("sql", query, "--json", "--db", any_db).json == [
         {"gpu": "H100_80G_SXM", "n": 3, "mean": 2, "tokens": 3 * 2048}
     ]
+
+
+@pytest.mark.parametrize(("framework", "to"), [("megatron", "megatron"), ("transformers", "accelerate")])
+def test_an_export_is_for_the_plans_framework_unless_told(cli, job_file, framework, to):
+    cli("search", job_file, "--framework", framework)
+    assert cli("export", 1) == cli("export", 1, "--to", to)
+
+
+def test_a_generic_plan_is_not_exported_as_a_trace_unasked(cli, job_file):
+    cli("search", job_file, "--framework", "generic")
+    outcome = cli("export", 1)
+    assert (outcome.code, outcome.out) == (2, "")
+    assert "--to trace" in outcome.err
+
+
+@pytest.mark.parametrize("sources", [[], ["--nccl", "a.log", "--runs", "b.csv"]])
+def test_calibrate_does_not_guess_what_a_further_file_holds(cli, sources):
+    outcome = cli("calibrate", *sources, "c.txt")
+    assert outcome.code == 2
+    assert "c.txt: it is unclear" in outcome.err
