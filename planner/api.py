@@ -18,6 +18,7 @@ from ..storage.location import is_absent, locate
 
 if TYPE_CHECKING:
     from ..models.costs.table import CostTable
+    from ..models.workload import Workload
     from ..storage.plans import StoredPlan
     from ..storage.store import Store
 
@@ -99,6 +100,14 @@ def active_tables(db: Database, gpus: Collection[str] | None = None) -> dict[str
         from .calibration.tables import load_cost_table
 
         return {gpu: load_cost_table(database, table_id) for gpu, table_id in ids.items()}
+
+
+def active_workload(job: Job, db: Database) -> Workload:
+    """The job on its first GPU, priced by the database's active cost table."""
+    from ..models.workload import workload_of
+
+    name = job.cluster.gpus[0].name
+    return workload_of(job, table=active_tables(db, [name]).get(name))
 
 
 @contextmanager

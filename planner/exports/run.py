@@ -7,7 +7,7 @@ from ...models.errors import InputError
 from ...models.estimate import estimate_layout
 from ...models.layout import Layout
 from ...models.values import CURRENT_YEAR, FrameworkName, Frozen
-from ...models.workload import Workload, workload_of
+from ...models.workload import Workload
 from .. import api
 from . import accelerate, deepspeed, megatron, torchtitan, trace
 from .common import Target, Written
@@ -66,8 +66,8 @@ def export_plan(plan_id: int, to: Target, db: api.Database = None) -> Export:
     """A stored plan. Its trace is simulated anew, with the cost table that is active now."""
     with api.opened(db) as store:
         job, stored = api.load_plan(plan_id, store)
-        table = api.active_tables(store, [stored.plan.gpu]).get(stored.plan.gpu)
-    export = export_layout(workload_of(job, table=table), stored.plan.layout, to)
+        workload = api.active_workload(job, store)
+    export = export_layout(workload, stored.plan.layout, to)
     if not stored.stale:
         return export
     note = "This plan is stale: its GPU has another cost table now. `meshplan replan` searches again."

@@ -8,9 +8,9 @@ from fastapi import Depends, Request
 
 from ...storage.store import open_store
 from ...storage.tasks import interrupt_tasks
-from .engine import warm_up
 from .settings import Settings
 from .tasks import Tasks
+from .warm_up import warm_up
 from .workers import WorkerPool
 
 # The engine holds the GIL: more threads would add no speed, and starve the event loop. With two, one slow estimate

@@ -24,9 +24,8 @@ from ....models.memory.stages import MemoryTerms, heaviest_loads
 from ....models.results import Estimate
 from ....models.values import GIB
 from ....models.workload import Workload
-from ...api import Database, Progress
+from ...api import Database, Progress, active_workload
 from ...search.space import MAX_PP, MAX_TP
-from ..engine import active_workload
 from .layouts import Parallel, layout_of, parallel_of
 from .requests import SimTrain
 

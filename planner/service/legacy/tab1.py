@@ -11,9 +11,9 @@ from ....models.hardware import Gpu
 from ....models.job import Job
 from ....models.results import Estimate
 from ....models.values import GIB, SECONDS_PER_HOUR, Frozen
+from ...api import active_workload
 from ...exports.common import total_steps
 from ..context import Context
-from ..engine import active_workload
 from ..workers import Call, CallCancelledError
 from .layouts import Parallel, layout_of, micro_batch_notes, parallel_of
 from .requests import DEFAULT_GPUS, Tab1Request, gpu_of, ignored_key_notes, job_of, model_of

@@ -7,9 +7,9 @@ from ....models.errors import InputError
 from ....models.estimate import estimate_layout
 from ....models.results import Estimate
 from ....models.values import SECONDS_PER_DAY, SECONDS_PER_HOUR, Frozen
+from ...api import active_workload
 from ...exports.common import total_steps
 from ..context import Context
-from ..engine import active_workload
 from .layouts import Parallel, layout_of, micro_batch_notes
 from .requests import Tab2Request, gpu_of, ignored_key_notes, job_of, model_of
 

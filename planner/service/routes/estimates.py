@@ -12,7 +12,6 @@ from ...exports.common import Target
 from ...exports.run import Export, export_layout
 from ...exports.trace import step_events
 from ..context import Context, ContextDep
-from ..engine import active_workload
 from ..errors import documented
 from .jobs import JobBody, job_of
 
@@ -55,7 +54,7 @@ async def export(body: JobBody, to: Target, context: ContextDep, response: Respo
 
 
 def _resolve(job: Job, context: Context) -> tuple[Workload, Layout]:
-    return active_workload(job, context.store), api.estimate(job, context.store).layout
+    return api.active_workload(job, context.store), api.estimate(job, context.store).layout
 
 
 def _timeline(workload: Workload, layout: Layout) -> Timeline:
