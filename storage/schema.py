@@ -177,8 +177,8 @@ plan_details = Table(
     Column("estimate_json", Text, nullable=False),
 )
 
-verifications = Table(
-    "verifications",
+verification_records = Table(
+    "verification_records",
     metadata,
     Column("verification_id", Integer, primary_key=True),
     Column("plan_id", ForeignKey("plan_records.plan_id"), nullable=False),

@@ -33,17 +33,16 @@ class LocalDevice(NamedTuple):
 
 
 @contextmanager
-def gpu_extra() -> Iterator[None]:
+def needs_extra(extra: str) -> Iterator[None]:
     """Around imports that planning does without."""
     try:
         yield
     except ModuleNotFoundError as error:
-        extra = "verify" if error.name == "transformers" else "gpu"
         raise MeshplanError(f"this needs {error.name}: pip install 'meshplan[{extra}]'") from error
 
 
-def local_device(requested: str) -> LocalDevice:
-    with gpu_extra():
+def local_device(requested: str, extra: str = "gpu") -> LocalDevice:
+    with needs_extra(extra):
         from ...kernels.device import DeviceError, resolve_device
         from ...kernels.extra import torch
     try:
@@ -106,7 +105,7 @@ def profile_device(
     if "job" in only and job is None:
         raise InputError("there is no job to take shapes from", field="--only job", fix="Give one with --job.")
     shapes = [describe_kernel(kernel) for kernel in kernels_of_job(job, db)] if job else []
-    with gpu_extra():
+    with needs_extra("gpu"):
         from ...kernels.profiler.run import run_profile
     try:
         return run_profile(out, device, only, shapes, progress)

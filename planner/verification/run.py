@@ -13,7 +13,7 @@ from ...models.values import GIB
 from ...models.workload import workload_of
 from ...storage.verifications import save_verification
 from .. import api
-from ..calibration.local_gpu import gpu_extra, local_device, why_busy
+from ..calibration.local_gpu import local_device, needs_extra, why_busy
 from .model_config import transformers_config
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def verify_plan(plan_id: int, db: api.Database, device: str, progress: api.Progr
     """Runs it, stores the report and returns it."""
     job, stored = api.load_plan(plan_id, db)
     spec = rank_spec(job, stored.plan)
-    local = local_device(device)
+    local = local_device(device, "verify")
     if local.type != "cuda":
         raise MeshplanError(
             f"verify needs a CUDA or ROCm GPU, and would run on {local.name} here. Run it on a GPU host."
@@ -73,7 +73,7 @@ def rank_spec(job: Job, plan: Estimate) -> dict[str, Any]:
 
 
 def _run(spec: dict[str, Any], device: str, progress: api.Progress) -> "RankResult":
-    with gpu_extra():
+    with needs_extra("verify"):
         from ...kernels.verify.model import NoFusedAttention, RankSpec
         from ...kernels.verify.steps import run_rank
     try:

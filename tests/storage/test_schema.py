@@ -51,7 +51,9 @@ def test_the_views_begin_with_their_documented_columns(store):
 def test_the_manual_names_every_column(db):
     manual = (Path(__file__).parents[2] / "docs" / "database.md").read_text()
     with open_store(db) as store:
-        assert [name for view in PUBLIC_VIEWS for name in view_columns(store, view) if f"`{name}`" not in manual] == []
+        views = inspect(store.engine).get_view_names()
+        assert set(views) >= set(PUBLIC_VIEWS)
+        assert [name for view in views for name in view_columns(store, view) if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.parametrize(

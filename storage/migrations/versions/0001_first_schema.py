@@ -29,6 +29,10 @@ VIEWS = {
     "cost_tables": """
         SELECT t.cost_table_id, t.created_at, t.gpu, a.gpu IS NOT NULL AS active, t.source
         FROM cost_table_records t LEFT JOIN active_cost_tables a ON a.cost_table_id = t.cost_table_id""",
+    "verifications": """
+        SELECT verification_id, plan_id, created_at, device, predicted_allocated_gib, measured_allocated_gib,
+               predicted_compute_time_s, measured_compute_time_s, details_json
+        FROM verification_records""",
     "failed_cells": """
         SELECT created_at, model, gpu, num_gpus, error AS reason, job_json FROM sweep_cells WHERE search_id IS NULL""",
 }
@@ -170,7 +174,7 @@ def _create_plans() -> None:
         Column("estimate_json", Text, nullable=False),
     )
     op.create_table(
-        "verifications",
+        "verification_records",
         Column("verification_id", Integer, primary_key=True),
         Column("plan_id", Integer, ForeignKey("plan_records.plan_id"), nullable=False),
         _time("created_at"),
@@ -180,7 +184,7 @@ def _create_plans() -> None:
         Column("measured_compute_time_s", Double),
         Column("details_json", Text, nullable=False),
     )
-    op.create_index("verifications_by_plan", "verifications", ["plan_id"])
+    op.create_index("verifications_by_plan", "verification_records", ["plan_id"])
 
 
 def _create_work_in_progress() -> None:

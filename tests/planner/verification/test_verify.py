@@ -1,4 +1,5 @@
 import sqlite3
+import sys
 from contextlib import closing
 
 import pytest
@@ -33,8 +34,9 @@ def stored_plan(model_type="llama", gpu="H100", layout=None, **software):
 @pytest.fixture
 def h100(monkeypatch):
     """Passes the CPU off as an H100. The rank really runs."""
+    pytest.importorskip("torch")
     pytest.importorskip("transformers")
-    monkeypatch.setattr(run, "local_device", lambda name: LocalDevice("cuda", "NVIDIA H100 80GB HBM3"))
+    monkeypatch.setattr(run, "local_device", lambda *_: LocalDevice("cuda", "NVIDIA H100 80GB HBM3"))
     monkeypatch.setattr(run, "why_busy", lambda device: None)
 
 
@@ -103,3 +105,10 @@ def test_the_cpu_never_stands_in_for_a_gpu(cli):
     outcome = cli("verify", stored_plan().plan_id, "--device", "cpu")
     assert outcome.code == 1 and "needs a CUDA or ROCm GPU" in outcome.err
     assert cli("verify", 999).code == 2
+
+
+def test_without_torch_it_names_the_extra_that_has_all_it_needs(cli, monkeypatch):
+    plan_id = stored_plan().plan_id
+    monkeypatch.setitem(sys.modules, "meshplan.kernels.extra", None)
+    outcome = cli("verify", plan_id)
+    assert outcome.code == 1 and "meshplan[verify]" in outcome.err
