@@ -8,6 +8,7 @@ from .common import (
     EXIT_NOTHING_FITS,
     DbOption,
     JsonOption,
+    number,
     percent,
     print_heading,
     print_json,
@@ -20,7 +21,7 @@ from .plan_table import plan_row, print_plan_table, settings_text
 from .refined import print_refinements
 
 if TYPE_CHECKING:
-    from ...models.results import SearchResult
+    from ...models.results import Plan, SearchResult
 
 _OBJECTIVES = {"time": "step time", "gpu_hours": "GPU-hours", "cost": "cost", "balanced": "time x GPU-hours"}
 
@@ -66,6 +67,14 @@ def print_search(result: "SearchResult", *, as_json: bool) -> None:
         print_warning(warning)
 
 
+def _print_doubts(best: "Plan") -> None:
+    """The table's digits tell ranks apart. They must not pass for the accuracy."""
+    low, high = map(number, best.step_time_interval_s)
+    print_text(f"On a real cluster, the best plan's step is likely to take {low} to {high} s.")
+    for reason in best.outside_validation:
+        print_text(f"Less certain: {reason}.")
+
+
 def _print_ranking(result: "SearchResult") -> None:
     # A job with `reliability` is ranked with failures counted, so those are the figures to show.
     rows = [{**plan_row(plan), **dict(plan.with_failures or ())} for plan in result.plans]
@@ -77,6 +86,7 @@ def _print_ranking(result: "SearchResult") -> None:
         print_refinements(result.plans)
         if result.plans[0].with_failures:
             print_text("The ranking, days, GPU-hours and cost count failures, restarts and checkpoints.")
+        _print_doubts(result.plans[0])
     effort = f"{result.simulated:,} of {result.feasible_layouts:,} feasible layouts"
     if result.status == "proven":
         print_text(f"Ranking proven: simulated {effort}; a lower bound rules out the rest.")

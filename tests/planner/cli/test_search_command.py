@@ -112,3 +112,12 @@ def test_an_unproven_ranking_says_so_with_its_gap(searched, capsys):
     text = " ".join(capsys.readouterr().out.split())
     assert "NOT proven" in text
     assert "3.4% better" in text
+
+
+def test_a_ranking_says_how_far_to_trust_it(cli, job_file):
+    search = "search", job_file, "--gpu", "mi300x"
+    best = cli(*search, "--json").json["plans"][0]
+    printed = " ".join(cli(*search).out.split())
+    assert " to ".join(map(number, best["step_time_interval_s"])) in printed
+    assert best["outside_validation"]
+    assert all(reason in printed for reason in best["outside_validation"])
