@@ -1,4 +1,4 @@
-"""A decoder-only transformer, described by what it computes. Nothing downstream reads its name or family."""
+"""A decoder-only transformer, described by what it computes. No estimate reads its name."""
 
 from typing import Annotated, Literal, Self
 

@@ -41,7 +41,7 @@ class Transformers(Framework):
             accumulates_in_gemm=False,
             deduplicates_dispatch=False,
             gathers_logits=True,
-            masks_windows=True,
+            runs_model_code=True,
         )
 
     def state(self, zero: int, precision: Precision, pipelined: bool) -> State:

@@ -9,10 +9,10 @@ from .ops import CoreAttention, Elementwise, Module, Op, Share, Style, Tensor
 def attention_ops(model: Architecture, style: Style, seq_len: int, window: int | None) -> list[Op]:
     attention = model.attention
     # FlashAttention has windows. PyTorch's own attention has none, so model code hands it a dense mask.
-    through_sdpa = style.masks_windows and style.attention_kernel == "vendor"
+    through_sdpa = style.runs_model_code and style.attention_kernel == "vendor"
     masked = through_sdpa and window is not None and window <= seq_len
     # PyTorch's fused attention has no sinks, so model code that has them falls back to stored scores.
-    fused = style.fused_attention and not (attention.sinks and not style.fused_elementwise and style.masks_windows)
+    fused = style.fused_attention and not (attention.sinks and not style.fused_elementwise and style.runs_model_code)
     if attention.latent:
         projections = _latent_projections(model, style, attention.latent, fused)
     else:

@@ -73,7 +73,7 @@ def moe_ops(model: Architecture, style: Style, experts: Experts) -> list[Op]:
         Op("router", moves, launches, () if fused else (rows,), scratch=(rows, rows) if fused else (weighted,) * 3),
         Op("router", Exchange("combine", size * hidden), (0, 0)),
     ]
-    extras = _model_code_moves(model, style, experts) if style.masks_windows and not style.fused_elementwise else []
+    extras = _model_code_moves(model, style, experts) if style.runs_model_code and not style.fused_elementwise else []
     return [*router, *dispatch, *_mlp(model, style, experts.mlp_size, top_k), *extras, *combine, *shared]
 
 

@@ -117,7 +117,7 @@ class Style(NamedTuple):
     deduplicates_dispatch: bool  # a token crosses to a node once, however many of its experts are there
     graphs_moe: bool = False  # CUDA graphs replay the parts of an MoE layer whose shapes are fixed
     gathers_logits: bool = False  # the unfused loss is PyTorch's own, which needs the whole vocabulary on each rank
-    masks_windows: bool = False  # a sliding window is a dense mask, which the kernel cannot skip
+    runs_model_code: bool = False  # Hugging Face's, as written: a sliding window is then a dense mask
     replaces_experts: bool = False  # the framework swaps its own MoE layer into Hugging Face model code
 
     @property
