@@ -1,5 +1,6 @@
 """The `meshplan` program. It imports only the command that was asked for."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -53,6 +54,7 @@ COMMANDS = {
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # a last collection over the libraries' objects would take half a second
     args = list(sys.argv[1:] if args is None else args) or ["--help"]
     try:
         code = build_app(args[:1])(args, prog_name="meshplan", standalone_mode=False)
