@@ -28,12 +28,8 @@ JOB = {
 OWN_MODEL = {"name": "modèle", "model_type": "qwen3", "num_hidden_layers": 6, "vocab_size": 32000}
 OWN_GPU = {"base": "h200", "memory_gib": 120}
 SEARCHES = {
-    "experts": {
-        "model": "deepseek-v2-lite",
-        "layout": {"pp": 2, "vpp": 2, "ep": 4},
-        "train.precision": "fp8",
-        "search.refine": True,
-    },
+    "experts": {"model": "deepseek-v2-lite", "layout": {"pp": 2, "vpp": 2, "ep": 4}, "train.precision": "fp8"},
+    "refined": {"layout": {"pp": 4, "vpp": 1}, "search.refine": True},
     "torchtitan": {"software": {"framework": "torchtitan", "compiled": True}, "search.objective": "cost"},
     "deepspeed": {"software.framework": "deepspeed", "cluster.num_gpus": [8, 16]},
     "own model and GPU": {
