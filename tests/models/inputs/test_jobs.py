@@ -173,7 +173,7 @@ def test_errors_name_the_field_and_the_fix(overrides, message):
         ("a.yaml", "model: !!python/name:os.getcwd", "is not read"),
         ("a.yaml", "- 1", "expected keys with values"),
         ("a.yaml", "\n", "the file is empty"),
-        ("a.json", '{\n"name": 1,\n}', "not valid JSON at line 3"),
+        ("a.json", '{\n"name": 1\noops}', "not valid JSON at line 3"),
         ("a.json", '{"model_type": "llama"}', "a model's config, not a job"),
         ("a.yaml", "PK\x03\x04", "a workbook"),
     ],
