@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
 from ...models.errors import MeshplanError
 from ..processes import follow_parent
@@ -38,7 +39,7 @@ def default_workers() -> int:
 def run_locally(tasks: Iterable[Task], workers: int, stop: threading.Event) -> Generator[Finished, None, None]:
     """Yields tasks as they finish. Once `stop` is set, it yields those that have finished and drops the rest."""
     waiting, tries = iter(tasks), Counter[str]()
-    busy: dict[Connection, _Worker] = {}
+    busy: dict[Any, _Worker] = {}  # by pipe
 
     def hand(task: Task | None, worker: _Worker | None = None) -> None:
         if task and not stop.is_set():
@@ -54,7 +55,7 @@ def run_locally(tasks: Iterable[Task], workers: int, stop: threading.Event) -> G
         while busy:
             stopping = stop.is_set()
             for pipe in wait(busy, 0 if stopping else POLL_INTERVAL_S):
-                worker = busy.pop(pipe)  # type: ignore[call-overload]
+                worker = busy.pop(pipe)
                 task, outcome = worker.task, worker.receive()
                 if outcome is not None:
                     hand(next(waiting, None), worker)  # first, so that it works while the coordinator writes

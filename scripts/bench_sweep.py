@@ -1,6 +1,6 @@
 """Times sweeps, sizing, refinement and the documented queries. Exits 1 when a target is missed.
 
-python scripts/benchmark_sweep.py [deepseek] [workers] [size] [refine] [queries]
+python scripts/bench_sweep.py [deepseek] [workers] [size] [refine] [queries]
 
 With no name it runs all five, in about ten minutes. The targets are for two otherwise idle cores. Needs psutil.
 """
