@@ -20,7 +20,7 @@ from statistics import median
 from typing import NamedTuple
 
 import psutil
-from benchmark_store import best_times, fill
+from bench_store import best_times, fill
 
 from meshplan import Job, load_job
 from meshplan.models.values import MIB
