@@ -12,6 +12,7 @@ from ..inputs.fields import Reading, as_name, validate
 from ..inputs.messages import located, nearest, shown
 from ..inputs.scalars import folded, is_blank, with_key_names
 
+MOST_GPUS_IN_A_HOST = 16  # a larger scale-up domain spans hosts
 _VENDOR = re.compile("^(nvidia|amd|huawei)?(instinct|tesla)?")
 _NOT_THE_CHIP = frozenset({"name", "base", "aliases", "sources", "doubts", "gpus_per_node", "scaleout_gbps"})
 

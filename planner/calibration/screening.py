@@ -2,6 +2,7 @@
 
 from math import ceil
 
+from ...models.catalogue.gpus import MOST_GPUS_IN_A_HOST
 from ...models.costs.kernels import Collective, Kernel
 from ...models.costs.measurements import kernel_of
 from ...models.costs.rooflines import floor_time_s
@@ -12,7 +13,6 @@ MAX_SPREAD = 0.25  # of the median
 SPREAD_FLOOR_US = 2.0  # the timer's own jitter
 ROOFLINE_SLACK = 0.9  # boost clocks, and writes that are still in the cache when the kernel ends
 MAX_TIME_US = 3.6e9
-MOST_GPUS_IN_A_HOST = 16
 
 
 def measured_kernel(card: Gpu | None, measurement: Measurement) -> Kernel | None:

@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 from ...models.architecture import Architecture
 from ...models.arithmetic import ceil_div
+from ...models.axes import axes_of
+from ...models.catalogue.gpus import MOST_GPUS_IN_A_HOST
 from ...models.job import Train
 from ...models.layout import Layout
 from ...models.workload import Workload
@@ -17,7 +19,7 @@ class Written(NamedTuple):
 
 
 def micro_batches(workload: Workload, layout: Layout) -> int:
-    return workload.train.global_batch_size // (layout.dp * layout.micro_batch_size)
+    return int(axes_of(layout).micro_batches(workload.train.global_batch_size))
 
 
 def total_steps(train: Train) -> int | None:
@@ -25,8 +27,8 @@ def total_steps(train: Train) -> int | None:
 
 
 def nodes(workload: Workload, layout: Layout) -> tuple[int, int]:
-    """Hosts, and GPUs on each. A scale-up domain of more than 16 GPUs is a rack of four-GPU hosts."""
-    per_host = workload.gpu.gpus_per_node if workload.gpu.gpus_per_node <= 16 else 4
+    """Hosts, and GPUs on each. A scale-up domain too large for one host is a rack of four-GPU hosts."""
+    per_host = workload.gpu.gpus_per_node if workload.gpu.gpus_per_node <= MOST_GPUS_IN_A_HOST else 4
     while layout.num_gpus % per_host:
         per_host -= 1
     return layout.num_gpus // per_host, per_host

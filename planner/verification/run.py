@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from ...models.axes import axes_of
 from ...models.catalogue.gpus import known_gpu
 from ...models.errors import InputError, MeshplanError
 from ...models.frameworks.transformers import Transformers
@@ -63,7 +64,7 @@ def rank_spec(job: Job, plan: Estimate) -> dict[str, Any]:
         "ranks": layout.dp,
         "shard_size": layout.shard_size if layout.zero else 1,
         "micro_batch_size": layout.micro_batch_size,
-        "micro_batches": plan.global_batch_size // (layout.dp * layout.micro_batch_size),
+        "micro_batches": axes_of(layout).micro_batches(plan.global_batch_size),
         "reshard": layout.zero == 3,
         "recompute": layout.recompute == "full",
         "precision": plan.precision,

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from ....models.axes import axes_of
 from ....models.job import LayoutPins
 from ....models.layout import Layout
 from ....models.resolve import resolve_layout
@@ -45,7 +46,7 @@ def layout_of(workload: Workload, train: SimTrain, parallel: Parallel, zero: int
 
 
 def micro_batch_notes(train: SimTrain, layout: Layout) -> list[str]:
-    count = train.global_batch_size // (layout.dp * layout.micro_batch_size)
+    count = axes_of(layout).micro_batches(train.global_batch_size)
     if train.num_micro_batches in (None, count):
         return []
     return [
