@@ -2,6 +2,7 @@
 
 from itertools import groupby, zip_longest
 
+from ...models.axes import axes_of
 from ...models.results import Estimate, StageEstimate
 from ...models.values import GIB, SECONDS_PER_HOUR
 from .common import number, percent, print_facts, print_heading, print_table, print_text
@@ -33,7 +34,7 @@ def print_estimate(estimate: Estimate) -> None:
 def _layout_facts(estimate: Estimate) -> list[tuple[str, str]]:
     layout = estimate.layout
     degrees = ", ".join(f"{axis} {getattr(layout, axis)}" for axis in ("dp", "tp", "pp", "cp", "ep", "etp"))
-    micro_batches = estimate.global_batch_size // (layout.dp * layout.micro_batch_size)
+    micro_batches = axes_of(layout).micro_batches(estimate.global_batch_size)
     pipeline = f"{micro_batches:,} of size {layout.micro_batch_size}"
     if layout.pp > 1:
         pipeline += f", {layout.schedule}" + (f", {layout.vpp} chunks a stage" if layout.vpp > 1 else "")
