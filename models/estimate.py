@@ -1,7 +1,5 @@
 """Everything about one layout: whether it fits and launches, where its memory and its time go."""
 
-from math import ceil
-
 import numpy as np
 
 from .arithmetic import SCALARS
@@ -49,7 +47,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
 
     tokens = train.global_batch_size * train.seq_len
     model_flops = TRAINING_FLOPS_PER_FORWARD_FLOP * forward_flops_per_token(workload.model, train.seq_len) * tokens
-    train_s = ceil(train.total_tokens / tokens) * step_s if train.total_tokens else None
+    train_s = train.total_steps * step_s if train.total_steps else None
     train_days, gpu_hours, cost = _run_totals(workload, layout, train_s)
     return Estimate(
         model=workload.model.name,

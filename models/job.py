@@ -41,6 +41,10 @@ class Train(Section):
     total_tokens: Annotated[int, count(1, limits.MAX_TOTAL_TOKENS, binary=False)] | None = None
     precision: Annotated[Precision, choice(Precision, _PRECISIONS)] = "bf16"
 
+    @property
+    def total_steps(self) -> int | None:
+        return -(-self.total_tokens // (self.seq_len * self.global_batch_size)) if self.total_tokens else None
+
 
 class Software(Section):
     """None leaves a setting to the framework's tuned practice."""

@@ -7,7 +7,7 @@ import yaml
 
 from ...models.layout import Layout
 from ...models.workload import Workload
-from .common import Written, environment_note, fsdp_degrees, micro_batches, nodes, total_steps
+from .common import Written, environment_note, fsdp_degrees, micro_batches, nodes
 
 FILE_NAME = "accelerate.yaml"
 
@@ -65,7 +65,7 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
         f"--gradient_accumulation_steps {micro_batches(workload, layout)}",
         "--optim adamw_torch_fused",
     ]
-    if steps := total_steps(workload.train):
+    if steps := workload.train.total_steps:
         arguments.append(f"--max_steps {steps}")
     if layout.recompute == "full" and fsdp_degrees(layout)[1] == 1:
         arguments.append("--gradient_checkpointing")

@@ -3,10 +3,8 @@
 from typing import Literal, NamedTuple
 
 from ...models.architecture import Architecture
-from ...models.arithmetic import ceil_div
 from ...models.axes import axes_of
 from ...models.catalogue.gpus import MOST_GPUS_IN_A_HOST
-from ...models.job import Train
 from ...models.layout import Layout
 from ...models.workload import Workload
 
@@ -20,10 +18,6 @@ class Written(NamedTuple):
 
 def micro_batches(workload: Workload, layout: Layout) -> int:
     return int(axes_of(layout).micro_batches(workload.train.global_batch_size))
-
-
-def total_steps(train: Train) -> int | None:
-    return ceil_div(train.total_tokens, train.seq_len * train.global_batch_size) if train.total_tokens else None
 
 
 def nodes(workload: Workload, layout: Layout) -> tuple[int, int]:

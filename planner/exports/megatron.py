@@ -9,7 +9,7 @@ from ...models.arithmetic import ceil_div
 from ...models.frameworks.megatron import Megatron
 from ...models.layout import Layout
 from ...models.workload import Workload
-from .common import Written, environment_note, missing_features_note, torchrun, total_steps, unusual_features
+from .common import Written, environment_note, missing_features_note, torchrun, unusual_features
 
 Flag = tuple[object, ...]  # a name, then its values
 
@@ -144,7 +144,7 @@ def _batch(workload: Workload, layout: Layout) -> Iterator[Flag]:
     yield "--seq-length", workload.train.seq_len
     yield "--micro-batch-size", layout.micro_batch_size
     yield "--global-batch-size", workload.train.global_batch_size
-    if steps := total_steps(workload.train):
+    if steps := workload.train.total_steps:
         yield "--train-iters", steps
 
 

@@ -17,7 +17,6 @@ from .common import (
     micro_batches,
     missing_features_note,
     torchrun,
-    total_steps,
     unusual_features,
 )
 
@@ -53,7 +52,7 @@ def write(workload: Workload, layout: Layout) -> Written:
         schedule=SCHEDULES[layout.schedule],
         chunks=list(pairwise([0, *accumulate(layout.stage_layers)])),
         micro_batches=micro_batches(workload, layout),
-        steps=total_steps(workload.train),
+        steps=workload.train.total_steps,
         remat=REMAT_CONFIGS[layout.recompute],
         async_tp=bool(workload.software.tp_overlap and layout.sequence_parallel),
     )

@@ -6,7 +6,7 @@ ruled out, by the solver, by the bound or by the timeline.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import ceil, gcd, inf
+from math import gcd, inf
 from typing import NamedTuple
 
 import numpy as np
@@ -49,8 +49,8 @@ def fewest_that_fit(space: Space) -> Size:
 def fewest_in_time(space: Space, days: float, out_of_time: Callable[[], bool]) -> Size:
     """With `reliability`, the days count failures. The time budget never cuts the powers of two short."""
     workload, train = space.workload, space.workload.train
-    assert train.total_tokens
-    step_limit_s = days * SECONDS_PER_DAY / ceil(train.total_tokens / (train.seq_len * train.global_batch_size))
+    assert train.total_steps
+    step_limit_s = days * SECONDS_PER_DAY / train.total_steps
     counts = np.array(space.num_gpus)
     counts = counts[peak_step_s(workload, counts) <= step_limit_s]
     prices, proven = LayoutPrices(Pricer(workload)), True

@@ -12,7 +12,6 @@ from ....models.job import Job
 from ....models.results import Estimate
 from ....models.values import GIB, SECONDS_PER_HOUR, Frozen
 from ...api import active_workload
-from ...exports.common import total_steps
 from ..context import Context
 from ..workers import Call, CallCancelledError
 from .layouts import Parallel, layout_of, micro_batch_notes, parallel_of
@@ -95,7 +94,7 @@ async def analyze_model(request: Tab1Request, context: Context) -> Tab1Response:
             limit = request.sim.train.tab1_max_hbm_util
             notes.append(f"{sku}: no layout of these pod sizes divides the batch and fits in {limit:.0%} of memory.")
     job = next(iter(study.jobs.values()))
-    parameters, whole, steps = parameter_counts(job.model), study.on_one_gpu, total_steps(job.train)
+    parameters, whole, steps = parameter_counts(job.model), study.on_one_gpu, job.train.total_steps
     schemes = {sku: tuple(_scheme(request, each, steps) for each in best.estimates) for sku, best in found.items()}
     rows = [
         GpuRow(gpu_sku=sku, hbm_gb=gpu.memory_gib, feasible_schemes=schemes.get(sku, ()))

@@ -8,7 +8,6 @@ from ....models.estimate import estimate_layout
 from ....models.results import Estimate
 from ....models.values import SECONDS_PER_DAY, SECONDS_PER_HOUR, Frozen
 from ...api import active_workload
-from ...exports.common import total_steps
 from ..context import Context
 from .layouts import Parallel, layout_of, micro_batch_notes
 from .requests import Tab2Request, gpu_of, ignored_key_notes, job_of, model_of
@@ -60,7 +59,7 @@ def analyze_layout(request: Tab2Request, context: Context) -> Tab2Response:
         notes.append(f"This layout does not fit: it needs {needed_gib:.1f} GB of {estimate.capacity_gib:.1f} GB.")
     step_time_s = estimate.step_time_s * (1 + request.margin)
     step_gpu_hours = step_time_s * estimate.num_gpus / SECONDS_PER_HOUR
-    steps, traffic = total_steps(job.train), _traffic(estimate)
+    steps, traffic = job.train.total_steps, _traffic(estimate)
     return Tab2Response(
         comm_bytes_per_rank_tb=sum(traffic.model_dump().values()),
         comm_by_collective_tb=traffic,
