@@ -3,9 +3,7 @@
 import json
 import multiprocessing
 import os
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import contextmanager, suppress
@@ -19,6 +17,7 @@ from ..models.estimate import estimate_job
 from ..models.inputs.documents import parse_json
 from ..models.inputs.jobs import load_job
 from ..models.inputs.scalars import with_key_names
+from .processes import follow_parent
 
 LINES_A_WORKER = 100  # fewer do not repay a process
 LINES_A_TASK = 20
@@ -67,14 +66,7 @@ def _finished_here(
 def _start_worker(answer: Callable[[Line], Answer]) -> None:
     global _answer_in_worker
     _answer_in_worker = answer
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    follow_parent()
 
 
 def _work(line: Line) -> Answer:

@@ -7,7 +7,6 @@ process, so a cancelled or crashed call costs only its own process, which is rep
 import logging
 import multiprocessing
 import os
-import signal
 import threading
 import time
 from collections import deque
@@ -18,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ...models.errors import MeshplanError
+from ..processes import follow_parent
 
 POLL_INTERVAL_S = 0.05  # how soon a cancel takes effect, and how often progress is sent
 NICENESS = 3  # requests come first when cores are few, but other programs cannot starve a search
@@ -161,8 +161,7 @@ class _Worker:
 
 
 def _work(pipe: Connection, warm_up: Callable[[], None]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the server decides
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    follow_parent()
     if hasattr(os, "nice"):
         os.nice(NICENESS)
     warm_up()
@@ -189,11 +188,3 @@ def _work(pipe: Connection, warm_up: Callable[[], None]) -> None:
 
 def _nothing(progress: object) -> None:
     pass
-
-
-def _exit_with_parent() -> None:
-    """A server that was killed cannot end its workers."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
