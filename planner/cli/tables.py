@@ -11,9 +11,7 @@ if TYPE_CHECKING:
 
 GpuOption = Annotated[str | None, typer.Option("--gpu", metavar="GPU", help="This GPU alone.", show_default=False)]
 
-command = typer.Typer(
-    help="List the cost tables that `calibrate` has stored; compare, activate and roll them back."
-)
+command = typer.Typer(help="List the cost tables that `calibrate` has stored; compare, activate and roll them back.")
 
 
 @command.callback(invoke_without_command=True)
