@@ -163,7 +163,9 @@ class MemoryTerms:
     def _in_layers(self, load: StageLoad, stage: _StageBytes) -> Iterator[Moment]:
         """Early in backward activations are at their most; with lazy gradients, late in it gradients are."""
         size, rooted = self.workload.style.element_bytes, self.workload.framework.keeps_vocabulary_gathered
-        beside = stage.always + stage.prefetch + stage.reducing + size * stage.head * rooted
+        # The head's gradient waits for the root's reduction; Transformer Engine caches a stand-in of the same size.
+        keeps_head_gradient = rooted or self.workload.style.accumulates_in_gemm
+        beside = stage.always + stage.prefetch + stage.reducing + size * stage.head * keeps_head_gradient
         beside = beside + self._if_regathered(size * (stage.unit + stage.ends * rooted))
         past_loss, postponing = self._held(load, lambda piece: piece.block == HEAD), self._held_when_postponed(load)
         for piece in filter(_is_layer, load.pieces):
