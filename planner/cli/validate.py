@@ -48,6 +48,9 @@ def command(
 
         image_format(plot)
     measured = read_runs(runs or BUILTIN_RUNS_PATH)
+    if runs:
+        for note in dict.fromkeys(note for run in measured for note in run.job.notes):
+            print_note(note)
     with progress_bar() as update:
         # The built-in runs come from other sites, which this site's tables say nothing about.
         predictions = predict(measured, active_tables(db) if runs else {}, update)

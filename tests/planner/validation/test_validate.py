@@ -118,6 +118,15 @@ def test_csv_runs_are_scored_and_drawn(cli, tmp_path):
     assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
 
 
+def test_an_ignored_column_is_named_once(cli, tmp_path):
+    runs = tmp_path / "runs.csv"
+    runs.write_text(
+        "model,gpu,num_gpus,seq_len,global_batch_size,step_time_s,operator\n" + "gpt2,H100,8,1024,64,0.1,ops\n" * 2
+    )
+    result = cli("validate", runs)
+    assert result.code == 0 and result.err.count("operator") == 1
+
+
 @pytest.mark.parametrize("plot", ["plot.txt", "absent/plot.png"])
 def test_a_plot_that_cannot_be_written_is_bad_input(cli, tmp_path, plot):
     runs = write_runs(tmp_path / "runs.jsonl", [{"job": job(), "measured": {"step_time_s": 1}}])
