@@ -9,15 +9,13 @@ from .costs.placement import SCALEOUT
 from .costs.step import COST, LayoutPrices, StepCosts
 from .costs.table import CostTable
 from .costs.totals import step_totals
-from .errors import InputError
-from .graph.totals import TRAINING_FLOPS_PER_FORWARD_FLOP, forward_flops_per_token
 from .job import Job
 from .layout import Layout
 from .memory.stages import MemoryTerms, stage_load
 from .pipeline import timeline
 from .pipeline.shape import Pipeline
 from .reliability import workload_goodput
-from .resolve import refusal, resolve_layout
+from .resolve import layout_of_job, refusal
 from .results import CalendarTime, Estimate, StageEstimate
 from .validity import outside_validation, step_time_interval_s
 from .values import GIB, SECONDS_PER_DAY, SECONDS_PER_HOUR
@@ -25,11 +23,8 @@ from .workload import Workload, shared_workload
 
 
 def estimate_job(job: Job, table: CostTable | None = None) -> Estimate:
-    for field, values in (("gpu", job.cluster.gpus), ("num_gpus", job.cluster.num_gpus)):
-        if len(values) > 1:
-            raise InputError("an estimate takes one value", field=f"cluster.{field}", fix="Pick one, or run a search.")
     workload = shared_workload(job, table)
-    return estimate_layout(workload, resolve_layout(workload, job.layout, next(iter(job.cluster.num_gpus), None)))
+    return estimate_layout(workload, layout_of_job(workload, job))
 
 
 def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
@@ -46,7 +41,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
     peak_memory_gib = max(stage.peak_memory_gib for stage in stages)
 
     tokens = train.global_batch_size * train.seq_len
-    model_flops = TRAINING_FLOPS_PER_FORWARD_FLOP * forward_flops_per_token(workload.model, train.seq_len) * tokens
+    model_flops = workload.step_flops
     train_s = train.total_steps * step_s if train.total_steps else None
     train_days, gpu_hours, cost = _run_totals(workload, layout, train_s)
     return Estimate(

@@ -5,13 +5,21 @@ from typing import Any
 from .arithmetic import SCALARS
 from .axes import RECOMPUTE_MODES, Axes, layout_of
 from .errors import InputError
-from .job import LayoutPins
+from .job import Job, LayoutPins
 from .layout import Layout
 from .pipeline.schedules import SCHEDULES
 from .pipeline.shape import Pipeline
 from .rules import Rule, batch_divides, shards_divide_replicas
 from .values import ScheduleName
 from .workload import Workload
+
+
+def layout_of_job(workload: Workload, job: Job) -> Layout:
+    """The one layout that a job names."""
+    for field, values in (("gpu", job.cluster.gpus), ("num_gpus", job.cluster.num_gpus)):
+        if len(values) > 1:
+            raise InputError("an estimate takes one value", field=f"cluster.{field}", fix="Pick one, or run a search.")
+    return resolve_layout(workload, job.layout, next(iter(job.cluster.num_gpus), None))
 
 
 def resolve_layout(workload: Workload, pins: LayoutPins, num_gpus: int | None) -> Layout:

@@ -17,6 +17,7 @@ from .graph.blocks import Block
 from .graph.build import block_graph
 from .graph.ops import BlockGraph, Style
 from .graph.retention import Retention, keep_everything, keep_input
+from .graph.totals import TRAINING_FLOPS_PER_FORWARD_FLOP, forward_flops_per_token
 from .hardware import Gpu
 from .job import Job, Reliability, Software, Train
 from .layout import Layout
@@ -89,6 +90,12 @@ class Workload:
     def mtp_layers(self) -> int:
         return self.model.mtp_layers if self.framework.trains_mtp else 0
 
+    @property
+    def step_flops(self) -> float:
+        """Causal model FLOPs, forward and backward."""
+        per_token = TRAINING_FLOPS_PER_FORWARD_FLOP * forward_flops_per_token(self.model, self.train.seq_len)
+        return per_token * (self.train.global_batch_size * self.train.seq_len)
+
     @per_workload
     def graph(self, block: Block) -> BlockGraph:
         return block_graph(self.model, self.style, self.train.seq_len, block)
@@ -96,9 +103,9 @@ class Workload:
     @per_workload
     def retention(self, block: Block, recompute: int) -> Retention:
         graph = self.graph(block)
-        if block.role in ("layer", "mtp") and recompute == FULL_RECOMPUTE:
+        if block.is_layer and recompute == FULL_RECOMPUTE:
             return keep_input(graph)
-        if block.role in ("layer", "mtp") and recompute == SELECTIVE_RECOMPUTE:
+        if block.is_layer and recompute == SELECTIVE_RECOMPUTE:
             return self.framework.selective(graph, self.model, self.software)
         return keep_everything(graph)
 

@@ -60,7 +60,7 @@ class _Pass(NamedTuple):
 
 def replay_phase(piece: Piece, recompute: int) -> int | None:
     """The phase that a piece runs again before its backward."""
-    if piece.block.role not in ("layer", "mtp"):
+    if not piece.block.is_layer:
         return None
     mode = FULL_RECOMPUTE if piece.recomputed else recompute
     return {NO_RECOMPUTE: None, SELECTIVE_RECOMPUTE: work.SELECTIVE_REPLAY, FULL_RECOMPUTE: work.FORWARD}[mode]

@@ -52,7 +52,7 @@ SCALEOUT_HOP_S = 6e-6
 
 def analytic_time_s(gpu: Gpu, kernel: Kernel) -> float:
     if isinstance(kernel, Stream):
-        return KERNEL_START_S + kernel.bytes / (gpu.hbm_gb_per_s * 1e9 * COPY_OF_PEAK)
+        return KERNEL_START_S + _copy_time_s(gpu, kernel)
     if isinstance(kernel, Collective):
         return _collective_time_s(gpu, kernel)
     if isinstance(kernel, FusedAttention):
@@ -94,7 +94,7 @@ def sustained_flops_per_s(gpu: Gpu, dtype: Precision) -> float:
     chip = CHIPS[gpu.generation]
     if gpu.burst_matmul_tflops:
         of_peak = min(gpu.burst_matmul_tflops / gpu.bf16_tflops, 1.0) * chip.sustained_of_burst
-    elif gpu.tdp_w and gpu.bf16_tflops / gpu.tdp_w < UNTHROTTLED_TFLOPS_PER_W:
+    elif _unthrottled(gpu):
         of_peak = UNTHROTTLED_OF_PEAK
     else:
         of_peak = chip.burst_of_peak * chip.sustained_of_burst
@@ -112,6 +112,14 @@ def link_bytes(collective: Collective) -> tuple[float, float]:
     # Rings enter a node through each of its ranks' own NICs, so one hop in every ranks / nodes leaves the node.
     leaving = nodes / ranks if nodes > 1 else 0.0
     return sent * (1 - leaving), sent * leaving
+
+
+def _unthrottled(gpu: Gpu) -> bool:
+    return gpu.tdp_w is not None and gpu.bf16_tflops / gpu.tdp_w < UNTHROTTLED_TFLOPS_PER_W
+
+
+def _copy_time_s(gpu: Gpu, kernel: Gemm | GroupedGemm | FusedAttention | Stream) -> float:
+    return hbm_bytes(kernel) / (gpu.hbm_gb_per_s * 1e9 * COPY_OF_PEAK)
 
 
 def _peak_flops_per_s(gpu: Gpu, dtype: Precision) -> float:
@@ -138,7 +146,7 @@ def _gemm_time_s(gpu: Gpu, gemm: Gemm | GroupedGemm) -> float:
     rate = sustained_flops_per_s(gpu, gemm.dtype) * _occupancy(gpu, outputs / TILE**2 * split_k)
     # The sustained rate was measured on a large square GEMM, with that GEMM's own prologue in it.
     math_s = 2 * outputs * depth / rate * 8192 / (8192 + PROLOGUE_DEPTH)
-    memory_s = hbm_bytes(gemm) / (gpu.hbm_gb_per_s * 1e9 * COPY_OF_PEAK)
+    memory_s = _copy_time_s(gpu, gemm)
     return KERNEL_START_S + (math_s**3 + memory_s**3) ** (1 / 3)
 
 
@@ -150,13 +158,13 @@ def _attention_time_s(gpu: Gpu, attention: FusedAttention) -> float:
     width_efficiency = width / padded_width * min(1.0, 1.45 * padded_width / (padded_width + 115))
     tiles = attention.batch * attention.heads * ceil(attention.seq_len / TILE)
     of_gemm = CHIPS[gpu.generation].attention_of_gemm[attention.kernel][attention.backward]
-    if gpu.tdp_w and gpu.bf16_tflops / gpu.tdp_w < UNTHROTTLED_TFLOPS_PER_W:
+    if _unthrottled(gpu):
         of_gemm = max(of_gemm, _AMPERE_ATTENTION[attention.kernel][attention.backward])
     # Causal tiles differ in length, so the longest ones leave about a whole wave idle.
     occupancy = tiles / (tiles + CHIPS[gpu.generation].processors)
     efficiency = of_gemm * width_efficiency * occupancy * keys / (keys + ATTENTION_RAMP_KEYS)
     math_s = flops(attention) / (sustained_flops_per_s(gpu, "bf16") * efficiency)
-    return KERNEL_START_S + max(math_s, hbm_bytes(attention) / (gpu.hbm_gb_per_s * 1e9 * COPY_OF_PEAK))
+    return KERNEL_START_S + max(math_s, _copy_time_s(gpu, attention))
 
 
 def _wire_times_s(gpu: Gpu, collective: Collective) -> tuple[float, float]:

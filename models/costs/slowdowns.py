@@ -101,5 +101,4 @@ class Slowdowns:
             work.ATTENTION: attention * self._site_factor("attention"),
             work.STREAM: stream,
             work.ROUTING: stream * routing * self._moe_aging,
-            work.CAST: stream,
         }

@@ -20,11 +20,11 @@ FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, SELECTIVE_REPLAY = range(4)
 
 # What a phase's time is summed by. A collective's category is its axis's, plus the link that it crosses.
 Category = int
-MATMUL, FP8_MATMUL, EXPERT_MATMUL, FP8_EXPERT_MATMUL, ATTENTION, STREAM, ROUTING, CAST = range(8)
-TP, HIDDEN_TP, CP, EP, ETP = range(8, 18, 2)  # HIDDEN_TP runs beside the weight gradient, even without tp_overlap
-LAUNCHES, COLLECTIVES = 18, 19  # counts
-CATEGORIES = 20
-_STREAM_CATEGORIES = {"plain": STREAM, "routing": ROUTING, "cast": CAST}
+MATMUL, FP8_MATMUL, EXPERT_MATMUL, FP8_EXPERT_MATMUL, ATTENTION, STREAM, ROUTING = range(7)
+TP, HIDDEN_TP, CP, EP, ETP = range(7, 17, 2)  # HIDDEN_TP runs beside the weight gradient, even without tp_overlap
+LAUNCHES, COLLECTIVES = 17, 18  # counts
+CATEGORIES = 19
+_STREAM_CATEGORIES = {"plain": STREAM, "routing": ROUTING}
 
 
 class Split(NamedTuple):

@@ -1,28 +1,34 @@
 """PyTorch's FSDP2, which torchtitan and transformers share."""
 
 from ..values import Precision
-from .base import Holding, State
-
-ADAMW_TRAFFIC_BYTES = 32  # the gradient's norm, then one fused pass over fp32 parameters, gradients and moments
+from .base import Framework, Holding, Practice, State
 
 
-def fsdp_state(zero: int, precision: Precision, pipelined: bool) -> State:
-    """The fp32 shards are the master weights. Stage 2 is `reshard_after_forward=False`; 0 replicates."""
-    compute_bytes = 4 if precision == "fp32" else 2
-    master, moments = Holding(4).sharded_if(zero >= 1), Holding(8).sharded_if(zero >= 1)
-    if zero < 2:
-        weights = Holding(0 if precision == "fp32" and zero == 0 else compute_bytes)
-        return State(weights, Holding(4), master, moments, reduce_bytes=4)
-    if pipelined:  # weights stay gathered, and gradients are summed whole until the last micro-batch
-        return State(Holding(compute_bytes), Holding(4, 4), master, moments, reduce_bytes=4)
-    return State(
-        Holding(compute_bytes if zero == 2 else 0),
-        Holding(0, 4),
-        master,
-        moments,
-        reduce_bytes=4,
-        gathers_per_micro_batch=zero - 1,
-        reduces_per_micro_batch=True,
-        lazy_gradients=True,
-        copies_parameters=True,
-    )
+class Fsdp(Framework):
+    zero_stages: tuple[int, ...] = (0, 2, 3)
+    default_zero = 3
+    optimizer_traffic_bytes = 32  # the gradient's norm, then one fused pass over fp32 parameters, gradients and moments
+
+    def practice(self, year: int) -> Practice:
+        return Practice(tp_overlap=False, dp_overlap=True, ep_overlap=False, fused_loss=False)
+
+    def state(self, zero: int, precision: Precision, pipelined: bool) -> State:
+        """The fp32 shards are the master weights. Stage 2 is `reshard_after_forward=False`; 0 replicates."""
+        compute_bytes = 4 if precision == "fp32" else 2
+        master, moments = Holding(4).sharded_if(zero >= 1), Holding(8).sharded_if(zero >= 1)
+        if zero < 2:
+            weights = Holding(0 if precision == "fp32" and zero == 0 else compute_bytes)
+            return State(weights, Holding(4), master, moments, reduce_bytes=4)
+        if pipelined:  # weights stay gathered, and gradients are summed whole until the last micro-batch
+            return State(Holding(compute_bytes), Holding(4, 4), master, moments, reduce_bytes=4)
+        return State(
+            Holding(compute_bytes if zero == 2 else 0),
+            Holding(0, 4),
+            master,
+            moments,
+            reduce_bytes=4,
+            gathers_per_micro_batch=zero - 1,
+            reduces_per_micro_batch=True,
+            lazy_gradients=True,
+            copies_parameters=True,
+        )

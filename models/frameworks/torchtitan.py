@@ -9,24 +9,17 @@ from ..graph.retention import Retention, keep_outputs
 from ..job import Software
 from ..rules import Candidate, Rule, divides_kv_heads, only_one
 from ..values import FrameworkName, Precision
-from .base import Framework, Practice, State
-from .fsdp import ADAMW_TRAFFIC_BYTES, fsdp_state
+from .fsdp import Fsdp
 
 FUSED_NORM_YEAR = 2025  # torch.nn.RMSNorm became one kernel
 REMAT_YEAR = 2026  # release 0.4: `activation_remat` replaced per-op checkpointing, and MXFP8 replaced Float8
 
 
-class Torchtitan(Framework):
+class Torchtitan(Fsdp):
     name: FrameworkName = "torchtitan"
-    zero_stages = (0, 2, 3)
-    default_zero = 3
     schedules = ("1f1b", "interleaved", "gpipe", "zbv", "dualpipev")
     pads_shards = "dense"  # experts move to their second dimension when the first is too short
-    optimizer_traffic_bytes = ADAMW_TRAFFIC_BYTES
     attention_years = (2023, 2026)
-
-    def practice(self, year: int) -> Practice:
-        return Practice(tp_overlap=False, dp_overlap=True, ep_overlap=False, fused_loss=False)
 
     def style(self, software: Software, precision: Precision) -> Style:
         return Style(
@@ -41,9 +34,6 @@ class Torchtitan(Framework):
             accumulates_in_gemm=False,
             deduplicates_dispatch=False,
         )
-
-    def state(self, zero: int, precision: Precision, pipelined: bool) -> State:
-        return fsdp_state(zero, precision, pipelined)
 
     def selective(self, graph: BlockGraph, model: Architecture, software: Software) -> Retention:
         """Keeps attention and every second matmul; since 0.4, every matmul but the routed experts' first."""

@@ -8,25 +8,19 @@ from ..graph.retention import Retention, replay_modules
 from ..job import Software
 from ..rules import Candidate, Rule, only_one
 from ..values import FrameworkName, Precision
-from .base import Framework, Practice, ShardPadding, State
-from .fsdp import ADAMW_TRAFFIC_BYTES, fsdp_state
+from .base import ShardPadding
+from .fsdp import Fsdp
 
 
-class Transformers(Framework):
+class Transformers(Fsdp):
     name: FrameworkName = "transformers"
-    zero_stages: tuple[int, ...] = (0, 2, 3)
-    default_zero = 3
     schedules = ("1f1b",)
     recompute_modes = ("none", "full")
     has_sequence_parallel = False
     trains_mtp = False
     pads_shards: ShardPadding = "all"
     keeps_vocabulary_gathered = True
-    optimizer_traffic_bytes = ADAMW_TRAFFIC_BYTES
     attention_years = (2024, 2026)
-
-    def practice(self, year: int) -> Practice:
-        return Practice(tp_overlap=False, dp_overlap=True, ep_overlap=False, fused_loss=False)
 
     def style(self, software: Software, precision: Precision) -> Style:
         return Style(
@@ -43,9 +37,6 @@ class Transformers(Framework):
             gathers_logits=True,
             runs_model_code=True,
         )
-
-    def state(self, zero: int, precision: Precision, pipelined: bool) -> State:
-        return fsdp_state(zero, precision, pipelined)
 
     def selective(self, graph: BlockGraph, model: Architecture, software: Software) -> Retention:
         return replay_modules(graph, ["core_attention"])

@@ -11,6 +11,10 @@ class Block(NamedTuple):
     moe: bool = False
     window: int | None = None
 
+    @property
+    def is_layer(self) -> bool:
+        return self.role in ("layer", "mtp")
+
 
 EMBEDDING = Block("embedding")
 HEAD = Block("head")

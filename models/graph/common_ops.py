@@ -58,8 +58,8 @@ def linear(
     ops = [Op(module, work, (1, 2), saved, output, scratch=(gradient,))]
     if style.precision == "fp8":
         # Each operand is read, and written as fp8 in both orientations: the input now, the gradient in backward.
-        ops.insert(0, Op(module, Elementwise(4 * rows * inputs, 0, input_share, kind="cast"), (1, 0)))
-        ops.append(Op(module, Elementwise(0, 4 * rows * outputs, output_share, kind="cast"), (0, 1)))
+        ops.insert(0, Op(module, Elementwise(4 * rows * inputs, 0, input_share), (1, 0)))
+        ops.append(Op(module, Elementwise(0, 4 * rows * outputs, output_share), (0, 1)))
     return ops
 
 

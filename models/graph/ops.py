@@ -68,7 +68,7 @@ class Elementwise(NamedTuple):
     backward_bytes: float
     share: Share
     kernel: Literal["copy", "rmsnorm", "swiglu", "cross_entropy", "permute", "router"] = "copy"
-    kind: Literal["plain", "routing", "cast"] = "plain"
+    kind: Literal["plain", "routing"] = "plain"
 
 
 class Exchange(NamedTuple):

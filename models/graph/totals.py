@@ -44,7 +44,7 @@ def visible_keys(seq_len: int, window: int | None, chunked: bool = False) -> flo
 
 def block_forward_flops_per_token(model: Architecture, block: Block, seq_len: int) -> float:
     flops: float = sum(2 * active_size(model, weight) for weight in block_weights(model, block) if weight.matmul)
-    if block.role in ("layer", "mtp"):
+    if block.is_layer:
         attention = model.attention
         flops_per_key = 2 * attention.num_heads * (attention.head_dim + attention.value_dim)
         flops += flops_per_key * visible_keys(seq_len, block.window, attention.chunked)

@@ -72,10 +72,6 @@ class _StageBytes(NamedTuple):
     drained: Value  # saved activations, when one micro-batch's backward is over
 
 
-def _is_layer(piece: Piece) -> bool:
-    return piece.block.role in ("layer", "mtp")
-
-
 class MemoryTerms:
     """The terms of one pipeline over `axes`.
 
@@ -131,8 +127,8 @@ class MemoryTerms:
 
     def _stage_bytes(self, load: StageLoad, weights: Value, gradients: Value) -> _StageBytes:
         size, rooted = self.workload.style.element_bytes, self.workload.framework.keeps_vocabulary_gathered
-        layers = [self.pieces[piece].parameters for piece in load.pieces if _is_layer(piece)]
-        ends = [piece for piece in load.pieces if not _is_layer(piece)]
+        layers = [self.pieces[piece].parameters for piece in load.pieces if piece.block.is_layer]
+        ends = [piece for piece in load.pieces if not piece.block.is_layer]
         unit = self.math.maximum(0, *(parameters.gathered for parameters in layers))
         ends_size = sum(self.pieces[piece].parameters.gathered for piece in ends)
         head = next((piece for piece in ends if piece.block == HEAD), None)
@@ -168,7 +164,7 @@ class MemoryTerms:
         beside = stage.always + stage.prefetch + stage.reducing + size * stage.head * keeps_head_gradient
         beside = beside + self._if_regathered(size * (stage.unit + stage.ends * rooted))
         past_loss, postponing = self._held(load, lambda piece: piece.block == HEAD), self._held_when_postponed(load)
-        for piece in filter(_is_layer, load.pieces):
+        for piece in (piece for piece in load.pieces if piece.block.is_layer):
             saved, created, weight_gradient = self._peak(piece)
             own, buffers = self.pieces[piece], beside + weight_gradient
             held = past_loss - own.kept

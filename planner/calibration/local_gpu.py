@@ -118,7 +118,7 @@ def profile_device(
 def kernels_of_job(job: Job, db: api.Database) -> list[Kernel]:
     """Those of the job's own layout; where it pins none, or several, those of its best plans."""
     from ...models.costs.shapes import job_kernels
-    from ...models.resolve import resolve_layout
+    from ...models.resolve import layout_of_job
     from ...models.workload import workload_of
 
     pins, cluster = [values for _, values in job.layout if values], job.cluster
@@ -129,7 +129,7 @@ def kernels_of_job(job: Job, db: api.Database) -> list[Kernel]:
     ]
     if pins and (cluster.num_gpus or job.layout.dp) and all(len(values) <= 1 for values in choices):
         workload = workload_of(job)
-        planned = [(workload, resolve_layout(workload, job.layout, next(iter(cluster.num_gpus), None)))]
+        planned = [(workload, layout_of_job(workload, job))]
     else:
         plans = api.search(job, db, store=False).plans[:PROFILED_PLANS]
         if not plans:

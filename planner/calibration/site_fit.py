@@ -15,7 +15,7 @@ from ...models.costs.table import CostTable
 from ...models.estimate import estimate_layout
 from ...models.inputs.jobs import load_job
 from ...models.job import Job
-from ...models.resolve import resolve_layout
+from ...models.resolve import layout_of_job
 from ...models.workload import workload_of
 from ...storage.measurements import Measurement
 from .sources.training_runs import TIME_FIELDS
@@ -64,7 +64,7 @@ def predicted_times_s(
     times_s = []
     for job, field, _ in runs:
         workload = workload_of(job, 0, table).with_constants(constants)
-        layout = resolve_layout(workload, job.layout, next(iter(job.cluster.num_gpus), None))
+        layout = layout_of_job(workload, job)
         times_s.append(getattr(estimate_layout(workload, layout), field))
     return np.array(times_s)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from ...models.architecture import Architecture
-from ...models.arithmetic import ceil_div
 from ...models.frameworks.megatron import Megatron
 from ...models.layout import Layout
+from ...models.memory.parameters import vocabulary_rows
 from ...models.workload import Workload
 from .common import Written, environment_note, missing_features_note, torchrun, unusual_features
 
@@ -49,8 +49,7 @@ def _shape(workload: Workload, layout: Layout) -> Iterator[Flag]:
     yield "--hidden-size", model.hidden_size
     yield "--ffn-hidden-size", model.mlp_size
     yield "--vocab-size", model.vocab_size
-    multiple = workload.framework.vocabulary_multiple * layout.tp
-    yield "--padded-vocab-size", ceil_div(model.vocab_size, multiple) * multiple  # or the tokenizer's size would count
+    yield "--padded-vocab-size", vocabulary_rows(workload, layout.tp) * layout.tp  # or the tokenizer's size would count
     positions = "learned_absolute" if model.learned_positions else "rope" if model.attention.rotary else "none"
     yield "--position-embedding-type", positions
     yield "--max-position-embeddings", max(model.learned_positions or model.max_positions or 0, workload.train.seq_len)

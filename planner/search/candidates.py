@@ -9,7 +9,6 @@ from ...models.axes import layout_of
 from ...models.costs.bound import lower_bound
 from ...models.costs.step import LayoutPrices, StepCosts
 from ...models.errors import InputError
-from ...models.graph.totals import TRAINING_FLOPS_PER_FORWARD_FLOP, forward_flops_per_token
 from ...models.layout import Layout
 from ...models.reliability import workload_goodput
 from ...models.values import Objective
@@ -35,9 +34,8 @@ def objective_value(objective: Objective, workload: Workload, step_s: np.ndarray
 def peak_step_s(workload: Workload, num_gpus: np.ndarray) -> np.ndarray:
     """The model's FLOPs at the datasheet's peak, which no layout beats."""
     train, gpu = workload.train, workload.gpu
-    flops = TRAINING_FLOPS_PER_FORWARD_FLOP * forward_flops_per_token(workload.model, train.seq_len)
     peak_tflops = max(gpu.peak_tflops(train.precision) or 0, gpu.bf16_tflops)
-    return flops * train.global_batch_size * train.seq_len / (peak_tflops * 1e12) / num_gpus
+    return workload.step_flops / (peak_tflops * 1e12) / num_gpus
 
 
 def checked_price(workload: Workload) -> float:

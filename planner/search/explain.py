@@ -13,7 +13,7 @@ from ...models.layout import Layout
 from ...models.pipeline.shape import Pipeline
 from ...models.values import GIB
 from .solve import expand, fewest_gpus, peak_memory_bytes
-from .space import Space
+from .space import Space, odd_factor
 
 MOST_GPUS_SUGGESTED = 131072
 MEMORY_RULE = "memory"
@@ -106,7 +106,7 @@ def _other_count(space: Space) -> str:
     """Tries the powers of two, and their multiples by the odd factor of the GPU count or of the pinned degrees."""
     pins = space.pins
     pinned = prod(values[0] for values in (pins.dp, pins.tp, pins.pp, pins.cp) if values)
-    odd = sorted({count // (count & -count) for count in (1, max(space.num_gpus), pinned, *pins.ep[:1])})
+    odd = sorted({odd_factor(count) for count in (1, max(space.num_gpus), pinned, *pins.ep[:1])})
     counts = {factor * 2**power for factor in odd for power in range(MOST_GPUS_SUGGESTED.bit_length())}
     others = tuple(sorted(count for count in counts - set(space.num_gpus) if count <= MOST_GPUS_SUGGESTED))
     tried = "powers of two" + "".join(f" and {factor} times those" for factor in odd[1:])

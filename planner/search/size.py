@@ -18,7 +18,7 @@ from ...models.job import Cluster, Job, SearchSettings
 from ...models.values import SECONDS_PER_DAY, Objective
 from .candidates import Candidates, bounded, peak_step_s
 from .solve import feasible_for, fewest_gpus
-from .space import MAX_PP, Space
+from .space import MAX_PP, Space, is_power_of_two, odd_factor
 
 SERVER_GPUS = 8  # larger scale-up domains are still bought by the server or tray
 
@@ -38,7 +38,7 @@ def counts_to_try(job: Job, space: Space) -> tuple[int, ...]:
     if job.search.degrees == "any" or pins.tp or pins.cp:
         return tuple(sorted(counts))
     # The odd factor that dp cannot take from the batch must go to pp.
-    odd_factors = ((count, _odd_factor(count // gcd(count, batch))) for count in sorted(counts))
+    odd_factors = ((count, odd_factor(count // gcd(count, batch))) for count in sorted(counts))
     return tuple(count for count, factor in odd_factors if factor <= max(pins.pp, default=MAX_PP))
 
 
@@ -60,7 +60,7 @@ def fewest_in_time(space: Space, days: float, out_of_time: Callable[[], bool]) -
         best = inf
         for pipeline in part.pipelines:
             left = tuple(count for count in part.num_gpus if count < best and count % pipeline.pp == 0)
-            if left and out_of_time() and not all(map(_is_doubling, part.num_gpus)):
+            if left and out_of_time() and not all(map(is_power_of_two, part.num_gpus)):
                 proven = False
                 break
             if left and (feasible := feasible_for(replace(part, num_gpus=left), pipeline)).layouts:
@@ -80,7 +80,7 @@ def rounder_counts(job: Job, space: Space, fewest: int) -> tuple[int, ...]:
     if len(job.cluster.num_gpus) > 1:
         return tuple(larger)
     batch = job.train.global_batch_size
-    return tuple(n for n in larger if n <= 2 * fewest and (_odd_factor(n) == 3 or batch % _odd_factor(n) == 0))
+    return tuple(n for n in larger if n <= 2 * fewest and (odd_factor(n) == 3 or batch % odd_factor(n) == 0))
 
 
 def job_on(job: Job, space: Space, counts: tuple[int, ...], objective: Objective, top: int) -> Job:
@@ -97,7 +97,7 @@ def _doublings_first(space: Space, allowed: Sequence[int], fewest: Callable[[Spa
     best = None
     space.pipelines  # noqa: B018 - raises if the pins suit no count
     for doublings in (True, False):
-        counts = tuple(n for n in allowed if _is_doubling(n) == doublings and n < (best or inf))
+        counts = tuple(n for n in allowed if is_power_of_two(n) == doublings and n < (best or inf))
         if counts and _has_pipelines(part := replace(space, num_gpus=counts)):
             best = fewest(part) or best
     return best
@@ -109,11 +109,3 @@ def _has_pipelines(space: Space) -> bool:
         return bool(space.pipelines)
     except InputError:
         return False
-
-
-def _is_doubling(count: int) -> bool:
-    return count.bit_count() == 1
-
-
-def _odd_factor(number: int) -> int:
-    return number // (number & -number)

@@ -57,8 +57,12 @@ def divisors(number: int) -> tuple[int, ...]:
     return tuple(sorted({*small, *(number // divisor for divisor in small)}))
 
 
-def _is_power_of_two(number: int) -> bool:
+def is_power_of_two(number: int) -> bool:
     return number.bit_count() == 1
+
+
+def odd_factor(number: int) -> int:
+    return number // (number & -number)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,11 +109,11 @@ class Space:
             for other in cp
             if count % (pp * one * other) == 0
         }
-        dp = pins.dp or sorted(value for value in rest if self.settings.degrees != "pow2" or _is_power_of_two(value))
+        dp = pins.dp or sorted(value for value in rest if self.settings.degrees != "pow2" or is_power_of_two(value))
         ep = [value for value in self._degrees(experts.count, odd) if experts.count % value == 0] if experts else [1]
         largest = max(MAX_MICRO_BATCH_TOKENS // train.seq_len, 1)
         sizes = [
-            size for size in divisors(train.global_batch_size) if size <= largest and (odd or _is_power_of_two(size))
+            size for size in divisors(train.global_batch_size) if size <= largest and (odd or is_power_of_two(size))
         ]
         splits = (0, 1) if framework.has_sequence_parallel else (0,)
         return Domains(
@@ -153,7 +157,7 @@ class Space:
         yield Rule("timeline_limit", holds, needs, holds_at_smaller_micro_batches=False)
 
     def _degrees(self, most: int, odd_factors: bool) -> list[int]:
-        return [value for value in self._count_divisors if value <= most and (odd_factors or _is_power_of_two(value))]
+        return [value for value in self._count_divisors if value <= most and (odd_factors or is_power_of_two(value))]
 
     @cached_property
     def _count_divisors(self) -> Sequence[int]:

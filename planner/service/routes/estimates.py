@@ -4,6 +4,7 @@ from fastapi import APIRouter, Response
 
 from ....models.job import Job
 from ....models.layout import Layout
+from ....models.resolve import layout_of_job
 from ....models.results import Estimate
 from ....models.values import Frozen
 from ....models.workload import Workload
@@ -54,7 +55,8 @@ async def export(body: JobBody, to: Target, context: ContextDep, response: Respo
 
 
 def _resolve(job: Job, context: Context) -> tuple[Workload, Layout]:
-    return api.active_workload(job, context.store), api.estimate(job, context.store).layout
+    workload = api.active_workload(job, context.store)
+    return workload, layout_of_job(workload, job)
 
 
 def _timeline(workload: Workload, layout: Layout) -> Timeline:
