@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from .extra import INSTALL_HINT, torch
+from .repeats import PLAIN_TENSORS
 
 Backend = Literal["triton", "portable", "torch"] | None
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def uses_triton(tensor: torch.Tensor, backend: Backend) -> bool:
@@ -77,7 +77,7 @@ def kernel_op(module: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
         op = getattr(torch.ops.meshplan, name).default
 
         def call(*args: Any) -> Any:
-            traced = torch.compiler.is_compiling() or type(args[0]) not in _PLAIN_TENSORS
+            traced = torch.compiler.is_compiling() or type(args[0]) not in PLAIN_TENSORS
             return op(*args) if traced else run(*args)
 
         return call

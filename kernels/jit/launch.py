@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import triton
 
+from ..repeats import Launch, watched_launches
+
 INTERPRETED = triton.knobs.runtime.interpret
 NVIDIA = torch.version.cuda is not None and not INTERPRETED
 WARP_SIZE = 64 if torch.version.hip else 32
@@ -19,8 +21,8 @@ class Plan:
     to the compiled kernel.
     """
 
-    def __init__(self, kernel: Any, constants: tuple[Any, ...], num_warps: int) -> None:
-        self.kernel, self.constants, self.num_warps = kernel, constants, num_warps
+    def __init__(self, kernel: Any, constants: tuple[Any, ...], num_warps: int, max_registers: int = 0) -> None:
+        self.kernel, self.constants, self.num_warps, self.max_registers = kernel, constants, num_warps, max_registers
         self._compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def launch(self, programs: int, tensors: tuple[torch.Tensor, ...], numbers: tuple[float, ...]) -> None:
@@ -43,8 +45,15 @@ class Plan:
             self._compiled[key] = (compiled.run, compiled.function, compiled.packed_metadata)
             return
         run, function, metadata = entry
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *pointers, *numbers, *self.constants)
+        rest = numbers + self.constants
+
+        def launch_on(pointers: list[int]) -> None:
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *pointers, *rest)
+
+        launch_on(pointers)
+        if (launches := watched_launches.get()) is not None:
+            launches.append(Launch(pointers, launch_on))
 
     def _launch_through_triton(
         self, programs: int, tensors: tuple[torch.Tensor, ...], numbers: tuple[float, ...]
@@ -52,10 +61,13 @@ class Plan:
         arguments = (*tensors, *numbers, *self.constants)
         if INTERPRETED:
             return self.kernel[(programs,)](*arguments)
-        # The router's keys wrap around on purpose, which TRITON_DEBUG=1 would otherwise report.
-        options = {"num_warps": self.num_warps, "sanitize_overflow": False}
+        # The router's keys wrap around on purpose, which TRITON_DEBUG=1 would otherwise report. Fused multiply-adds
+        # stop being Triton's default with 3.10.
+        options = {"num_warps": self.num_warps, "sanitize_overflow": False, "enable_fp_fusion": True}
         if self.kernel.arg_names[-1] == "EARLY_LAUNCH" and self.constants[-1]:
             options["launch_pdl"] = True
+        if NVIDIA and self.max_registers:
+            options["maxnreg"] = self.max_registers
         device = tensors[0].device
         with torch.get_device_module(device).device(device):
             return self.kernel[(programs,)](*arguments, **options)
@@ -64,10 +76,10 @@ class Plan:
 _plans: dict[tuple[Any, ...], Plan] = {}
 
 
-def plan(kernel: Any, constants: tuple[Any, ...], num_warps: int) -> Plan:
+def plan(kernel: Any, constants: tuple[Any, ...], num_warps: int, max_registers: int = 0) -> Plan:
     """The one plan for these arguments."""
-    key = (id(kernel), constants, num_warps)  # a kernel's own hash takes a lock
-    return _plans.get(key) or _plans.setdefault(key, Plan(kernel, constants, num_warps))
+    key = (id(kernel), constants, num_warps, max_registers)  # a kernel's own hash takes a lock
+    return _plans.get(key) or _plans.setdefault(key, Plan(kernel, constants, num_warps, max_registers))
 
 
 def launches_early(device: torch.device) -> bool:

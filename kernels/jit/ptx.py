@@ -98,27 +98,27 @@ def wait_for_inputs(EARLY: tl.constexpr):
 
 
 @triton.jit
-def sigmoid_or_nan(x):
-    """The sigmoid, or NaN for a masked logit (-inf or NaN)."""
+def _approximate(INSTRUCTION: tl.constexpr, x):
+    return tl.inline_asm_elementwise(
+        INSTRUCTION + ".approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
+def sigmoid(x, MASKS: tl.constexpr):
+    """With MASKS it is NaN for a logit of -inf, as for NaN. That costs an instruction, and changes no other bit."""
     if _PTX:
         # 0.25 / (0.25 + 2^(-x log2(e) - 2) * unmasked). The approximate instructions flush denormals; the quarter
         # keeps the range of PyTorch's sigmoid. Saturating 2^-126 x + 8 gives `unmasked` as 0 or 1, and inf * 0 is
         # NaN: masking then takes no turn on the integer pipe, which the selection needs.
-        result = 0.25 * tl.inline_asm_elementwise(
-            """{
-            .reg .f32 power, unmasked;
-            fma.rn.f32 power, $1, 0fBFB8AA3B, 0fC0000000;
-            ex2.approx.ftz.f32 power, power;
-            fma.rn.sat.f32 unmasked, $1, 0f00800000, 0f41000000;
-            fma.rn.f32 power, power, unmasked, 0f3E800000;
-            rcp.approx.ftz.f32 $0, power;
-            }""",
-            "=f,f",
-            [x],
-            dtype=tl.float32,
-            is_pure=True,
-            pack=1,
-        )
+        power = _approximate("ex2", tl.fma(x, -1.4426950408889634, -2.0))
+        if MASKS:
+            power *= tl.inline_asm_elementwise(
+                "fma.rn.sat.f32 $0, $1, 0f00800000, 0f41000000;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+            )
+        result = 0.25 * _approximate("rcp", power + 0.25)
     else:
-        result = tl.where(x > float("-inf"), 1.0 / (1.0 + tl.exp(-x)), float("nan"))
+        result = 1.0 / (1.0 + tl.exp(-x))
+        if MASKS:
+            result = tl.where(x > float("-inf"), result, float("nan"))
     return result

@@ -5,30 +5,22 @@ columns at a time. Rows are a tuple of blocks [registers, rows, lanes], each a p
 column count needs padding to a power of two.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
-from .launch import INTERPRETED, WARP_SIZE, cdiv, next_power_of_2
-
 MASKED = tl.constexpr(float("-inf"))
+# Where the quick selection fails, rows are loaded again: to hold on to them would take a third more registers. The
+# cache hints mean the same, but keep the compiler from merging the loads.
+FIRST_TIME = tl.constexpr("")
+SECOND_TIME = tl.constexpr(".ca")
 
 
-def row_layout(n_columns: int, k: int, phase: int, few_rows: bool) -> tuple[int, int, int, int]:
-    """Rows a program, lanes a row, columns a load, and warps a program.
-
-    `phase` is the row stride modulo 4, or 1 if the first row is not aligned.
-    """
-    width = math.gcd(n_columns, phase, 4)
-    lanes = max(next_power_of_2(cdiv(n_columns, 48)), 4 if n_columns <= 128 else 8, next_power_of_2(k) // 4)
-    if few_rows:
-        lanes = max(lanes, min(32, next_power_of_2(n_columns)))
-    while width > 1 and cdiv(n_columns, lanes * width) * width > 1.1 * cdiv(n_columns, lanes):
-        width //= 2
-    # The interpreter's time goes by programs, not by rows.
-    rows = 64 if INTERPRETED else max(1, WARP_SIZE // lanes)
-    return rows, lanes, width, max(1, lanes // WARP_SIZE)
+@triton.jit
+def program_rows(n_tokens, ROWS: tl.constexpr):
+    """This program's first row, its rows [ROWS, 1], and which exist. The rest repeat the last: loads need no mask."""
+    first = tl.program_id(0).to(n_tokens.dtype) * ROWS
+    rows = first + tl.arange(0, ROWS)[:, None]
+    return first.to(tl.int64), tl.minimum(rows, n_tokens - 1).to(tl.int64), rows < n_tokens
 
 
 @triton.constexpr_function
@@ -81,3 +73,32 @@ def load_rows(
             block = tl.permute(tl.reshape(lines.to(tl.float32), (1 << bit, ROWS, LANES, WIDTH)), (0, 3, 1, 2))
             blocks += (tl.reshape(block, (WIDTH << bit, ROWS, LANES)),)
     return blocks
+
+
+@triton.jit
+def load_runs(
+    base_ptr,
+    start,
+    offsets,
+    N: tl.constexpr,
+    LENGTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INSIDE: tl.constexpr,
+    CACHE: tl.constexpr,
+):
+    """LENGTH columns from each of `starts` [runs, rows, lanes], WIDTH to a load: float32 [runs, LENGTH, rows, lanes].
+
+    Columns past N are -inf; INSIDE says that there are none.
+    """
+    ALIGNMENT: tl.constexpr = WIDTH * base_ptr.dtype.element_ty.primitive_bitwidth // 8
+    SHAPE: tl.constexpr = (offsets.shape[0], LENGTH // WIDTH, start.shape[1], start.shape[2], WIDTH)
+    steps = offsets[:, None, None, None] + tl.arange(0, LENGTH // WIDTH)[None, :, None, None] * WIDTH
+    # One line for each load of each lane, as in `load_rows`.
+    pointers = tl.ravel((base_ptr + start)[None] + steps)[:, None] + tl.arange(0, WIDTH)[None, :]
+    pointers = tl.multiple_of(pointers, (1, ALIGNMENT))
+    if INSIDE:
+        lines = tl.load(pointers, cache_modifier=CACHE)
+    else:
+        lines = tl.load(pointers, mask=tl.ravel(start[None] + steps < N)[:, None], other=MASKED, cache_modifier=CACHE)
+    loads = tl.reshape(lines.to(tl.float32), SHAPE)
+    return tl.reshape(tl.permute(loads, (0, 1, 4, 2, 3)), (SHAPE[0], LENGTH, SHAPE[2], SHAPE[3]))

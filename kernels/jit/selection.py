@@ -1,4 +1,4 @@
-"""Exact, stable top-k of the rows that `rows.load_rows` makes, in a quick way and a general one.
+"""Exact, stable top-k of any rows that `rows.load_rows` makes, in a quick way and a general one.
 
 Both rest on one step. The smallest unsigned value from `floor` on is `floor + min(value - floor)`, because those
 below wrap around and lose: one instruction for each value on Hopper, and nothing to erase. Both return the chosen
@@ -96,7 +96,7 @@ def _lowest_bit(bits):
 
 
 @triton.jit
-def _any(flags):
+def any_of(flags):
     return tl.max(flags.to(tl.int32)) != 0
 
 
@@ -110,28 +110,44 @@ def _start(K: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr):
 
 
 @triton.jit
-def _keys(scores, REGISTERS: tl.constexpr):
-    """Each score's distance below its row's best, in float32 steps, with its register in the low bits.
-
-    Also the first key outside the window of distances that fit. With 32 registers the window spans a factor of
-    65,536. Floats of one sign are ordered as their bits are, or in reverse, so it ends before zero and before -inf,
-    which leaves the other sign and NaN outside.
-    """
-    SPAN: tl.constexpr = _span(REGISTERS)
+def lane_maximum(scores):
     top = tl.max(scores[0], axis=0, keep_dims=True)
     for index in tl.static_range(1, len(scores)):
         top = tl.maximum(top, tl.max(scores[index], axis=0, keep_dims=True))
-    top = tl.max(top, axis=2, keep_dims=True)
+    return top
+
+
+@triton.jit
+def window_below(top, SPAN: tl.constexpr):
+    """The scores below `top` whose distance from it, in float32 steps, fits a key that leaves room for SPAN numbers.
+
+    With a SPAN of 32 the window covers a factor of 65,536. Floats of one sign are ordered as their bits are, or in
+    reverse, so it ends before zero and before -inf, which leaves the other sign and NaN outside.
+    Returns the first distance outside, then the factor and the term that turn a score's bits into its distance.
+    """
     top_bits = top.to(tl.uint32, bitcast=True)
     magnitude = top_bits & 0x7FFFFFFF
-    window = tl.minimum(tl.where(top < 0, 0x7F800000 - magnitude, tl.where(top > 0, magnitude, 0)), 2**32 // SPAN - 2)
+    end = tl.minimum(tl.where(top < 0, 0x7F800000 - magnitude, tl.where(top > 0, magnitude, 0)), 2**32 // SPAN - 2)
     direction = tl.where(top < 0, 1, -1).to(tl.uint32, bitcast=True)
+    return end, direction, 0 - top_bits * direction
+
+
+@triton.jit
+def distance_below(score, window):
+    return score.to(tl.uint32, bitcast=True) * window[1] + window[2]
+
+
+@triton.jit
+def _keys(scores, REGISTERS: tl.constexpr):
+    """Each score's distance below its row's best with its register in the low bits, and the first key outside."""
+    SPAN: tl.constexpr = _span(REGISTERS)
+    window = window_below(tl.max(lane_maximum(scores), axis=2, keep_dims=True), SPAN)
     keys = ()
     for index in tl.static_range(len(scores)):
-        distance = scores[index].to(tl.uint32, bitcast=True) * direction + (0 - top_bits * direction)
+        distance = tl.minimum(distance_below(scores[index], window), window[0])
         register = tl.arange(0, distance.shape[0])[:, None, None] + block_start(REGISTERS, distance.shape[0])
-        keys += (tl.minimum(distance, window) * opaque(SPAN) + register.to(tl.uint32),)
-    return keys, window * SPAN
+        keys += (distance * opaque(SPAN) + register.to(tl.uint32),)
+    return keys, window[0] * SPAN
 
 
 @triton.jit
@@ -171,7 +187,7 @@ def select_near(scores, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr):
         chosen, queue, last = _round(chosen, rank, queue, last, _span(REGISTERS), WIDTH)
     for later in tl.range(QUEUED, K, loop_unroll_factor=max(1, K - QUEUED) if K <= 10 else 1):
         head = queue[0]
-        if QUEUED == 1 or _any(head == 0xFFFFFFFF):
+        if QUEUED == 1 or any_of(head == 0xFFFFFFFF):
             head = _after(keys, last)
         refilled = (head,)
         for place in tl.static_range(1, QUEUED):
@@ -179,15 +195,14 @@ def select_near(scores, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr):
         chosen, queue, last = _round(chosen, later, refilled, last, _span(REGISTERS), WIDTH)
     if _votes(LANES, WIDTH):
         chosen = _count_votes(chosen[0], chosen[1], _span(REGISTERS))
-    return chosen, _any(last + 1 > outside)  # a lane that gave nothing still has all ones
+    return chosen, any_of(last + 1 > outside)  # a lane that gave nothing still has all ones
 
 
 @triton.jit
-def select_anywhere(scores, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr):
+def select_anywhere(scores, REGISTERS: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr):
     """The general way, at one speed for all inputs: a lane holds its best score left and the registers that have it."""
     ROWS: tl.constexpr = scores[0].shape[1]
     LANES: tl.constexpr = scores[0].shape[2]
-    REGISTERS: tl.constexpr = register_count(N, LANES, WIDTH)
     BITS: tl.constexpr = tl.uint32 if REGISTERS <= 32 else tl.uint64
     depths = ()
     for index in tl.static_range(len(scores)):

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..dispatch import Backend, check_device, check_float, kernel_op, uses_triton, widen
 from ..extra import torch
+from ..repeats import quick_to_repeat
 
 MAX_EXPERTS = 4096
 MAX_K = 64
@@ -18,6 +19,7 @@ _INTEGERS = (int, numbers.Integral)  # NumPy's too; int comes first because it i
 GateOutput = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
+@quick_to_repeat
 def topk_gate(scores: torch.Tensor, num_topk: int, *, backend: Backend = None) -> torch.Tensor:
     """The experts with the best `scores` [T, E], as int64 [T, num_topk]: the start of a stable descending sort."""
     shape = scores.shape
@@ -38,6 +40,7 @@ def topk_gate_reference(scores: torch.Tensor, num_topk: int) -> torch.Tensor:
     return scores.sort(dim=1, descending=True, stable=True).indices[:, :num_topk].contiguous()
 
 
+@quick_to_repeat
 def sigmoid_gate_topk_renorm(
     logits: torch.Tensor,
     k: int,
@@ -114,12 +117,12 @@ def _checked_k(name: str, k: int, n_experts: int) -> int:
     return int(k)
 
 
-@kernel_op("router")
+@kernel_op("topk")
 def _topk_gate(scores: torch.Tensor, k: int, force_portable: bool) -> torch.Tensor:
     return scores.new_empty(scores.shape[0], k, dtype=torch.int64)
 
 
-@kernel_op("router")
+@kernel_op("gate")
 def _gate_forward(
     logits: torch.Tensor,
     global_scale: torch.Tensor,
@@ -134,7 +137,7 @@ def _gate_forward(
     return routed, torch.empty_like(routed, dtype=torch.int32), logits.new_empty(n_tokens, n_shared)
 
 
-@kernel_op("router")
+@kernel_op("gate")
 def _gate_backward(
     logits: torch.Tensor,
     global_scale: torch.Tensor,

@@ -29,12 +29,13 @@ def print_table(title: str, rows: list[Row]) -> None:
 
 
 def print_results(results: list[Row]) -> None:
-    for table in ("gate", "topk_gate"):
+    for table in ("gate", "topk_gate", "no graph"):
         rows = [row for row in results if row["table"] == table]
         times = [{"shape": row["shape"]} | {k: v for k, v in row.items() if isinstance(v, float)} for row in rows]
         print_table(f"{table}, microseconds", times)
-        for part in ("inputs", "no graph"):
-            print_table(f"{table}, {part}", [{"shape": row["shape"]} | row[part] for row in rows if part in row])
+        print_table(f"{table}, inputs", [{"shape": row["shape"]} | row["inputs"] for row in rows if "inputs" in row])
+    ratios = [{"shape": row["shape"]} | row["ratios"] for row in results if "ratios" in row]
+    print_table("The worst input's time over the plain loop's / TileKernels', by token count", ratios)
     for part in ("forward", "with backward"):
         rows = [
             {"op": row["table"], "shape": row["shape"], **row[part]}
@@ -63,6 +64,7 @@ def main() -> None:
     import timing
     import torch
 
+    torch._inductor.config.autotune_local_cache = False  # a choice made while the GPU was shared must not be kept
     groups = router_cases.cases() | op_cases.cases()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=list(groups), default=list(groups))

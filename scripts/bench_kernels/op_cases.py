@@ -116,8 +116,8 @@ def op_case(build: Callable[..., Op], shape: tuple[int, ...]) -> Callable[[], di
 
     def measure() -> dict[str, Any]:
         total_bytes = op.forward_bytes + op.backward_bytes
-        forward = {"copy": copy_us(op.forward_bytes, queued_us)}
-        both = {"copy": forward["copy"] + copy_us(op.backward_bytes, queued_us)}
+        forward = {"copy": copy_us(op.forward_bytes)}
+        both = {"copy": forward["copy"] + copy_us(op.backward_bytes)}
         inputs = [make() for _ in range(max(3, rotation(total_bytes)))]
         for name, contender in contenders.items():
             forward[name] = queued_us(contender, [arguments[1:] for arguments in inputs])

@@ -8,9 +8,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from timing import Case, copy_us, eager_us, graph_us, rotation
+from timing import Case, Inputs, Run, copy_inputs, eager_us, graph_us, rotation
 
-from meshplan.kernels.jit import router
+from meshplan.kernels import repeats
+from meshplan.kernels.jit import gate as gate_kernels
+from meshplan.kernels.jit import layout
+from meshplan.kernels.jit import topk as topk_kernels
 from meshplan.kernels.moe import sigmoid_gate_topk_renorm, topk_gate, topk_gate_reference
 
 GATE_SHAPES = [
@@ -22,6 +25,12 @@ GATE_SHAPES = [
     (16384, 72, 2, 6),
 ]
 TOPK_SHAPES = [(512, 72, 6), (16384, 256, 8), (65536, 256, 8), (16384, 1025, 32), (16384, 35, 9)]
+WORST_TOKENS = [512, 2048, 4096, 8192]
+# Those above without their token counts, and the corners of each selection's range.
+WORST_SHAPES = [
+    *dict.fromkeys(shape[1:] for shape in GATE_SHAPES + TOPK_SHAPES),
+    *[(128, 0, 8), (512, 1, 10), (8, 2), (32, 4), (128, 4), (256, 2), (256, 16), (512, 8), (1024, 8)],
+]
 ROUTE_SCALE = 2.5
 
 
@@ -43,6 +52,7 @@ SCORES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "mostly masked": lambda x: torch.where(_places(x) < 3, x, -torch.inf),
 }
 LOGITS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "normal": lambda x: x,
     "all negative": lambda x: 2 * x - 10,
     "wide spread": lambda x: 10 * x - 40,
     "all ties": torch.zeros_like,
@@ -60,13 +70,21 @@ def _staircase(x: torch.Tensor, k: int) -> torch.Tensor:
 @contextlib.contextmanager
 def _ordinary_launch() -> Iterator[None]:
     """Without programmatic dependent launch, which the copy, the plain loop and torch.compile do not have."""
-    with mock.patch.multiple(
-        router,
-        launches_early=lambda _: False,
-        _gate_plan=router._gate_plan.__wrapped__,
-        _topk_plan=router._topk_plan.__wrapped__,
+    with (
+        mock.patch.object(layout, "launches_early", lambda _: False),
+        mock.patch.object(gate_kernels, "_plan", gate_kernels._plan.__wrapped__),
+        mock.patch.object(topk_kernels, "_plan", topk_kernels._plan.__wrapped__),
+        mock.patch.object(repeats, "remembered", {}),
     ):
         yield
+
+
+def _tile_kernels() -> Any:
+    return importlib.import_module("tile_kernels").moe if importlib.util.find_spec("tile_kernels") else None
+
+
+def _rotated(matrix: torch.Tensor, other: Any, sets: int) -> Inputs:
+    return [(matrix.roll(shift, 0), other) for shift in range(sets)]
 
 
 def _renormalize(sigmoids: torch.Tensor, indices: torch.Tensor, n: int, scale: torch.Tensor) -> tuple[Any, ...]:
@@ -89,52 +107,52 @@ def gate_by_argmax(logits: torch.Tensor, bias: torch.Tensor, scale: torch.Tensor
     return _renormalize(sigmoids, torch.cat(chosen, dim=1), len(bias), scale)
 
 
+def _gate(k: int, n_shared: int, scale: torch.Tensor, backend: Any = None) -> Callable[..., Any]:
+    return lambda logits, bias: sigmoid_gate_topk_renorm(logits, k, n_shared, ROUTE_SCALE, scale, bias, backend=backend)
+
+
+def _gate_bytes(tokens: int, n: int, n_shared: int, k: int) -> int:
+    return tokens * (2 * (n + n_shared) + 6 * k + 2 * n_shared)
+
+
+def _hard_gate_runs(tokens: int, n: int, n_shared: int, k: int) -> dict[str, Run]:
+    """The gate on each kind of logits, with no bias. The plain loop takes the same time on all."""
+    scale, bias, runs = torch.ones(1, device="cuda"), torch.zeros(n, device="cuda"), {}
+    for name, kind in LOGITS.items():
+        logits = kind(torch.randn(tokens, n + n_shared, device="cuda")).bfloat16()
+        runs[name] = (_gate(k, n_shared, scale), _rotated(logits, bias, rotation(_gate_bytes(tokens, n, n_shared, k))))
+        _check_gate(name, runs[name][0](logits, bias), _gate(k, n_shared, scale, "torch")(logits, bias))
+    return runs | {"plain loop": (_gate(k, n_shared, scale, "portable"), runs["normal"][1])}
+
+
 def gate_case(tokens: int, n: int, n_shared: int, k: int) -> Callable[[], dict[str, Any]]:
     scale, bias = torch.ones(1, device="cuda"), 0.1 * torch.randn(n, device="cuda")
-    no_bias = torch.zeros_like(bias)
-    n_bytes = tokens * (2 * (n + n_shared) + 6 * k + 2 * n_shared)
-
-    def gate(logits: torch.Tensor, bias: torch.Tensor, backend: Any = None) -> tuple[torch.Tensor, ...]:
-        return sigmoid_gate_topk_renorm(logits, k, n_shared, ROUTE_SCALE, scale, bias, backend=backend)
+    gate, n_bytes = _gate(k, n_shared, scale), _gate_bytes(tokens, n, n_shared, k)
 
     def with_backward(logits: torch.Tensor, bias: torch.Tensor) -> Any:
         routed, _, shared = gate(logits := logits.detach().requires_grad_(), bias)
         return torch.autograd.grad((routed, shared), logits, grads)
 
-    def make(kind: Callable[[torch.Tensor], torch.Tensor], bias: torch.Tensor, sets: int) -> list[tuple[Any, ...]]:
-        logits = kind(torch.randn(tokens, n + n_shared, device="cuda")).bfloat16()
-        return [(logits.roll(shift, 0), bias) for shift in range(sets)]
-
     contenders = {
         "meshplan": gate,
-        "plain loop": functools.partial(gate, backend="portable"),
+        "meshplan, ordinary launch": _ordinary_launch()(gate),
+        "plain loop": _gate(k, n_shared, scale, "portable"),
         "eager": functools.partial(gate_by_topk, scale=scale, k=k),
         "compile, topk": functools.partial(torch.compile(gate_by_topk, dynamic=False), scale=scale, k=k),
         "compile, argmax": functools.partial(torch.compile(gate_by_argmax, dynamic=False), scale=scale, k=k),
     }
-    (sample,) = make(SCORES["normal"], bias, 1)
+    logits = torch.randn(tokens, n + n_shared, device="cuda").bfloat16()
     for name, contender in contenders.items():
-        _check_gate(name, contender(*sample), gate(*sample, backend="torch"))
-    grads = [torch.randn_like(weights) for weights in gate(*sample)[::2]]
-    with_backward(*sample)
-    with _ordinary_launch():
-        gate(*sample)
+        _check_gate(name, contender(logits, bias), _gate(k, n_shared, scale, "torch")(logits, bias))
+    grads = [torch.randn_like(weights) for weights in gate(logits, bias)[::2]]
+    with_backward(logits, bias)
 
     def measure() -> dict[str, Any]:
-        inputs = make(SCORES["normal"], bias, rotation(n_bytes))
-        with _ordinary_launch():
-            ordinary_us = graph_us(gate, inputs)
-        row = {name: graph_us(contender, inputs) for name, contender in contenders.items()}
-        row |= {"copy": copy_us(n_bytes, graph_us), "with backward": graph_us(with_backward, inputs)}
-        row["meshplan, ordinary launch"] = ordinary_us
-        if tokens <= 512:
-            row["no graph"] = eager_us(contenders, inputs)
-        row["inputs"] = {}
-        for name, kind in {"normal": SCORES["normal"], **LOGITS}.items():
-            inputs = make(kind, no_bias, rotation(n_bytes))
-            _check_gate(name, gate(*inputs[0]), gate(*inputs[0], backend="torch"))
-            row["inputs"][f"{name}, no bias"] = graph_us(gate, inputs)
-        return {"table": "gate", "shape": (tokens, n, n_shared, k)} | row
+        inputs = _rotated(logits, bias, rotation(n_bytes))
+        runs = {name: (contender, inputs) for name, contender in contenders.items()}
+        row = graph_us(runs | {"copy": (torch.neg, copy_inputs(n_bytes)), "with backward": (with_backward, inputs)})
+        hard = graph_us(_hard_gate_runs(tokens, n, n_shared, k))
+        return {"table": "gate", "shape": (tokens, n, n_shared, k), "inputs": hard} | row
 
     return measure
 
@@ -147,43 +165,80 @@ def _check_gate(name: str, actual: tuple[torch.Tensor, ...], expected: tuple[tor
         torch.testing.assert_close(weights[same], expected_weights[same])
 
 
-def topk_case(tokens: int, n: int, k: int) -> Callable[[], dict[str, Any]]:
-    n_bytes = tokens * (4 * n + 8 * k)
+def _topk_bytes(tokens: int, n: int, k: int) -> int:
+    return tokens * (4 * n + 8 * k)
 
-    def make(kind: Callable[[torch.Tensor], torch.Tensor], sets: int) -> list[tuple[Any, ...]]:
+
+def _topk_rivals() -> dict[str, Callable[..., Any]]:
+    rivals = {"plain loop": functools.partial(topk_gate, backend="portable")}
+    return rivals | ({"TileKernels": moe.topk_gate} if (moe := _tile_kernels()) else {})
+
+
+def _hard_topk_runs(tokens: int, n: int, k: int) -> dict[str, Run]:
+    """`topk_gate` on each kind of scores, and its rivals on normal ones."""
+    runs = {}
+    for name, kind in {**SCORES, "staircase": functools.partial(_staircase, k=k)}.items():
         scores = kind(torch.randn(tokens, n, device="cuda"))
-        return [(scores.roll(shift, 0), k) for shift in range(sets)]
+        assert torch.equal(topk_gate(scores, k), topk_gate_reference(scores, k)), f"wrong on {name}"
+        runs[name] = (topk_gate, _rotated(scores, k, rotation(_topk_bytes(tokens, n, k))))
+    return runs | {name: (rival, runs["normal"][1]) for name, rival in _topk_rivals().items()}
 
-    contenders = {"meshplan": topk_gate, "plain loop": functools.partial(topk_gate, backend="portable")}
-    if importlib.util.find_spec("tile_kernels"):
-        tile_kernels = importlib.import_module("tile_kernels")
-        contenders["TileKernels"] = tile_kernels.moe.topk_gate
-    (sample,) = make(SCORES["normal"], 1)
+
+def topk_case(tokens: int, n: int, k: int) -> Callable[[], dict[str, Any]]:
+    contenders = {"meshplan": topk_gate, "meshplan, ordinary launch": _ordinary_launch()(topk_gate), **_topk_rivals()}
+    scores, n_bytes = torch.randn(tokens, n, device="cuda"), _topk_bytes(tokens, n, k)
     for name, contender in contenders.items():
-        assert torch.equal(contender(*sample), topk_gate_reference(*sample)), f"{name} chose other experts"
-    with _ordinary_launch():
-        topk_gate(*sample)
+        assert torch.equal(contender(scores, k), topk_gate_reference(scores, k)), f"{name} chose other experts"
 
     def measure() -> dict[str, Any]:
-        inputs = make(SCORES["normal"], rotation(n_bytes))
-        with _ordinary_launch():
-            ordinary_us = graph_us(topk_gate, inputs)
-        row: dict[str, Any] = {name: graph_us(contender, inputs) for name, contender in contenders.items()}
-        row |= {"torch.topk": graph_us(torch.topk, inputs), "copy": copy_us(n_bytes, graph_us), "inputs": {}}
-        row["meshplan, ordinary launch"] = ordinary_us
-        if tokens <= 512:
-            row["no graph"] = eager_us(contenders, inputs)
-        for name, kind in {**SCORES, "staircase": functools.partial(_staircase, k=k)}.items():
-            inputs = make(kind, rotation(n_bytes))
-            assert torch.equal(topk_gate(*inputs[0]), topk_gate_reference(*inputs[0])), f"wrong on {name}"
-            row["inputs"][name] = graph_us(topk_gate, inputs)
-        return {"table": "topk_gate", "shape": (tokens, n, k)} | row
+        inputs = _rotated(scores, k, rotation(n_bytes))
+        runs = {name: (contender, inputs) for name, contender in {**contenders, "torch.topk": torch.topk}.items()}
+        row = graph_us(runs | {"copy": (torch.neg, copy_inputs(n_bytes))})
+        return {"table": "topk_gate", "shape": (tokens, n, k), "inputs": graph_us(_hard_topk_runs(tokens, n, k))} | row
 
     return measure
+
+
+def worst_case(*shape: int) -> Callable[[], dict[str, Any]]:
+    """The slowest input's time over each rival's, at the first token count of each of the router's layouts."""
+    hard_runs = _hard_gate_runs if len(shape) == 3 else _hard_topk_runs
+    for tokens in WORST_TOKENS:
+        for function, inputs in hard_runs(tokens, *shape).values():
+            function(*inputs[0])
+
+    def measure() -> dict[str, Any]:
+        ratios = {}
+        for tokens in WORST_TOKENS:
+            times = graph_us(hard_runs(tokens, *shape))
+            rivals = [times.pop(name) for name in ("plain loop", "TileKernels") if name in times]
+            ratios[str(tokens)] = " / ".join(f"{max(times.values()) / rival:.2f}" for rival in rivals)
+        return {"table": "worst", "shape": shape, "ratios": ratios}
+
+    return measure
+
+
+def no_graph_case(tokens: int, n: int, n_shared: int, k: int) -> Callable[[], dict[str, Any]]:
+    """TileKernels' own gate scores by another function, which at this size does not matter: Python decides."""
+    scores, logits = torch.randn(tokens, n, device="cuda"), torch.randn(tokens, n + n_shared, device="cuda").bfloat16()
+    scale, bias = torch.ones(1, device="cuda"), torch.randn(n, device="cuda")
+    calls = {
+        "topk_gate": functools.partial(topk_gate, scores, k),
+        "gate": functools.partial(sigmoid_gate_topk_renorm, logits, k, n_shared, ROUTE_SCALE, scale, bias),
+    }
+    if moe := _tile_kernels():
+        calls["TileKernels' topk_gate"] = functools.partial(moe.topk_gate, scores, k)
+        calls["TileKernels' gate"] = functools.partial(
+            moe.moe_topk_gate, scores, k, True, n_shared, ROUTE_SCALE, 0, bias=bias
+        )
+    for call in calls.values():
+        call()
+    return lambda: {"table": "no graph", "shape": (tokens, n, n_shared, k)} | eager_us(calls)
 
 
 def cases() -> dict[str, list[Case]]:
     return {
         "gate": [functools.partial(gate_case, *shape) for shape in GATE_SHAPES],
         "topk_gate": [functools.partial(topk_case, *shape) for shape in TOPK_SHAPES],
+        "worst": [functools.partial(worst_case, *shape) for shape in WORST_SHAPES],
+        "no_graph": [functools.partial(no_graph_case, *GATE_SHAPES[0])],
     }

@@ -26,7 +26,9 @@ def compile_kernel(plan, tensors, numbers):
         dict(zip(kernel.arg_names[len(types) :], plan.constants, strict=True)),
         {(position,): [["tt.divisibility", 16]] for position, yes in enumerate(aligned) if yes},
     )
-    options = {"num_warps": plan.num_warps, "sanitize_overflow": False}
+    options = {"num_warps": plan.num_warps, "sanitize_overflow": False, "enable_fp_fusion": True}
+    if plan.max_registers:
+        options["maxnreg"] = plan.max_registers
     return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
 
 
@@ -35,9 +37,9 @@ def compile_instead_of_launching(report):
     launch.multiprocessors = lambda _: 132
     launch.launches_early = lambda _: True
     launch.NVIDIA = True
-    from meshplan.kernels.jit import router  # only now: the kernels' modules copy the names above
+    from meshplan.kernels.jit import layout  # only now: the kernels' modules copy the names above
 
-    router._needs_portable = lambda _: False
+    layout.needs_portable = lambda _: False
 
 
 def tensor(*shape, dtype=torch.bfloat16):
@@ -46,9 +48,10 @@ def tensor(*shape, dtype=torch.bfloat16):
 
 def run_every_op():
     for backend in ("triton", "portable"):
-        moe.topk_gate(tensor(4096, 256, dtype=torch.float32), 8, backend=backend)
-        scale, bias = tensor(1), tensor(256, dtype=torch.float32)
-        routed = moe.sigmoid_gate_topk_renorm(tensor(4096, 257), 6, 1, 2.5, scale, bias, backend=backend)[0]
+        for tokens, n in [(512, 72), (8192, 72), (4096, 256)]:  # one for each of the router's selections
+            moe.topk_gate(tensor(tokens, n, dtype=torch.float32), 8, backend=backend)
+            scale, bias = tensor(1), tensor(n, dtype=torch.float32)
+            routed = moe.sigmoid_gate_topk_renorm(tensor(tokens, n + 1), 6, 1, 2.5, scale, bias, backend=backend)[0]
     x, slots = tensor(4096, 1024), tensor(4096, 6, dtype=torch.int64)
     x = moe.unpermute(moe.permute(x, slots, backend="triton"), slots, routed, backend="triton")
     x = swiglu(rms_norm(x, tensor(1024), backend="triton"), x, backend="triton")

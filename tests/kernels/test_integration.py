@@ -11,7 +11,7 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 
-from meshplan.kernels import moe  # noqa: E402
+from meshplan.kernels import moe, repeats  # noqa: E402
 from meshplan.kernels.activation import swiglu  # noqa: E402
 from meshplan.kernels.device import PeakMemory  # noqa: E402
 from meshplan.kernels.graphs import GraphRunner  # noqa: E402
@@ -88,7 +88,47 @@ def test_launches_are_cached_for_each_alignment_and_stride(gpu):
         torch.testing.assert_close(rms_norm(x, memory[:32]), rms_norm(x, memory[:32], backend="torch"))
 
 
-@pytest.mark.parametrize("op", ["topk", "portable", "gate", "rms_norm", "swiglu", "cross_entropy", "permutation"])
+def test_repeated_calls_follow_every_change_in_their_arguments(gpu, monkeypatch):
+    monkeypatch.setattr(repeats, "remembered", {})
+    memory, one, bias = torch.randn(4096, device=gpu), torch.ones(1, device=gpu), torch.randn(64, device=gpu)
+    logits = memory[:165].view(5, 33)
+    calls = [
+        (logits, 2, 1, 2.5, one, bias[:32]),
+        (memory[:132].view(4, 33), 2, 1, 2.5, one, bias[:32]),
+        (memory[1:166].view(5, 33), 2, 1, 2.5, one, bias[:32]),
+        (memory.as_strided((5, 33), (36, 1)), 2, 1, 2.5, one, bias[:32]),
+        (logits, 3, 1, 2.5, one, bias[:32]),
+        (logits, 2, 0, 2.5, one, bias[:33]),
+        (logits, 2, 1, 1.5, one, bias[:32]),
+        (logits, 2, 1, 2.5, one.half(), bias[:32]),
+    ]
+    copied_first = [(logits, 2, 1, 2.5, one, bias[::2]), (logits, 2, 1, 2.5, one, bias[1:33])]
+    for _ in range(4):
+        for values in (memory, one, bias):
+            values.normal_()
+        for arguments in calls + copied_first:
+            expected = moe.sigmoid_gate_topk_renorm_reference(*arguments)
+            torch.testing.assert_close(moe.sigmoid_gate_topk_renorm(*arguments), expected)
+    assert len(repeats.remembered) == len(calls)
+    with pytest.raises(ValueError, match="k must be an integer"):
+        moe.sigmoid_gate_topk_renorm(logits, 2.0, 1, 2.5, one, bias[:32])
+    assert moe.sigmoid_gate_topk_renorm(logits, 2, 1, 2.5, one.requires_grad_(), bias[:32])[0].requires_grad
+
+
+def test_a_repeated_call_runs_on_the_current_stream(gpu):
+    scores = torch.zeros(4, 8, device=gpu)
+    for _ in range(3):
+        moe.topk_gate(scores, num_topk=1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10_000_000)
+        scores[:, 5].fill_(1)
+        assert moe.topk_gate(scores, num_topk=1).tolist() == [[5]] * 4
+
+
+@pytest.mark.parametrize(
+    "op", ["topk", "tournament", "portable", "gate", "rms_norm", "swiglu", "cross_entropy", "permutation"]
+)
 def test_more_than_2_to_the_31_elements(gpu, op):
     """The last rows must come out as they do alone."""
     tokens = 2**31 // 1024 + 64
@@ -97,6 +137,7 @@ def test_more_than_2_to_the_31_elements(gpu, op):
     slots = torch.arange(tokens, device=gpu, dtype=torch.int32)[:, None]
     function = {
         "topk": lambda x: moe.topk_gate(x, 2),
+        "tournament": lambda x: moe.topk_gate(x[:, :256], 8),
         "portable": lambda x: moe.topk_gate(x, 2, backend="portable"),
         "gate": lambda x: moe.sigmoid_gate_topk_renorm(x, 2, 1, 1.0, one, bias)[0],
         "rms_norm": lambda x: rms_norm(x, weight),

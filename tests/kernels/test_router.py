@@ -21,8 +21,10 @@ def backend(request, monkeypatch):
     """Rows are laid out differently for few tokens and for many: small inputs go through both."""
     if request.param != "torch":
         pytest.importorskip("triton")
-    if "many" in request.param:
-        monkeypatch.setattr("meshplan.kernels.jit.router._FEW_TOKENS", 0)
+    if "tokens" in request.param:
+        tier = 8192 if "many" in request.param else 4096
+        monkeypatch.setattr("meshplan.kernels.jit.layout.token_tier", lambda _: tier)
+    monkeypatch.setattr("meshplan.kernels.repeats.remembered", {})
     return request.param.split(",")[0]
 
 
@@ -78,35 +80,73 @@ def test_topk_of_long_rows(device, backend, n, k):
     test_topk_is_a_stable_sort(device, backend, n, k)
 
 
-@pytest.mark.parametrize("n", [256, 255])
-def test_one_lane_may_hold_all_of_the_best(device, backend, n):
+@pytest.mark.parametrize(("n", "k"), [(256, 8), (320, 10), (319, 10)])
+def test_one_lane_may_hold_all_of_the_best(device, backend, n, k):
     """Columns 32 apart share a lane in every layout, whose queue then runs out."""
-    scores = torch.rand(8, n) + 1
-    for count in range(1, 9):
+    scores = torch.rand(k, n) + 1
+    for count in range(1, k + 1):
         scores[count - 1, 3 : 32 * count : 32] += 1
-    assert topk_gate(scores.to(device), 8, backend=backend).tolist() == sorted_topk(scores, 8)
+    assert topk_gate(scores.to(device), k, backend=backend).tolist() == sorted_topk(scores, k)
 
 
-def test_each_kind_of_row_is_right_on_its_own(device, backend):
+@pytest.mark.parametrize("backend", ["triton, some tokens"], indirect=True)
+def test_short_rows_between_few_tokens_and_many(device, backend, assert_near):
+    test_topk_is_a_stable_sort(device, backend, 35, 9)
+    test_gate_and_its_gradients(device, backend, assert_near, 72, 2, 6, torch.bfloat16)
+
+
+@pytest.mark.parametrize("tokens", [2047, 2049, 4097, 8193])
+@pytest.mark.parametrize(("n", "k"), [(72, 6), (256, 8)])
+def test_each_tier_at_its_own_size(gpu, assert_near, tokens, n, k):
+    logits = torch.randn(tokens, n + 1, device=gpu).bfloat16()
+    logits[::97, 2:] = -INF
+    assert topk_gate(logits, k).tolist() == sorted_topk(logits, k)
+    check_gate(assert_near, "triton", logits, k, 1, 0.1 * torch.randn(n, device=gpu))
+
+
+@pytest.mark.parametrize(("n", "k"), [(35, 4), (255, 8)])
+def test_each_kind_of_row_is_right_on_its_own(device, backend, n, k):
     """One row that leaves the window sends its neighbours down the same path, which could hide a missed exit."""
-    for scores in kinds_of_scores(35)[1]:
-        assert topk_gate(scores[:1].to(device), 4, backend=backend).tolist() == sorted_topk(scores[:1], 4)
+    for scores in kinds_of_scores(n)[1]:
+        assert topk_gate(scores[:1].to(device), k, backend=backend).tolist() == sorted_topk(scores[:1], k)
 
 
+@pytest.mark.parametrize("backend", ["triton, many tokens"], indirect=True)
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("n", "stretch"), [(256, 2**26), (384, 2**25)])
+def test_scores_at_the_edges_of_the_first_round(device, backend, sign, n, stretch):
+    """The tournament's first round tells apart a stretch of distances that ends at the worst lane's best."""
+    floor = stretch + 1000
+    for contested, last_lane in [
+        (990, floor),
+        (1002, floor),
+        (1010, floor),
+        (stretch - 8, 2**28),
+        (stretch + 8, 2**28),
+    ]:
+        distances = torch.where(torch.arange(n) % 32 < 28, floor, last_lane).int()[None]
+        distances[0, 0] = 0
+        for place in range(12):  # each in a group of its own, on two lanes, and the later the better
+            distances[0, 32 * (place // 2) + 4 * (1 + place % 2)] = contested - place
+        scores = sign * (0x40000000 - sign * distances).view(torch.float32)
+        assert topk_gate(scores.to(device), 8, backend=backend).tolist() == sorted_topk(scores, 8)
+
+
+@pytest.mark.parametrize("backend", ["triton, many tokens"], indirect=True)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_scores_on_both_sides_of_the_window_edge(device, backend, sign):
-    for bits in (29, 30):  # eight registers, and four or fewer
+    for bits, n, k in [(29, 24, 3), (30, 16, 3), (27, 256, 8)]:  # eight registers, four, and the tournament's final
         for steps in (2**bits - 3, 2**bits - 2, 2**bits):
-            offsets = torch.tensor([steps + 1] * 20 + [steps] * 3 + [0], dtype=torch.int32)
+            offsets = torch.tensor([steps + 1] * (n - k - 1) + [steps] * k + [0], dtype=torch.int32)
             scores = sign * (0x40000000 + sign * (2**29 + 9 - offsets)).view(torch.float32)[None, :]
-            assert topk_gate(scores.to(device), 3, backend=backend).tolist() == sorted_topk(scores, 3)
+            assert topk_gate(scores.to(device), k, backend=backend).tolist() == sorted_topk(scores, k)
 
 
 @pytest.mark.parametrize("how", ["rows", "offset", "columns"])
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_topk_of_strided_and_16_bit_scores(device, backend, strided, dtype, how):
-    scores = torch.randn(67, 70, device=device).to(dtype)
-    assert topk_gate(strided(scores, how), 3, backend=backend).tolist() == sorted_topk(scores, 3)
+@pytest.mark.parametrize(("n", "k", "dtype"), [(70, 3, dtype) for dtype in DTYPES] + [(134, 5, torch.bfloat16)])
+def test_topk_of_strided_and_16_bit_scores(device, backend, strided, n, k, dtype, how):
+    scores = torch.randn(67, n, device=device).to(dtype)
+    assert topk_gate(strided(scores, how), k, backend=backend).tolist() == sorted_topk(scores, k)
 
 
 @settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), database=None)
@@ -200,6 +240,55 @@ def test_gate_with_ties_masks_and_strides(device, backend, assert_near, strided,
     if bias_kind == "masking":
         bias[::3], bias[1] = -INF, NAN
     check_gate(assert_near, backend, strided(torch.cat(kinds).to(device), how), 5, 2, bias.to(device))
+
+
+LONG_ROWS = pytest.mark.parametrize(
+    ("n", "n_shared", "k", "dtype"),
+    [
+        (97, 0, 5, torch.float32),
+        (160, 2, 6, torch.float16),
+        (256, 1, 8, torch.bfloat16),
+        (258, 0, 7, torch.bfloat16),
+        (384, 0, 8, torch.bfloat16),
+        (512, 4, 8, torch.float32),
+    ],
+)
+
+
+@LONG_ROWS
+@pytest.mark.parametrize("backend", ["triton, many tokens"], indirect=True)
+def test_the_tournament_on_crowded_and_tied_groups(device, backend, assert_near, n, n_shared, k, dtype):
+    """All of these stay in the window, so the quick way answers."""
+    normal = torch.randn(8, n + n_shared)
+    crowded = torch.stack(
+        [row.index_add(0, torch.arange(9) + n * at // 8, torch.full((9,), 3.0)) for at, row in enumerate(normal / 4)]
+    )
+    rising = torch.linspace(-2, 2, n + n_shared)[None]
+    few_ties = (torch.rand(16, n + n_shared) < 12 / n).float()
+    logits = torch.cat([normal, (2 * normal).round(), normal * 0, normal - 9, crowded, rising, -rising, few_ties])
+    for bias in (torch.zeros(n), torch.full((n,), -4.0), 30 + torch.randn(n).round()):
+        check_gate(assert_near, backend, logits.to(device, dtype), k, n_shared, bias.to(device))
+
+
+@LONG_ROWS
+@pytest.mark.parametrize("backend", ["triton, many tokens"], indirect=True)
+def test_the_tournament_on_rows_that_need_the_general_way(device, backend, assert_near, n, n_shared, k, dtype):
+    """Each kind has a call of its own, as one such row takes its neighbours along."""
+    normal, places, zeros = torch.randn(2, n + n_shared), torch.rand(2, n + n_shared).argsort(1), torch.zeros(n)
+    favoured = 5.0 * (torch.arange(n) % 3 == 0)
+    for logits, bias in [
+        (-2.0 * places, zeros),
+        (torch.where(places < 2, normal, -INF), zeros),
+        (torch.where(places < 2, normal, NAN), zeros - 2),
+        (normal, torch.where(places[0, :n] < 2, 0.0, -INF)),
+        (normal.index_fill(1, favoured.nonzero()[:, 0], -INF), favoured),
+    ]:
+        check_gate(assert_near, backend, logits.to(device, dtype), k, n_shared, bias.to(device))
+
+
+def test_a_bias_that_is_not_aligned(device, backend, assert_near):
+    logits = torch.randn(5, 257, device=device).bfloat16()
+    check_gate(assert_near, backend, logits, 8, 1, torch.randn(257, device=device)[1:])
 
 
 def test_a_low_logit_is_not_a_mask(device, backend):

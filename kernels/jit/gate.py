@@ -1,4 +1,4 @@
-"""The router's kernels."""
+"""The kernels of `sigmoid_gate_topk_renorm`."""
 
 import functools
 
@@ -6,52 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
-from . import portable
-from .launch import INTERPRETED, Plan, cdiv, launches_early, next_power_of_2, plan, unit_column_stride
-from .ptx import sigmoid_or_nan, wait_for_inputs
-from .rows import MASKED, load_rows, row_layout
-from .selection import select_anywhere, select_near
+from . import layout, portable
+from .launch import Plan, cdiv, next_power_of_2, plan, unit_column_stride
+from .layout import QUEUES, TOURNAMENT
+from .ptx import sigmoid, wait_for_inputs
+from .rows import FIRST_TIME, MASKED, SECOND_TIME, load_rows, program_rows, register_count
+from .selection import any_of, select_anywhere, select_near
+from .tournament import play_anywhere, play_near
 
-# Below this, rows spread over whole warps: the GPU is not full, and only the time of one row counts.
-_FEW_TOKENS = 4096
 _BACKWARD_TILE = (8, 1)  # rows a program, and warps
-# Where the quick selection fails, rows are loaded again: to hold on to them would take a third more registers. The
-# cache hints mean the same, but keep the compiler from merging the loads.
-_FIRST_TIME = tl.constexpr("")
-_SECOND_TIME = tl.constexpr(".ca")
-
-
-@triton.jit
-def _program_rows(n_tokens, ROWS: tl.constexpr):
-    """This program's first row, its rows [ROWS, 1], and which exist. The rest repeat the last: loads need no mask."""
-    first = tl.program_id(0).to(tl.int64) * ROWS
-    rows = first + tl.arange(0, ROWS)[:, None]
-    return first, tl.minimum(rows, n_tokens - 1), rows < n_tokens
-
-
-@triton.jit(do_not_specialize=["n_tokens"])
-def _topk_kernel(
-    scores_ptr,
-    indices_ptr,
-    n_tokens,
-    stride,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    ROWS: tl.constexpr,
-    LANES: tl.constexpr,
-    WIDTH: tl.constexpr,
-    EARLY_LAUNCH: tl.constexpr,
-):
-    first, rows, exists = _program_rows(n_tokens, ROWS)
-    wait_for_inputs(EARLY_LAUNCH)
-    scores = load_rows(scores_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH, _FIRST_TIME)
-    chosen, failed = select_near(scores, N, K, WIDTH)
-    if failed:
-        again = load_rows(scores_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH, _SECOND_TIME)
-        chosen = select_anywhere(again, N, K, WIDTH)
-    for part in tl.static_range(len(chosen)):
-        rank = part * LANES + tl.arange(0, LANES)[None, None, :]
-        tl.store(indices_ptr + rows * K + rank, chosen[part].to(tl.int64), mask=exists & (rank < K))
 
 
 @triton.jit
@@ -78,8 +41,22 @@ def _scores(
     biases = load_rows(bias_ptr, 0, 0, 0, N, ROWS, LANES, WIDTH, CACHE)
     scores = ()
     for index in tl.static_range(len(logits)):
-        scores += (sigmoid_or_nan(logits[index]) + biases[index],)
+        scores += (sigmoid(logits[index], True) + biases[index],)
     return scores
+
+
+@triton.jit
+def _chosen_logits(row_ptr, bias_ptr, chosen, K: tl.constexpr, MAY_BE_MASKED: tl.constexpr):
+    """-inf for a masked expert, and for the ranks past K."""
+    LANES: tl.constexpr = row_ptr.shape[2]
+    logits = ()
+    for part in tl.static_range(len(chosen)):
+        is_rank = part * LANES + tl.arange(0, LANES)[None, None, :] < K
+        logit = _gather(row_ptr + chosen[part], is_rank)
+        if MAY_BE_MASKED:
+            logit = tl.where((logit > MASKED) & (_gather(bias_ptr + chosen[part], is_rank) > MASKED), logit, MASKED)
+        logits += (logit,)
+    return logits
 
 
 @triton.jit(do_not_specialize=["n_tokens"])
@@ -99,36 +76,44 @@ def _gate_kernel(
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
     WIDTH: tl.constexpr,
+    SELECTION: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ):
-    first, rows, exists = _program_rows(n_tokens, ROWS)
+    first, rows, exists = program_rows(n_tokens, ROWS)
     lane = tl.arange(0, LANES)[None, None, :]
-    row_ptr = logits_ptr + rows[None] * stride
+    row_ptr = tl.broadcast_to(logits_ptr + rows[None] * stride, (1, ROWS, LANES))
     wait_for_inputs(EARLY_LAUNCH)
-    scores = _scores(logits_ptr, bias_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH, _FIRST_TIME)
     scale = route_scale * tl.load(global_scale_ptr).to(tl.float32)
     shared = ()
     for start in tl.static_range(0, S, LANES):
         logit = _gather(row_ptr + N + start + lane, start + lane < S)
-        shared += (tl.where(logit > MASKED, sigmoid_or_nan(logit), 0.0),)
+        shared += (tl.where(logit > MASKED, sigmoid(logit, False), 0.0),)
 
-    chosen, failed = select_near(scores, N, K, WIDTH)
-    weighted = ()
-    for part in tl.static_range(len(chosen)):
-        weighted += (tl.broadcast_to(part * LANES + lane < K, chosen[part].shape),)
-    if failed:  # only then can a masked expert be among the chosen
-        again = _scores(logits_ptr, bias_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH, _SECOND_TIME)
-        chosen = select_anywhere(again, N, K, WIDTH)
-        unmasked = ()
-        for part in tl.static_range(len(chosen)):
-            has_bias = _gather(bias_ptr + chosen[part], weighted[part]) > MASKED
-            unmasked += (_gather(row_ptr + chosen[part], has_bias) > MASKED,)
-        weighted = unmasked
+    if SELECTION == TOURNAMENT:
+        expert, doubts = play_near((row_ptr, bias_ptr), N, K, WIDTH)
+        chosen = (expert,)
+        logits = _chosen_logits(row_ptr, bias_ptr, chosen, K, False)
+        if any_of(doubts | ((lane < K) & (logits[0] == MASKED))):
+            chosen = (play_anywhere((row_ptr, bias_ptr), N, WIDTH),)
+            logits = _chosen_logits(row_ptr, bias_ptr, chosen, K, True)
+    elif SELECTION == QUEUES:
+        scores = _scores(logits_ptr, bias_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH, FIRST_TIME)
+        chosen, failed = select_near(scores, N, K, WIDTH)
+        if failed:  # only then can a masked expert be among the chosen
+            again = _scores(logits_ptr, bias_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH, SECOND_TIME)
+            chosen = select_anywhere(again, register_count(N, LANES, WIDTH), K, WIDTH)
+            logits = _chosen_logits(row_ptr, bias_ptr, chosen, K, True)
+        else:
+            logits = _chosen_logits(row_ptr, bias_ptr, chosen, K, False)
+    else:
+        scores = _scores(logits_ptr, bias_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH, FIRST_TIME)
+        chosen = select_anywhere(scores, register_count(N, LANES, WIDTH), K, WIDTH)
+        logits = _chosen_logits(row_ptr, bias_ptr, chosen, K, True)
 
     routed = ()
     total = tl.zeros((1, ROWS, LANES), tl.float32)
     for part in tl.static_range(len(chosen)):
-        routed += (tl.where(weighted[part], sigmoid_or_nan(_gather(row_ptr + chosen[part], weighted[part])), 0.0),)
+        routed += (sigmoid(logits[part], False),)
         total += routed[part]
     for part in tl.static_range(len(shared)):
         total += shared[part]
@@ -164,7 +149,7 @@ def _gate_backward_kernel(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    first_row, rows, exists = _program_rows(n_tokens, ROWS)
+    first_row, rows, exists = program_rows(n_tokens, ROWS)
     slot = tl.arange(0, SLOTS)[None, :]
     is_routed = slot < K
     is_shared = (slot >= K) & (slot < K + S)
@@ -187,49 +172,23 @@ def _gate_backward_kernel(
             tl.store(block_ptr + offsets, 0.0, mask=offsets < (n_tokens - first_row) * (N + S))
     tl.debug_barrier()
 
-    sigmoid = tl.where((logit > MASKED) & (bias > MASKED), sigmoid_or_nan(logit), 0.0)
-    total = tl.sum(sigmoid, axis=1, keep_dims=True)
-    share = sigmoid / tl.where(total > 0, total, 1.0)
+    active = tl.where((logit > MASKED) & (bias > MASKED), sigmoid(logit, False), 0.0)
+    total = tl.sum(active, axis=1, keep_dims=True)
+    share = active / tl.where(total > 0, total, 1.0)
     mean_grad = tl.sum(share * grad, axis=1, keep_dims=True)
     scale = route_scale * tl.load(global_scale_ptr).to(tl.float32)
-    logit_grad = scale * share * (1.0 - sigmoid) * (grad - mean_grad)
+    logit_grad = scale * share * (1.0 - active) * (grad - mean_grad)
     tl.store(logits_grad_ptr + rows * (N + S) + column, logit_grad, mask=exists & (slot < K + S))
     tl.store(scale_grad_ptr + rows, route_scale * mean_grad, mask=exists)
 
 
-def _needs_portable(device: torch.device) -> bool:
-    return device.type != "cuda" and not INTERPRETED
-
-
 @functools.cache
-def _topk_plan(
-    n: int, k: int, phase: int, few_tokens: bool, device: torch.device, force_portable: bool
+def _plan(
+    n: int, n_shared: int, k: int, phase: int, tier: int, device: torch.device, force_portable: bool
 ) -> tuple[int, Plan]:
-    """Rows a program, and the plan. All that can be is worked out once: at 512 tokens, Python decides the speed."""
-    if force_portable or _needs_portable(device):
-        return portable.topk_plan(n, k)
-    rows, lanes, width, warps = row_layout(n, k, phase, few_tokens)
-    return rows, plan(_topk_kernel, (n, k, rows, lanes, width, launches_early(device)), warps)
-
-
-@functools.cache
-def _gate_plan(
-    n: int, n_shared: int, k: int, phase: int, few_tokens: bool, device: torch.device, force_portable: bool
-) -> tuple[int, Plan]:
-    if force_portable or _needs_portable(device):
+    if force_portable or layout.needs_portable(device):
         return portable.gate_plan(n, n_shared, k)
-    rows, lanes, width, warps = row_layout(n, k, phase, few_tokens)
-    return rows, plan(_gate_kernel, (n, n_shared, k, rows, lanes, width, launches_early(device)), warps)
-
-
-def topk_gate(scores: torch.Tensor, k: int, force_portable: bool, indices: torch.Tensor) -> None:
-    stride, column_stride = scores.stride()
-    n_tokens, n_experts = scores.shape
-    if column_stride != 1:
-        scores, stride = scores.contiguous(), n_experts
-    phase = 1 if scores.data_ptr() & 15 else stride & 3
-    rows, topk = _topk_plan(n_experts, k, phase, n_tokens < _FEW_TOKENS, scores.device, force_portable)
-    topk.launch(cdiv(n_tokens, rows), (scores, indices), (n_tokens, stride))
+    return layout.router_plan(_gate_kernel, (n, n_shared, k), phase, tier, device)
 
 
 def gate_forward(
@@ -245,11 +204,13 @@ def gate_forward(
     shared: torch.Tensor,
 ) -> None:
     logits, bias = unit_column_stride(logits), bias.contiguous()
+    if bias.data_ptr() & 15:  # it is loaded four at a time
+        bias = bias.clone()
     n_tokens, n_columns = logits.shape
     stride = logits.stride(0)
-    phase = 1 if (logits.data_ptr() | bias.data_ptr()) & 15 else stride & 3
-    few_tokens = n_tokens < _FEW_TOKENS
-    rows, gate = _gate_plan(n_columns - n_shared, n_shared, k, phase, few_tokens, logits.device, force_portable)
+    phase = 1 if logits.data_ptr() & 15 else stride & 3
+    tier = layout.token_tier(n_tokens)
+    rows, gate = _plan(n_columns - n_shared, n_shared, k, phase, tier, logits.device, force_portable)
     tensors = (logits, global_scale, bias, routed, indices, shared)
     gate.launch(cdiv(n_tokens, rows), tensors, (n_tokens, stride, route_scale))
 

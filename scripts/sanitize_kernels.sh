@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Runs the kernels' tests on an NVIDIA GPU under each tool of compute-sanitizer: scripts/sanitize_kernels.sh LOG_FOLDER
+set -euo pipefail
+logs=$(realpath -m "${1:?name a folder for the logs}")
+cd "$(dirname "$0")/../tests/kernels"
+mkdir -p "$logs"
+
+python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this needs an NVIDIA GPU")'
+# First as they are, which fills Triton's cache: the sanitized runs then compile nothing.
+python -m pytest -q -n 8 .
+
+# sanitize TOOL NAME PYTEST_ARGUMENTS...: one process each, as pytest's workers do not start under the sanitizer.
+sanitize() {
+    compute-sanitizer --tool "$1" --target-processes application-only --error-exitcode 1 \
+        python -m pytest -q -p no:cacheprovider "${@:3}" >"$logs/$1-$2.log" 2>&1 &
+    runs+=("$! $1-$2")
+}
+
+runs=()
+# CUDA graphs need PyTorch's caching allocator.
+sanitize memcheck graphs test_graphs.py test_integration.py -k 'graph or stream'
+# Without it, each tensor is an allocation of its own, so an access past its end is seen.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+sanitize memcheck launches test_integration.py -k 'alignment or arguments or 2_to_the_31'
+for tool in memcheck racecheck initcheck synccheck; do
+    sanitize "$tool" ops test_ops.py
+    sanitize "$tool" router test_router.py
+done
+
+status=0
+for run in "${runs[@]}"; do
+    wait "${run% *}" || status=1
+    echo "${run#* }: $(tail -n 2 "$logs/${run#* }.log" | paste -sd ' ')"
+done
+exit "$status"
