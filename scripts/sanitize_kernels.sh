@@ -7,7 +7,7 @@ mkdir -p "$logs"
 
 python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this needs an NVIDIA GPU")'
 # First as they are, which fills Triton's cache: the sanitized runs then compile nothing.
-python -m pytest -q -n 8 .
+python -m pytest -q -n 12 test_graphs.py test_integration.py test_ops.py test_router.py
 
 # sanitize TOOL NAME PYTEST_ARGUMENTS...: one process each, as pytest's workers do not start under the sanitizer.
 sanitize() {
@@ -16,20 +16,25 @@ sanitize() {
     runs+=("$! $1-$2")
 }
 
-runs=()
+finish() {
+    for run in "${runs[@]}"; do
+        wait "${run% *}" || status=1
+        echo "${run#* }: $(tail -n 2 "$logs/${run#* }.log" | paste -sd ' ')"
+    done
+    runs=()
+}
+
+runs=() status=0
 # CUDA graphs need PyTorch's caching allocator.
 sanitize memcheck graphs test_graphs.py test_integration.py -k 'graph or stream'
 # Without it, each tensor is an allocation of its own, so an access past its end is seen.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
-sanitize memcheck launches test_integration.py -k 'alignment or arguments or 2_to_the_31'
 for tool in memcheck racecheck initcheck synccheck; do
     sanitize "$tool" ops test_ops.py
     sanitize "$tool" router test_router.py
 done
-
-status=0
-for run in "${runs[@]}"; do
-    wait "${run% *}" || status=1
-    echo "${run#* }: $(tail -n 2 "$logs/${run#* }.log" | paste -sd ' ')"
-done
+finish
+# Beside the others, the tensors of 2^31 elements do not fit in 80 GB.
+sanitize memcheck launches test_integration.py -k 'alignment or arguments or 2_to_the_31'
+finish
 exit "$status"

@@ -191,8 +191,8 @@ def test_slots_out_of_range_touch_no_other_memory(device):
     rows = torch.ones(4, 8, device=device, requires_grad=True)
     slots = torch.tensor([[0, 2**40], [-(2**40), 3]], device=device)
     tokens = unpermute(rows, slots, torch.ones(2, 2, device=device), backend="triton")
-    tokens.sum().backward()
-    assert tokens.eq(1).all() and rows.grad[[0, 3]].eq(1).all()
+    (rows_grad,) = torch.autograd.grad(tokens.sum(), rows)  # backward() would copy the rows that no slot wrote
+    assert tokens.eq(1).all() and rows_grad[[0, 3]].eq(1).all()
     assert permute(tokens, slots, backend="triton")[[0, 3]].eq(1).all()
 
 
