@@ -6,7 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .launch import cdiv, next_power_of_2, plan, unit_column_stride
+from .launch import cdiv, launches_early, next_power_of_2, plan, unit_column_stride
+from .ptx import wait_for_inputs
 
 _TILE = 1024
 _WARPS = 4
@@ -32,8 +33,10 @@ def _forward_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ):
     rows, columns, inside = _tile(n_rows, WIDTH, ROWS, BLOCK)
+    wait_for_inputs(EARLY_LAUNCH)
     gate = tl.load(gate_ptr + rows * gate_stride + columns, mask=inside).to(tl.float32)
     up = tl.load(up_ptr + rows * up_stride + columns, mask=inside).to(tl.float32)
     tl.store(out_ptr + rows * WIDTH + columns, gate / (1.0 + tl.exp2(gate * -1.4426950408889634)) * up, mask=inside)
@@ -53,8 +56,10 @@ def _backward_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ):
     rows, columns, inside = _tile(n_rows, WIDTH, ROWS, BLOCK)
+    wait_for_inputs(EARLY_LAUNCH)
     grad = tl.load(grad_ptr + rows * grad_stride + columns, mask=inside).to(tl.float32)
     gate = tl.load(gate_ptr + rows * gate_stride + columns, mask=inside).to(tl.float32)
     up = tl.load(up_ptr + rows * up_stride + columns, mask=inside).to(tl.float32)
@@ -73,7 +78,8 @@ def _run(kernel: Any, inputs: tuple[torch.Tensor, ...], outputs: tuple[torch.Ten
     rows = _TILE // block
     numbers = (n_rows, *[matrix.stride(0) for matrix in matrices])
     programs = cdiv(n_rows, rows) * cdiv(width, block)
-    plan(kernel, (width, rows, block), _WARPS).launch(programs, (*matrices, *outputs), numbers)
+    constants = (width, rows, block, launches_early(matrices[0].device))
+    plan(kernel, constants, _WARPS).launch(programs, (*matrices, *outputs), numbers)
 
 
 def swiglu_forward(gate: torch.Tensor, up: torch.Tensor, out: torch.Tensor) -> None:

@@ -82,9 +82,10 @@ def plan(kernel: Any, constants: tuple[Any, ...], num_warps: int, max_registers:
     return _plans.get(key) or _plans.setdefault(key, Plan(kernel, constants, num_warps, max_registers))
 
 
+@functools.cache
 def launches_early(device: torch.device) -> bool:
     """Whether the device has programmatic dependent launch. A kernel asks for it by a last constant, EARLY_LAUNCH."""
-    return NVIDIA and torch.cuda.get_device_capability(device) >= (9, 0)
+    return NVIDIA and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def cdiv(total: int, part: int) -> int:

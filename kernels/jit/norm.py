@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .launch import NVIDIA, cdiv, multiprocessors, next_power_of_2, plan, unit_column_stride
+from .launch import NVIDIA, cdiv, launches_early, multiprocessors, next_power_of_2, plan, unit_column_stride
+from .ptx import wait_for_inputs
 
 
 @triton.jit
@@ -19,10 +20,12 @@ def _forward_kernel(
     H: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ):
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (rows < n_rows) & (columns < H)
+    wait_for_inputs(EARLY_LAUNCH)
     # The hint gave 2-3% on an H200, at widths 4,096 and 7,168.
     x = tl.load(x_ptr + rows * stride + columns, mask=inside, other=0.0, eviction_policy="evict_last").to(tl.float32)
     weight = tl.load(weight_ptr + columns, mask=columns < H).to(tl.float32)
@@ -103,7 +106,8 @@ def rms_norm_forward(
     block = next_power_of_2(hidden)
     rows, warps = _forward_tile(block)
     tensors, numbers = (x, weight.contiguous(), y, inverse_rms), (n_rows, x.stride(0), eps)
-    plan(_forward_kernel, (hidden, rows, block), warps).launch(cdiv(n_rows, rows), tensors, numbers)
+    constants = (hidden, rows, block, launches_early(x.device))
+    plan(_forward_kernel, constants, warps).launch(cdiv(n_rows, rows), tensors, numbers)
 
 
 def rms_norm_backward(

@@ -1,4 +1,4 @@
-"""The router's steps that are tuned to single instructions: PTX on NVIDIA, plain Triton elsewhere."""
+"""Steps that are tuned to single instructions: PTX on NVIDIA, plain Triton elsewhere."""
 
 import triton
 import triton.language as tl
