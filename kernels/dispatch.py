@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from .extra import INSTALL_HINT, torch
-from .repeats import PLAIN_TENSORS
+from .repeats import PLAIN_TENSORS, is_traced
 
 Backend = Literal["triton", "portable", "torch"] | None
 
@@ -50,7 +50,7 @@ def kernel_op(module: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     """Turn a function that allocates a kernel's outputs into one that also fills them.
 
     `jit/<module>.py` has a function of the same name that takes the arguments, then the outputs. It is imported on
-    first use, so the references need no Triton, and is skipped when the first argument is empty. torch.compile sees
+    first use, so the references need no Triton, and is skipped when the first argument is empty. Whatever traces sees
     a custom op; an eager call goes around PyTorch's dispatcher, which takes longer than the router's kernels.
     """
 
@@ -77,7 +77,7 @@ def kernel_op(module: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
         op = getattr(torch.ops.meshplan, name).default
 
         def call(*args: Any) -> Any:
-            traced = torch.compiler.is_compiling() or type(args[0]) not in PLAIN_TENSORS
+            traced = is_traced() or type(args[0]) not in PLAIN_TENSORS
             return op(*args) if traced else run(*args)
 
         return call

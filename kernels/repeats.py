@@ -40,12 +40,26 @@ _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-def
 _current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 
+def is_traced() -> bool:
+    """Whether PyTorch needs to see each op: in torch.compile, a dispatch mode such as fake tensors', or torch.func."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def in_forward_ad() -> bool:
+    """Whether a tensor may carry a tangent, which `requires_grad` does not show."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def quick_to_repeat(function: Function) -> Function:
     """For an op whose first argument is a tensor, and whose launch depends on no tensor's values."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not (args and type(args[0]) in PLAIN_TENSORS and args[0].is_cuda):
+        if is_traced() or in_forward_ad() or not (args and type(args[0]) in PLAIN_TENSORS and args[0].is_cuda):
             return function(*args, **kwargs)
         traits, pointers = [function, _current_device(), *kwargs], []
         for value in (*args, *kwargs.values()) if kwargs else args:
@@ -75,10 +89,12 @@ def _watch(key: tuple[Any, ...], input_pointers: list[int], call: Callable[[], A
         result = call()
     finally:
         watched_launches.reset(token)
+    if len(launches) != 1:
+        return result
     outputs = result if type(result) is tuple else (result,)
     # Other pointers mean that an input was copied first. Equal ones would not show which input went where.
     pointers = input_pointers + [output.data_ptr() for output in outputs]
-    if [launch.pointers for launch in launches] == [pointers] and len(set(input_pointers)) == len(input_pointers):
+    if launches[0].pointers == pointers and len(set(input_pointers)) == len(input_pointers):
         if len(remembered) >= _MOST_REMEMBERED:
             remembered.clear()
         layouts = [(tuple(output.shape), output.stride(), output.dtype) for output in outputs]

@@ -207,12 +207,10 @@ def gate_forward(
     if bias.data_ptr() & 15:  # it is loaded four at a time
         bias = bias.clone()
     n_tokens, n_columns = logits.shape
-    stride = logits.stride(0)
-    phase = 1 if logits.data_ptr() & 15 else stride & 3
-    tier = layout.token_tier(n_tokens)
+    phase, tier = layout.row_phase(logits), layout.token_tier(n_tokens)
     rows, gate = _plan(n_columns - n_shared, n_shared, k, phase, tier, logits.device, force_portable)
     tensors = (logits, global_scale, bias, routed, indices, shared)
-    gate.launch(cdiv(n_tokens, rows), tensors, (n_tokens, stride, route_scale))
+    gate.launch(cdiv(n_tokens, rows), tensors, (n_tokens, logits.stride(0), route_scale))
 
 
 def gate_backward(

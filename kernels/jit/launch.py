@@ -42,9 +42,10 @@ class Plan:
         entry = self._compiled.get(key := tuple(traits))
         if entry is None or index != torch._C._cuda_getDevice():
             compiled = self._launch_through_triton(programs, tensors, numbers)
-            self._compiled[key] = (compiled.run, compiled.function, compiled.packed_metadata)
+            # The kernel itself is kept too, as Triton unloads one that nobody holds.
+            self._compiled.setdefault(key, (compiled.run, compiled.function, compiled.packed_metadata, compiled))
             return
-        run, function, metadata = entry
+        run, function, metadata, _ = entry
         rest = numbers + self.constants
 
         def launch_on(pointers: list[int]) -> None:

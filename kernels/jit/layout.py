@@ -26,6 +26,11 @@ def needs_portable(device: torch.device) -> bool:
     return device.type != "cuda" and not INTERPRETED
 
 
+def row_phase(matrix: torch.Tensor) -> int:
+    """The row stride modulo 4, or 1 if the first row is not aligned."""
+    return 1 if matrix.data_ptr() & 15 else matrix.stride(0) & 3
+
+
 def token_tier(n_tokens: int) -> int:
     """The least token count that is laid out as this one is: 0, 2,048, 4,096 or 8,192."""
     return 0 if n_tokens < 2048 else min(8192, 1 << n_tokens.bit_length() - 1)
@@ -33,7 +38,8 @@ def token_tier(n_tokens: int) -> int:
 
 def _layout(n_columns: int, k: int, tier: int) -> _Layout:
     """Until the GPU is full, only the time of one row counts: keys save little of it, and double it when they fail."""
-    if tier >= 2048 and 96 < n_columns <= 512 and 4 < k <= tournament.LANES.value:
+    # The tournament takes as long for any k: up to 4, the queues are quicker.
+    if tier >= 2048 and n_columns in tournament.COLUMNS and 4 < k <= tournament.LANES.value:
         return _Layout(TOURNAMENT, tournament.LANES.value)
     lanes = max(next_power_of_2(cdiv(n_columns, 48)), 4 if n_columns <= 128 else 8, next_power_of_2(k) // 4)
     if tier < 4096:
@@ -46,10 +52,7 @@ def _layout(n_columns: int, k: int, tier: int) -> _Layout:
 
 
 def router_plan(kernel: Any, sizes: tuple[int, ...], phase: int, tier: int, device: torch.device) -> tuple[int, Plan]:
-    """Rows a program, and the plan. `sizes` are the kernel's first constants, from the column count to k.
-
-    `phase` is the row stride modulo 4, or 1 if the first row is not aligned.
-    """
+    """Rows a program, and the plan. `sizes` are the kernel's first constants, from the column count to k."""
     n_columns, k = sizes[0], sizes[-1]
     selection, lanes, warps = _layout(n_columns, k, tier)
     plays = selection is TOURNAMENT

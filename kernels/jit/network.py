@@ -88,12 +88,13 @@ def sort_lanes(key):
 
 @triton.jit
 def smallest(keys, IN_ORDER: tl.constexpr):
-    """A row's smallest keys, one a lane. A lane brings at most as many keys as there are lanes, and at least half.
+    """A row's smallest keys, one a lane. A lane must bring at least half as many keys as there are lanes.
 
     Each level merges two sorted lists. The smaller of each key and its mirror image in the other list form a bitonic
     sequence that holds the smallest of both, and twice the lanes share it: each keeps half its registers.
     """
     LANES: tl.constexpr = keys[0].shape[2]
+    tl.static_assert(2 * len(keys) >= LANES)
     keys = _sort_registers(keys)
     for level in tl.static_range(_log2(LANES)):
         kept = ()

@@ -36,6 +36,12 @@ def least_sum(block, offset):
 
 
 @triton.jit
+def max_without_nan(block, AXIS: tl.constexpr):
+    """The maximum of the numbers; NaN or -inf if there are none. Only PTX is sure to drop a signalling NaN itself."""
+    return tl.max(block if _PTX else tl.where(block > float("-inf"), block, float("-inf")), axis=AXIS)
+
+
+@triton.jit
 def opaque(CONSTANT: tl.constexpr):
     """A uint32 that the compiler cannot see through, as the grid's second axis always has one program.
 

@@ -86,9 +86,9 @@ def load_runs(
     INSIDE: tl.constexpr,
     CACHE: tl.constexpr,
 ):
-    """LENGTH columns from each of `starts` [runs, rows, lanes], WIDTH to a load: float32 [runs, LENGTH, rows, lanes].
+    """Runs of LENGTH columns, at `offsets` [runs] from each lane's `start`: float32 [runs, LENGTH, rows, lanes].
 
-    Columns past N are -inf; INSIDE says that there are none.
+    A load takes WIDTH. Columns past N are -inf; INSIDE says that there are none.
     """
     ALIGNMENT: tl.constexpr = WIDTH * base_ptr.dtype.element_ty.primitive_bitwidth // 8
     SHAPE: tl.constexpr = (offsets.shape[0], LENGTH // WIDTH, start.shape[1], start.shape[2], WIDTH)

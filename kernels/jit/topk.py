@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from . import layout, portable
-from .launch import Plan, cdiv
+from .launch import Plan, cdiv, unit_column_stride
 from .layout import QUEUES, TOURNAMENT
 from .ptx import wait_for_inputs
 from .rows import FIRST_TIME, SECOND_TIME, load_rows, program_rows, register_count
@@ -59,10 +59,9 @@ def _plan(n: int, k: int, phase: int, tier: int, device: torch.device, force_por
 
 
 def topk_gate(scores: torch.Tensor, k: int, force_portable: bool, indices: torch.Tensor) -> None:
-    stride, column_stride = scores.stride()
+    scores = unit_column_stride(scores)
     n_tokens, n_experts = scores.shape
-    if column_stride != 1:
-        scores, stride = scores.contiguous(), n_experts
-    phase = 1 if scores.data_ptr() & 15 else stride & 3
-    rows, topk = _plan(n_experts, k, phase, layout.token_tier(n_tokens), scores.device, force_portable)
-    topk.launch(cdiv(n_tokens, rows), (scores, indices), (n_tokens, stride))
+    rows, topk = _plan(
+        n_experts, k, layout.row_phase(scores), layout.token_tier(n_tokens), scores.device, force_portable
+    )
+    topk.launch(cdiv(n_tokens, rows), (scores, indices), (n_tokens, scores.stride(0)))

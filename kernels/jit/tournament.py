@@ -1,4 +1,4 @@
-"""Top-k of 97 to 512 columns for k up to 8, which hardly does more for a column than to score it.
+"""Top-k of rows of a few hundred columns for k up to LANES, which hardly does more for a column than to score it.
 
 Neighbouring columns form a group. The best k columns lie in the k groups with the best maxima, so a first round ranks
 only those maxima. Each of a row's lanes then takes one winning group and scores it again for the final. Both rounds
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from .network import lane_numbers, smallest, sort_lanes
-from .ptx import depth_of, sigmoid
+from .ptx import depth_of, max_without_nan, sigmoid
 from .rows import FIRST_TIME, SECOND_TIME, block_start, load_runs
 from .selection import distance_below, lane_maximum, window_below
 
@@ -19,6 +19,8 @@ LANES = tl.constexpr(8)
 # Larger groups would save instructions, but their loads meet in the same banks of L1, which is the busiest unit.
 _GROUP = tl.constexpr(4)
 _FINALISTS = tl.constexpr(LANES * _GROUP)
+# The sorting network needs four groups a lane. More than 16 would leave the first round's keys too few bits.
+COLUMNS = range(3 * _FINALISTS.value + 1, 16 * _FINALISTS.value + 1)
 
 
 @triton.constexpr_function
@@ -42,7 +44,7 @@ def _load_groups(base_ptr, group, COUNT: tl.constexpr, N: tl.constexpr, WIDTH: t
 
 
 @triton.jit
-def _scores(source, group, COUNT: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr, QUICK: tl.constexpr):
+def _group_scores(source, group, COUNT: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr, QUICK: tl.constexpr):
     scores = _load_groups(source[0], group, COUNT, N, WIDTH, QUICK)
     if len(source) == 2:
         logits, scores = scores, ()
@@ -55,10 +57,10 @@ def _scores(source, group, COUNT: tl.constexpr, N: tl.constexpr, WIDTH: tl.const
 @triton.jit
 def _group_maxima(source, N: tl.constexpr, WIDTH: tl.constexpr, QUICK: tl.constexpr):
     """As blocks of registers. A lane's register r is group `r * LANES + lane`."""
-    scores = _scores(source, lane_numbers(source[0]), _groups_a_lane(N), N, WIDTH, QUICK)
+    scores = _group_scores(source, lane_numbers(source[0]), _groups_a_lane(N), N, WIDTH, QUICK)
     maxima = ()
     for index in tl.static_range(len(scores)):
-        maxima += (tl.max(scores[index], axis=1),)
+        maxima += (max_without_nan(scores[index], 1),)
     return maxima
 
 
@@ -71,7 +73,7 @@ def _group_numbers(block, REGISTERS: tl.constexpr):
 @triton.jit
 def _finalists(source, groups, N: tl.constexpr, WIDTH: tl.constexpr, QUICK: tl.constexpr):
     """One block of registers. A lane's register r is finalist `lane * GROUP + r`."""
-    return tl.reshape(_scores(source, groups, 1, N, WIDTH, QUICK)[0], (_GROUP, groups.shape[1], LANES))
+    return tl.reshape(_group_scores(source, groups, 1, N, WIDTH, QUICK)[0], (_GROUP, groups.shape[1], LANES))
 
 
 @triton.jit
@@ -86,7 +88,7 @@ def _unstack(block):
 
 @triton.jit
 def _first_round(maxima, window, floor, REGISTERS: tl.constexpr):
-    """The winning groups in rising order, and the least and the greatest distance at which they are sure to be right.
+    """The winning groups in rising order, and the distances from and below which they are sure to be right.
 
     Group numbers leave a key too few bits for the whole window. But each lane has a group at `floor` or better, so
     the winners are decided just above it: the keys tell only that stretch apart.

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..dispatch import Backend, check_device, check_float, kernel_op, uses_triton, widen
 from ..extra import torch
-from ..repeats import quick_to_repeat
+from ..repeats import in_forward_ad, quick_to_repeat
 
 MAX_EXPERTS = 4096
 MAX_K = 64
@@ -84,7 +84,7 @@ def sigmoid_gate_topk_renorm(
     if not uses_triton(logits, backend):
         return sigmoid_gate_topk_renorm_reference(logits, k, n_shared_experts, route_scale, global_scale, bias)
     settings = (k, n_shared_experts, float(route_scale), backend == "portable")
-    if (logits.requires_grad or global_scale.requires_grad) and torch.is_grad_enabled():
+    if ((logits.requires_grad or global_scale.requires_grad) and torch.is_grad_enabled()) or in_forward_ad():
         return _Gate.apply(logits, global_scale, bias.detach(), *settings)
     return _gate_forward(logits, global_scale, bias.detach() if bias.requires_grad else bias, *settings)
 

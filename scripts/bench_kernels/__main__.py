@@ -2,7 +2,7 @@
 
     python scripts/bench_kernels [--only gate topk_gate ...] [--jobs 16] [--json results.json]
 
-TileKernels and Liger-Kernel take part where they are installed. A case is timed only once all who take part agree.
+TileKernels and Liger-Kernel take part where they are installed. Results are compared before they are timed.
 """
 
 import argparse

@@ -29,7 +29,21 @@ WORST_TOKENS = [512, 2048, 4096, 8192]
 # Those above without their token counts, and the corners of each selection's range.
 WORST_SHAPES = [
     *dict.fromkeys(shape[1:] for shape in GATE_SHAPES + TOPK_SHAPES),
-    *[(128, 0, 8), (512, 1, 10), (8, 2), (32, 4), (128, 4), (256, 2), (256, 16), (512, 8), (1024, 8)],
+    *[
+        (97, 0, 5),
+        (128, 0, 8),
+        (255, 0, 5),
+        (512, 1, 10),
+        (8, 2),
+        (32, 4),
+        (97, 5),
+        (128, 4),
+        (255, 5),
+        (256, 2),
+        (256, 16),
+        (512, 8),
+        (1024, 8),
+    ],
 ]
 ROUTE_SCALE = 2.5
 
@@ -40,7 +54,7 @@ def _places(x: torch.Tensor) -> torch.Tensor:
 
 
 # Each turns normal noise into an input. A staircase is built against this kernel: every next score lies outside
-# the window, which then has to move in as many rounds as float32's range allows.
+# the window of its keys.
 SCORES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "normal": lambda x: x,
     "biased sigmoid": lambda x: x.sigmoid() + 0.1 * torch.randn_like(x[0]),
@@ -225,6 +239,10 @@ def no_graph_case(tokens: int, n: int, n_shared: int, k: int) -> Callable[[], di
         "topk_gate": functools.partial(topk_gate, scores, k),
         "gate": functools.partial(sigmoid_gate_topk_renorm, logits, k, n_shared, ROUTE_SCALE, scale, bias),
     }
+    tracked = logits.detach().requires_grad_()
+    calls["gate, with autograd"] = functools.partial(
+        sigmoid_gate_topk_renorm, tracked, k, n_shared, ROUTE_SCALE, scale, bias
+    )
     if moe := _tile_kernels():
         calls["TileKernels' topk_gate"] = functools.partial(moe.topk_gate, scores, k)
         calls["TileKernels' gate"] = functools.partial(

@@ -11,6 +11,9 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 
+from torch.autograd import forward_ad  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+
 from meshplan.kernels import moe, repeats  # noqa: E402
 from meshplan.kernels.activation import swiglu  # noqa: E402
 from meshplan.kernels.device import PeakMemory  # noqa: E402
@@ -58,6 +61,29 @@ def test_a_step_compiles_as_one_graph_for_any_token_count(device):
         torch.testing.assert_close(losses_and_gradients(compiled, inputs), expected_of(inputs), rtol=1e-4, atol=1e-4)
     with torch.no_grad():
         torch.testing.assert_close(compiled(*inputs), moe_step(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy on integers that wrap, in the interpreter
+def test_tracers_see_the_kernels(device):
+    def choose(scores):
+        return moe.topk_gate(scores, 2, backend="triton")
+
+    scores, other = torch.randn(2, 3, 8, device=device)
+    for _ in range(3):  # on a GPU, the call is now remembered
+        choose(scores)
+    expected = moe.topk_gate_reference(other, 2)
+    assert torch.equal(make_fx(choose)(scores)(other), expected)
+    assert torch.equal(torch.func.functionalize(choose)(other), expected)
+    assert torch.equal(torch.vmap(lambda x: moe.topk_gate(x, 2, backend="torch"))(other[None])[0], expected)
+
+
+def test_a_tangent_is_refused_and_not_dropped(device):
+    logits, scale, bias = torch.randn(3, 8, device=device), torch.ones(1, device=device), torch.zeros(8, device=device)
+    for _ in range(3):
+        moe.sigmoid_gate_topk_renorm(logits, 2, 0, 1.0, scale, bias, backend="portable")
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        dual = forward_ad.make_dual(logits, torch.ones_like(logits))
+        moe.sigmoid_gate_topk_renorm(dual, 2, 0, 1.0, scale, bias, backend="portable")
 
 
 def test_a_step_and_its_backward_replay_as_a_cuda_graph(gpu):

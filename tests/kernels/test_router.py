@@ -104,6 +104,13 @@ def test_each_tier_at_its_own_size(gpu, assert_near, tokens, n, k):
     check_gate(assert_near, "triton", logits, k, 1, 0.1 * torch.randn(n, device=gpu))
 
 
+def test_a_signalling_nan_hides_no_neighbour(device, backend):
+    scores = torch.linspace(2, 1, 128)[None]
+    scores[0, 101] = scores[0, 110] = 3
+    scores.view(torch.int32)[0, [100, 111]] = 0x7F800001
+    assert topk_gate(scores.to(device), 8, backend=backend).tolist() == [[101, 110, *range(6)]]
+
+
 @pytest.mark.parametrize(("n", "k"), [(35, 4), (255, 8)])
 def test_each_kind_of_row_is_right_on_its_own(device, backend, n, k):
     """One row that leaves the window sends its neighbours down the same path, which could hide a missed exit."""
