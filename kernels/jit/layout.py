@@ -38,8 +38,8 @@ def token_tier(n_tokens: int) -> int:
 
 def _layout(n_columns: int, k: int, tier: int) -> _Layout:
     """Until the GPU is full, only the time of one row counts: keys save little of it, and double it when they fail."""
-    # The tournament takes as long for any k: up to 4, the queues are quicker.
-    if tier >= 2048 and n_columns in tournament.COLUMNS and 4 < k <= tournament.LANES.value:
+    # The tournament takes as long for any k, so a smaller k needs more tokens; up to 4, the queues are quicker.
+    if n_columns in tournament.COLUMNS and 4 < k <= tournament.LANES.value and tier >= (2048 if k > 6 else 4096):
         return _Layout(TOURNAMENT, tournament.LANES.value)
     lanes = max(next_power_of_2(cdiv(n_columns, 48)), 4 if n_columns <= 128 else 8, next_power_of_2(k) // 4)
     if tier < 4096:
