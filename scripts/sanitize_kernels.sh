@@ -33,8 +33,12 @@ for tool in memcheck racecheck initcheck synccheck; do
     sanitize "$tool" ops test_ops.py
     sanitize "$tool" router test_router.py
 done
+sanitize memcheck launches test_integration.py -k 'alignment or arguments'
 finish
-# Beside the others, the tensors of 2^31 elements do not fit in 80 GB.
-sanitize memcheck launches test_integration.py -k 'alignment or arguments or 2_to_the_31'
+# Under the sanitizer a Python function does not free its tensors: in one process these would need over 80 GB.
+large=test_integration.py::test_more_than_2_to_the_31_elements
+sanitize memcheck large-routers "$large" -k 'topk or tournament or portable or gate or rms_norm'
+finish
+sanitize memcheck large-ops "$large" -k 'not (topk or tournament or portable or gate or rms_norm)'
 finish
 exit "$status"

@@ -29,21 +29,8 @@ WORST_TOKENS = [512, 2048, 4096, 8192]
 # Those above without their token counts, and the corners of each selection's range.
 WORST_SHAPES = [
     *dict.fromkeys(shape[1:] for shape in GATE_SHAPES + TOPK_SHAPES),
-    *[
-        (97, 0, 5),
-        (128, 0, 8),
-        (255, 0, 5),
-        (512, 1, 10),
-        (8, 2),
-        (32, 4),
-        (97, 5),
-        (128, 4),
-        (255, 5),
-        (256, 2),
-        (256, 16),
-        (512, 8),
-        (1024, 8),
-    ],
+    *[(97, 0, 5), (97, 0, 7), (128, 0, 8), (255, 0, 5), (512, 1, 10)],
+    *[(8, 2), (32, 4), (97, 5), (97, 7), (128, 4), (255, 5), (256, 2), (256, 16), (512, 8), (1024, 8)],
 ]
 ROUTE_SCALE = 2.5
 
