@@ -29,6 +29,7 @@ NOT_RUN = {
     ("docs/calibration.md", "meshplan calibrate --device cuda*"): "needs a GPU",
     ("docs/calibration.md", "meshplan calibrate --if-older-than*"): "needs a GPU; test_schedule.py stands one in",
     ("docs/kernels.md", "python scripts/bench_kernels*"): "a benchmark; needs a GPU",
+    ("docs/kernels.md", "scripts/sanitize_kernels.sh*"): "needs a GPU",
     ("docs/profiler.md", "meshplan profile --out mine.jsonl*"): "a 70B model's shapes need a GPU",
     ("docs/profiler.md", "PYTHONPATH=src python -m meshplan.kernels*"): "run by kernels/test_profiler.py",
     ("docs/profiler.md", "torchrun*"): "kernels/test_profiler.py runs the same profiler on two gloo ranks",
