@@ -10,7 +10,7 @@ from . import layout, portable
 from .launch import Plan, cdiv, next_power_of_2, plan, unit_column_stride
 from .layout import QUEUES, TOURNAMENT
 from .ptx import sigmoid, wait_for_inputs
-from .rows import FIRST_TIME, MASKED, SECOND_TIME, load_rows, program_rows, register_count
+from .rows import FIRST_TIME, MASKED, SECOND_TIME, load_rows, program_rows
 from .selection import any_of, select_anywhere, select_near
 from .tournament import play_anywhere, play_near
 
@@ -101,13 +101,13 @@ def _gate_kernel(
         chosen, failed = select_near(scores, N, K, WIDTH)
         if failed:  # only then can a masked expert be among the chosen
             again = _scores(logits_ptr, bias_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH, SECOND_TIME)
-            chosen = select_anywhere(again, register_count(N, LANES, WIDTH), K, WIDTH)
+            chosen = select_anywhere(again, N, K, WIDTH)
             logits = _chosen_logits(row_ptr, bias_ptr, chosen, K, True)
         else:
             logits = _chosen_logits(row_ptr, bias_ptr, chosen, K, False)
     else:
         scores = _scores(logits_ptr, bias_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH, FIRST_TIME)
-        chosen = select_anywhere(scores, register_count(N, LANES, WIDTH), K, WIDTH)
+        chosen = select_anywhere(scores, N, K, WIDTH)
         logits = _chosen_logits(row_ptr, bias_ptr, chosen, K, True)
 
     routed = ()

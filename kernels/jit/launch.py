@@ -62,6 +62,11 @@ class Plan:
         arguments = (*tensors, *numbers, *self.constants)
         if INTERPRETED:
             return self.kernel[(programs,)](*arguments)
+        device = tensors[0].device
+        with torch.get_device_module(device).device(device):
+            return self.kernel[(programs,)](*arguments, **self.compile_options())
+
+    def compile_options(self) -> dict[str, Any]:
         # The router's keys wrap around on purpose, which TRITON_DEBUG=1 would otherwise report. Fused multiply-adds
         # stop being Triton's default with 3.10.
         options = {"num_warps": self.num_warps, "sanitize_overflow": False, "enable_fp_fusion": True}
@@ -69,9 +74,7 @@ class Plan:
             options["launch_pdl"] = True
         if NVIDIA and self.max_registers:
             options["maxnreg"] = self.max_registers
-        device = tensors[0].device
-        with torch.get_device_module(device).device(device):
-            return self.kernel[(programs,)](*arguments, **options)
+        return options
 
 
 _plans: dict[tuple[Any, ...], Plan] = {}

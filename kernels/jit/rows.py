@@ -35,6 +35,12 @@ def block_start(total, size):
 
 
 @triton.jit
+def register_numbers(block, REGISTERS: tl.constexpr):
+    """Which of a lane's REGISTERS the block holds, as [registers, 1, 1]."""
+    return tl.arange(0, block.shape[0])[:, None, None] + block_start(REGISTERS, block.shape[0])
+
+
+@triton.jit
 def column_of(register, WIDTH: tl.constexpr):
     """The column that each lane holds in its `register` [1, rows, lanes]."""
     LANES: tl.constexpr = register.shape[2]

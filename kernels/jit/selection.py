@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .ptx import depth_of, equal_flags, least_sum, opaque
-from .rows import block_start, column_of, register_count
+from .rows import block_start, column_of, register_count, register_numbers
 
 
 @triton.constexpr_function
@@ -145,7 +145,7 @@ def _keys(scores, REGISTERS: tl.constexpr):
     keys = ()
     for index in tl.static_range(len(scores)):
         distance = tl.minimum(distance_below(scores[index], window), window[0])
-        register = tl.arange(0, distance.shape[0])[:, None, None] + block_start(REGISTERS, distance.shape[0])
+        register = register_numbers(distance, REGISTERS)
         keys += (distance * opaque(SPAN) + register.to(tl.uint32),)
     return keys, window[0] * SPAN
 
@@ -199,10 +199,11 @@ def select_near(scores, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def select_anywhere(scores, REGISTERS: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr):
+def select_anywhere(scores, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr):
     """The general way, at one speed for all inputs: a lane holds its best score left and the registers that have it."""
     ROWS: tl.constexpr = scores[0].shape[1]
     LANES: tl.constexpr = scores[0].shape[2]
+    REGISTERS: tl.constexpr = register_count(N, LANES, WIDTH)
     BITS: tl.constexpr = tl.uint32 if REGISTERS <= 32 else tl.uint64
     depths = ()
     for index in tl.static_range(len(scores)):

@@ -10,7 +10,7 @@ from . import layout, portable
 from .launch import Plan, cdiv, unit_column_stride
 from .layout import QUEUES, TOURNAMENT
 from .ptx import wait_for_inputs
-from .rows import FIRST_TIME, SECOND_TIME, load_rows, program_rows, register_count
+from .rows import FIRST_TIME, SECOND_TIME, load_rows, program_rows
 from .selection import any_of, select_anywhere, select_near
 from .tournament import play_anywhere, play_near
 
@@ -42,10 +42,10 @@ def _topk_kernel(
         chosen, failed = select_near(scores, N, K, WIDTH)
         if failed:
             again = load_rows(scores_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH, SECOND_TIME)
-            chosen = select_anywhere(again, register_count(N, LANES, WIDTH), K, WIDTH)
+            chosen = select_anywhere(again, N, K, WIDTH)
     else:
         scores = load_rows(scores_ptr, first, n_tokens - 1, stride, N, ROWS, LANES, WIDTH, FIRST_TIME)
-        chosen = select_anywhere(scores, register_count(N, LANES, WIDTH), K, WIDTH)
+        chosen = select_anywhere(scores, N, K, WIDTH)
     for part in tl.static_range(len(chosen)):
         rank = part * LANES + tl.arange(0, LANES)[None, None, :]
         tl.store(indices_ptr + rows * K + rank, chosen[part].to(tl.int64), mask=exists & (rank < K))

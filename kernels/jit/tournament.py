@@ -12,7 +12,7 @@ import triton.language as tl
 
 from .network import lane_numbers, smallest, sort_lanes
 from .ptx import depth_of, max_without_nan, sigmoid
-from .rows import FIRST_TIME, SECOND_TIME, block_start, load_runs
+from .rows import FIRST_TIME, SECOND_TIME, block_start, load_runs, register_numbers
 from .selection import distance_below, lane_maximum, window_below
 
 LANES = tl.constexpr(8)
@@ -66,8 +66,7 @@ def _group_maxima(source, N: tl.constexpr, WIDTH: tl.constexpr, QUICK: tl.conste
 
 @triton.jit
 def _group_numbers(block, REGISTERS: tl.constexpr):
-    register = tl.arange(0, block.shape[0])[:, None, None] + block_start(REGISTERS, block.shape[0])
-    return (register * LANES + lane_numbers(block)).to(tl.uint32)
+    return (register_numbers(block, REGISTERS) * LANES + lane_numbers(block)).to(tl.uint32)
 
 
 @triton.jit

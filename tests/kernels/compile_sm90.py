@@ -26,10 +26,7 @@ def compile_kernel(plan, tensors, numbers):
         dict(zip(kernel.arg_names[len(types) :], plan.constants, strict=True)),
         {(position,): [["tt.divisibility", 16]] for position, yes in enumerate(aligned) if yes},
     )
-    options = {"num_warps": plan.num_warps, "sanitize_overflow": False, "enable_fp_fusion": True}
-    if plan.max_registers:
-        options["maxnreg"] = plan.max_registers
-    return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+    return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=plan.compile_options())
 
 
 def compile_instead_of_launching(report):
