@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from ...models.errors import InputError
 from .common import DbOption, JsonOption, print_json, print_note, write
 
 
@@ -21,15 +20,8 @@ def command(
 
     What the settings cannot say, and is left for you to do, goes to stderr.
     """
-    from ..api import load_plan
-    from ..exports.run import export_plan, targets_for
+    from ..exports.run import export_plan
 
-    if to is None:
-        framework = load_plan(plan_id, db)[1].plan.framework
-        to = targets_for(framework)[0]
-        if to == "trace":
-            fix = "Search again with another --framework, or give --to trace."
-            raise InputError(f"a {framework} plan has no launch settings", fix=fix)
     export = export_plan(plan_id, to, db)
     if as_json:
         print_json(export)

@@ -62,12 +62,20 @@ def export_layout(workload: Workload, layout: Layout, to: Target) -> Export:
     return Export(to=to, file_name=writer.file_name, text=text, notes=(*warnings, *notes))
 
 
-def export_plan(plan_id: int, to: Target, db: api.Database = None) -> Export:
-    """A stored plan. Its trace is simulated anew, with the cost table that is active now."""
+def _launch_target(framework: FrameworkName) -> Target:
+    target = targets_for(framework)[0]
+    if target == "trace":
+        fix = "Search again with another --framework, or give --to trace."
+        raise InputError(f"a {framework} plan has no launch settings", fix=fix)
+    return target
+
+
+def export_plan(plan_id: int, to: Target | None, db: api.Database = None) -> Export:
+    """A stored plan, by default for its framework. Its trace is simulated anew, with the cost table active now."""
     with api.opened(db) as store:
         job, stored = api.load_plan(plan_id, store)
         workload = api.active_workload(job, store)
-    export = export_layout(workload, stored.plan.layout, to)
+    export = export_layout(workload, stored.plan.layout, to or _launch_target(stored.plan.framework))
     if not stored.stale:
         return export
     note = "This plan is stale: its GPU has another cost table now. `meshplan replan` searches again."
