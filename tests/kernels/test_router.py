@@ -139,10 +139,10 @@ def test_scores_at_the_edges_of_the_first_round(device, backend, sign, n, stretc
         assert topk_gate(scores.to(device), 8, backend=backend).tolist() == sorted_topk(scores, 8)
 
 
-@pytest.mark.parametrize("backend", ["triton, many tokens"], indirect=True)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_scores_on_both_sides_of_the_window_edge(device, backend, sign):
-    for bits, n, k in [(29, 24, 3), (30, 16, 3), (27, 256, 8)]:  # eight registers, four, and the tournament's final
+    # The windows of eight registers, of four or fewer, and of the tournament's final.
+    for bits, n, k in [(29, 24, 3), (30, 24, 3), (30, 16, 3), (27, 256, 8)]:
         for steps in (2**bits - 3, 2**bits - 2, 2**bits):
             offsets = torch.tensor([steps + 1] * (n - k - 1) + [steps] * k + [0], dtype=torch.int32)
             scores = sign * (0x40000000 + sign * (2**29 + 9 - offsets)).view(torch.float32)[None, :]
