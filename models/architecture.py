@@ -7,13 +7,13 @@ from pydantic import Field, model_validator
 from .errors import InputError
 from .inputs import limits
 from .inputs.fields import Name
+from .numerics import Numerics, Positions
 from .values import Frozen
 
 Width = Annotated[int, Field(ge=1, le=limits.MAX_WIDTH)]
 Heads = Annotated[int, Field(ge=1, le=limits.MAX_HEADS)]
 HeadDim = Annotated[int, Field(ge=1, le=limits.MAX_HEAD_DIM)]
 ExpertCount = Annotated[int, Field(ge=1, le=limits.MAX_EXPERTS)]
-Positions = Annotated[int, Field(ge=1, le=limits.MAX_POSITIONS)]
 
 
 class LatentAttention(Frozen):
@@ -100,6 +100,7 @@ class Architecture(Frozen):
     logit_softcap: bool = False
     mtp_layers: Annotated[int, Field(ge=0, le=limits.MAX_MTP_LAYERS)] = 0  # multi-token prediction, after `layers`
     max_positions: Positions | None = None  # only where the config states it
+    numerics: Numerics | None = None  # None in a job that was stored before these were recorded
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
