@@ -12,7 +12,8 @@ from .axes import FULL_RECOMPUTE, SELECTIVE_RECOMPUTE, Axes
 from .costs.constants import DEFAULT_CONSTANTS, Constants
 from .costs.table import CostTable, builtin_table
 from .frameworks import FRAMEWORKS
-from .frameworks.base import Framework, State
+from .frameworks.base import Framework
+from .frameworks.state import State
 from .graph.blocks import Block
 from .graph.build import block_graph
 from .graph.ops import BlockGraph, Style

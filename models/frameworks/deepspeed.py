@@ -6,7 +6,7 @@ from ..graph.ops import Style
 from ..job import Software
 from ..rules import Candidate, Rule, divides_kv_heads, only_one
 from ..values import FrameworkName, Precision
-from .base import Holding, State
+from .state import Holding, State
 from .transformers import Transformers
 
 COALESCED_YEAR = 2022

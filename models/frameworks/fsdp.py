@@ -1,7 +1,8 @@
 """PyTorch's FSDP2, which torchtitan and transformers share."""
 
 from ..values import Precision
-from .base import Framework, Holding, Practice, State
+from .base import Framework, Practice
+from .state import Holding, State
 
 
 class Fsdp(Framework):

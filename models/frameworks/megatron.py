@@ -9,7 +9,8 @@ from ..job import Software
 from ..pipeline.shape import Pipeline
 from ..rules import Candidate, Rule, kv_heads_share_evenly, rounds_are_whole, sequence_splits_for_ring
 from ..values import FrameworkName, Precision, ScheduleName
-from .base import Framework, Holding, Practice, State
+from .base import Framework, Practice
+from .state import Holding, State
 
 OVERLAP_YEAR = 2024  # overlapped collectives and the fused loss became usual
 FUSED_MOE_YEAR = 2025  # fused permutation, and dispatch through DeepEP
@@ -38,7 +39,7 @@ class Megatron(Framework):
             fused_norm=True,
             fused_projections=True,
             fused_attention=software.attention == "flash",
-            fused_loss=bool(software.fused_loss),
+            loss="fused" if software.fused_loss else "plain",
             fused_routing=True,
             attention_kernel=self.attention_kernel(software.year),
             accumulates_in_gemm=True,

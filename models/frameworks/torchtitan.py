@@ -28,7 +28,9 @@ class Torchtitan(Fsdp):
             fused_norm=software.compiled or software.year >= FUSED_NORM_YEAR,
             fused_projections=False,
             fused_attention=software.attention == "flash",
-            fused_loss=bool(software.fused_loss) or (software.compiled and software.year >= FUSED_NORM_YEAR),
+            loss="fused"
+            if software.fused_loss or (software.compiled and software.year >= FUSED_NORM_YEAR)
+            else "plain",
             fused_routing=software.compiled,
             attention_kernel=self.attention_kernel(software.year),
             accumulates_in_gemm=False,

@@ -29,7 +29,7 @@ class Transformers(Fsdp):
             fused_norm=software.compiled,
             fused_projections=False,
             fused_attention=software.attention == "flash",
-            fused_loss=bool(software.fused_loss),
+            loss="fused" if software.fused_loss else "plain",
             fused_routing=False,
             attention_kernel=self.attention_kernel(software.year),
             accumulates_in_gemm=False,

@@ -7,6 +7,8 @@ from .common_ops import FP32, enter_tp, leave_tp, linear, norm, residual_add
 from .mlp_ops import dense_mlp_ops, moe_ops
 from .ops import BlockGraph, Elementwise, Exchange, Linear, Op, Share, Style, Tensor
 
+LOSS_CHUNKS = 8
+
 
 def block_graph(model: Architecture, style: Style, seq_len: int, block: Block) -> BlockGraph:
     if block.role == "embedding":
@@ -58,7 +60,9 @@ def _head(model: Architecture, style: Style) -> list[Op]:
         Op("projection", Linear(model.hidden_size, vocab, "column", style.precision), (1, 2), scratch=(gathered,)),
     ]
     logits = Tensor(size * vocab, Share.TENSOR)
-    if style.fused_loss:  # the gradient overwrites the logits
+    if style.loss == "chunked":
+        return _chunked_head(model, style, ops)
+    if style.loss == "fused":
         work = Elementwise(3 * size * vocab, 2 * size * vocab, Share.TENSOR, "cross_entropy")
         return [*ops, Op("loss", work, (4, 2), (logits,), scratch=(gathered,))]
     if model.logit_softcap:
@@ -74,3 +78,12 @@ def _head(model: Architecture, style: Style) -> list[Op]:
     upcast = Tensor(FP32 * vocab, share)
     work = Elementwise((size + 4 * FP32) * vocab, (size + 5 * FP32) * vocab, share)
     return [*ops, Op("loss", work, (6, 5), (upcast,), scratch=(upcast, upcast))]
+
+
+def _chunked_head(model: Architecture, style: Style, ops: list[Op]) -> list[Op]:
+    """Each chunk's logits, loss and gradient are made and freed in turn. An fp32 buffer sums the input's gradient."""
+    size, vocab = style.element_bytes, model.vocab_size
+    work = Elementwise(3 * size * vocab, 2 * size * vocab, Share.TENSOR, "cross_entropy")
+    chunk = Tensor(2 * size * vocab // LOSS_CHUNKS, Share.TENSOR)  # its logits, and their gradient
+    summed = Tensor(FP32 * model.hidden_size, Share.WHOLE)
+    return [*ops, Op("loss", work, (5 * LOSS_CHUNKS, 4 * LOSS_CHUNKS), (summed,), scratch=(chunk,))]

@@ -102,6 +102,10 @@ class Op(NamedTuple):
     scratch: tuple[Tensor, ...] = ()  # alive during its backward only
 
 
+# plain: a kernel for each step. fused: the gradient overwrites the logits. chunked: a part of the tokens at a time.
+Loss = Literal["plain", "fused", "chunked"]
+
+
 class Style(NamedTuple):
     """Which kernels a framework runs."""
 
@@ -110,7 +114,7 @@ class Style(NamedTuple):
     fused_norm: bool
     fused_projections: bool  # one GEMM for query, key and value, and one for gate and up
     fused_attention: bool
-    fused_loss: bool
+    loss: Loss
     fused_routing: bool  # permutation kernels, with the router's weights applied inside the experts
     attention_kernel: Literal["flash1", "flash2", "vendor"]
     accumulates_in_gemm: bool  # the weight-gradient GEMM adds straight into the gradient buffer

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..arithmetic import SCALARS, Arithmetic, Truth, Value, ceil_div
 from ..axes import FULL_RECOMPUTE, NO_RECOMPUTE, RECOMPUTE_MODES, ZERO_STAGES, Axes
-from ..frameworks.base import Holding, State
+from ..frameworks.state import Holding, State
 from ..graph.blocks import EMBEDDING, HEAD, Block
 from ..graph.ops import footprint_bytes, token_shares
 from ..graph.retention import WEIGHT_FRACTION_UNIT, BackwardPoint, backward_points

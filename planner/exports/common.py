@@ -1,5 +1,6 @@
 """What the writers share."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from ...models.architecture import Architecture
@@ -14,6 +15,24 @@ Target = Literal["megatron", "torchtitan", "deepspeed", "accelerate", "trace"]
 class Written(NamedTuple):
     text: str
     notes: list[str]  # what the file cannot say, and the user must do for the plan to hold
+    environment: Mapping[str, str] = {}  # for every rank
+
+
+class Setting(NamedTuple):
+    """One of the user's own settings. It reaches the launch command and every rank as an environment variable."""
+
+    name: str
+    default: str
+    meaning: str
+
+
+class Launch(NamedTuple):
+    """What a launch folder holds for one framework, beside the written settings and the scripts that all share."""
+
+    files: Mapping[str, str]  # texts by file name
+    # Bash, run in the folder on every host. It may read the settings, NODE_RANK, MASTER_ADDR and MASTER_PORT.
+    command: str
+    settings: tuple[Setting, ...]
 
 
 def micro_batches(workload: Workload, layout: Layout) -> int:
@@ -29,13 +48,17 @@ def nodes(workload: Workload, layout: Layout) -> tuple[int, int]:
 
 
 def torchrun(workload: Workload, layout: Layout) -> str:
+    """The rendezvous is static, so that ranks follow the hosts' order as the plan assumes."""
     hosts, per_host = nodes(workload, layout)
-    return f"torchrun --nnodes {hosts} --nproc-per-node {per_host}"
+    rendezvous = '--node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"'
+    return f"torchrun --nnodes {hosts} --nproc-per-node {per_host} {rendezvous}"
+
+
+def allocator_environment(workload: Workload) -> dict[str, str]:
+    return {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if workload.expandable_segments else {}
 
 
 def environment_note(workload: Workload, *variables: str) -> list[str]:
-    if workload.expandable_segments:
-        variables = ("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", *variables)
     return [f"Set on every rank: {' '.join(variables)}"] if variables else []
 
 

@@ -1,7 +1,8 @@
 """Picks the writer for a target, and refuses what that framework could not launch."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import NamedTuple, TypeVar
 
 from ...models.errors import InputError
 from ...models.estimate import estimate_layout
@@ -10,7 +11,8 @@ from ...models.values import CURRENT_YEAR, FrameworkName, Frozen
 from ...models.workload import Workload
 from .. import api
 from . import accelerate, deepspeed, megatron, torchtitan, trace
-from .common import Target, Written
+from .common import Target, allocator_environment, nodes
+from .folder import launch_scripts
 
 
 class Export(Frozen):
@@ -18,20 +20,32 @@ class Export(Frozen):
     file_name: str
     text: str
     notes: tuple[str, ...]
+    environment: dict[str, str]  # variables for every rank
+
+
+class LaunchFolder(Frozen):
+    to: Target
+    files: dict[str, str]  # texts by file name
+    notes: tuple[str, ...]
+
+
+Made = TypeVar("Made", Export, LaunchFolder)
 
 
 class Writer(NamedTuple):
-    write: Callable[[Workload, Layout], Written]
+    """`module` has `write(workload, layout) -> Written` and, unless it traces, `launch(workload, layout) -> Launch`."""
+
+    module: ModuleType
     framework: FrameworkName | None  # whose plans it launches; None: any plan
     file_name: str
 
 
 WRITERS: dict[Target, Writer] = {
-    "megatron": Writer(megatron.write, "megatron", "megatron.args"),
-    "torchtitan": Writer(torchtitan.write, "torchtitan", torchtitan.FILE_NAME),
-    "deepspeed": Writer(deepspeed.write, "deepspeed", deepspeed.FILE_NAME),
-    "accelerate": Writer(accelerate.write, "transformers", accelerate.FILE_NAME),
-    "trace": Writer(trace.write, None, "trace.json"),
+    "megatron": Writer(megatron, "megatron", "megatron.args"),
+    "torchtitan": Writer(torchtitan, "torchtitan", torchtitan.FILE_NAME),
+    "deepspeed": Writer(deepspeed, "deepspeed", deepspeed.FILE_NAME),
+    "accelerate": Writer(accelerate, "transformers", accelerate.FILE_NAME),
+    "trace": Writer(trace, None, "trace.json"),
 }
 
 
@@ -39,27 +53,68 @@ def targets_for(framework: FrameworkName) -> list[Target]:
     return [target for target, writer in WRITERS.items() if writer.framework in (None, framework)]
 
 
-def export_layout(workload: Workload, layout: Layout, to: Target) -> Export:
-    writer, made_for = WRITERS[to], workload.software.framework
-    warnings = []
-    if writer.framework is not None:
-        if writer.framework != made_for:
-            raise InputError(
-                f"this plan was made for {made_for}, whose memory use and launch rules differ from {to}'s",
-                field="to",
-                fix=f"Export it to {' or '.join(targets_for(made_for))}, "
-                f"or search again with software.framework: {writer.framework}.",
-            )
-        estimate = estimate_layout(workload, layout)
-        if not estimate.launchable:
-            raise InputError(f"{made_for} would refuse this layout: {' '.join(estimate.warnings)}", field="layout")
-        if not estimate.fits:
-            needed, capacity = estimate.peak_memory_gib, estimate.capacity_gib
-            warnings.append(f"This layout does not fit: it needs {needed:.1f} GiB of {capacity:.1f} GiB.")
-        if (year := workload.software.year) < CURRENT_YEAR:
-            warnings.append(f"The plan assumes software of {year}. These settings are for today's {to}.")
-    text, notes = writer.write(workload, layout)
-    return Export(to=to, file_name=writer.file_name, text=text, notes=(*warnings, *notes))
+def export_layout(workload: Workload, layout: Layout, to: Target | None, *, stored: bool = False) -> Export:
+    """A broken launch rule refuses the layout, unless it is `stored`: the rule may be newer than the plan."""
+    to = to or _launch_target(workload.software.framework)
+    writer = WRITERS[to]
+    warnings = list(_warnings(workload, layout, to, stored)) if writer.framework else []
+    text, notes, variables = writer.module.write(workload, layout)
+    environment = allocator_environment(workload) | dict(variables) if writer.framework else {}
+    if environment:
+        notes = [*notes, f"Set on every rank: {' '.join(map('='.join, environment.items()))}"]
+    return Export(to=to, file_name=writer.file_name, text=text, notes=(*warnings, *notes), environment=environment)
+
+
+def launch_folder(workload: Workload, layout: Layout, to: Target | None, *, stored: bool = False) -> LaunchFolder:
+    export = export_layout(workload, layout, to, stored=stored)
+    writer = WRITERS[export.to]
+    files = {export.file_name: export.text}
+    if writer.framework:
+        launch = writer.module.launch(workload, layout)
+        files |= {**launch.files, **launch_scripts(launch, export.environment, *nodes(workload, layout))}
+    return LaunchFolder(to=export.to, files=files, notes=export.notes)
+
+
+def export_plan(plan_id: int, to: Target | None = None, db: api.Database = None) -> Export:
+    """A stored plan, by default for its framework. Its trace is simulated anew, with the cost table active now."""
+    return _of_stored_plan(export_layout, plan_id, to, db)
+
+
+def plan_folder(plan_id: int, to: Target | None = None, db: api.Database = None) -> LaunchFolder:
+    return _of_stored_plan(launch_folder, plan_id, to, db)
+
+
+def _of_stored_plan(make: Callable[..., Made], plan_id: int, to: Target | None, db: api.Database) -> Made:
+    with api.opened(db) as store:
+        job, stored = api.load_plan(plan_id, store)
+        workload = api.active_workload(job, store)
+    made = make(workload, stored.plan.layout, to, stored=True)
+    if not stored.stale:
+        return made
+    note = "This plan is stale: its GPU has another cost table now. `meshplan replan` searches again."
+    return made.model_copy(update={"notes": (note, *made.notes)})
+
+
+def _warnings(workload: Workload, layout: Layout, to: Target, stored: bool) -> Iterator[str]:
+    made_for = workload.software.framework
+    if WRITERS[to].framework != made_for:
+        raise InputError(
+            f"this plan was made for {made_for}, whose memory use and launch rules differ from {to}'s",
+            field="to",
+            fix=f"Export it to {' or '.join(targets_for(made_for))}, "
+            f"or search again with software.framework: {WRITERS[to].framework}.",
+        )
+    estimate = estimate_layout(workload, layout)
+    if not estimate.launchable:
+        refusal = f"{made_for} would refuse this layout: {'; '.join(estimate.warnings)}"
+        if not stored:
+            raise InputError(refusal, field="layout")
+        yield f"{refusal}. The plan is older than that rule: search again."
+    if not estimate.fits:
+        needed, capacity = estimate.peak_memory_gib, estimate.capacity_gib
+        yield f"This layout does not fit: it needs {needed:.1f} GiB of {capacity:.1f} GiB."
+    if (year := workload.software.year) < CURRENT_YEAR:
+        yield f"The plan assumes software of {year}. These settings are for today's {to}."
 
 
 def _launch_target(framework: FrameworkName) -> Target:
@@ -68,15 +123,3 @@ def _launch_target(framework: FrameworkName) -> Target:
         fix = "Search again with another --framework, or give --to trace."
         raise InputError(f"a {framework} plan has no launch settings", fix=fix)
     return target
-
-
-def export_plan(plan_id: int, to: Target | None, db: api.Database = None) -> Export:
-    """A stored plan, by default for its framework. Its trace is simulated anew, with the cost table active now."""
-    with api.opened(db) as store:
-        job, stored = api.load_plan(plan_id, store)
-        workload = api.active_workload(job, store)
-    export = export_layout(workload, stored.plan.layout, to or _launch_target(stored.plan.framework))
-    if not stored.stale:
-        return export
-    note = "This plan is stale: its GPU has another cost table now. `meshplan replan` searches again."
-    return export.model_copy(update={"notes": (note, *export.notes)})

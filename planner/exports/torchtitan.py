@@ -42,7 +42,7 @@ def write(workload: Workload, layout: Layout) -> Written:
         model=model,
         train=workload.train,
         software=workload.software,
-        fused_loss=workload.style.fused_loss,
+        fused_loss=workload.style.loss != "plain",
         layout=layout,
         notes=notes,
         family="DeepSeekV3" if model.attention.latent else "GptOss" if model.attention.sinks else "Qwen3",
