@@ -102,6 +102,12 @@ def job_to_dict(job: Job) -> dict[str, Any]:
     return {"name": job.name, "model": model_to_dict(job.model), "cluster": _cluster_to_dict(job.cluster), **sections}
 
 
+def gpu_counts(cluster: Cluster, max_gpus: int) -> tuple[int, ...]:
+    """The counts that a search or a sweep covers: the cluster's own, or else doublings up to `max_gpus`."""
+    doublings = (_FEWEST_DEFAULT_GPUS << shift for shift in range(max_gpus.bit_length()))
+    return cluster.num_gpus or tuple(count for count in doublings if count <= max_gpus) or (max_gpus,)
+
+
 def _document(source: JobSource, overrides: Mapping[str, Any] | None, allow_files: bool) -> _Document:
     file = None
     if isinstance(source, Job):
@@ -167,8 +173,7 @@ def _swept_fields(content: dict[str, Any]) -> list[tuple[str, list[Any]]]:
 
 
 def _single_clusters(cluster: Cluster, max_gpus: int) -> list[Cluster]:
-    doublings = (_FEWEST_DEFAULT_GPUS << shift for shift in range(max_gpus.bit_length()))
-    counts = cluster.num_gpus or [count for count in doublings if count <= max_gpus] or [max_gpus]
+    counts = gpu_counts(cluster, max_gpus)
     check_limit(len(cluster.gpus) * len(counts), MAX_SWEEP_CELLS, "cells in a sweep")
     return [
         Cluster(gpus=(gpu,), num_gpus=(count,), prices_per_gpu_hour=(price,))

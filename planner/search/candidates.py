@@ -1,6 +1,5 @@
 """Feasible layouts with their bounds and features, and their simulations, each run once."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -90,8 +89,8 @@ class Candidates:
             )
         return self.simulated[number]
 
-    def ranked(self, numbers: Iterable[int]) -> list[int]:
-        return sorted(numbers, key=lambda number: (self.value(number), number))
+    def rank(self, number: int) -> tuple[float, int]:
+        return self.value(number), number
 
     def layout(self, number: int) -> tuple[Workload, Layout]:
         costs, index = self._locate(number)

@@ -1,6 +1,5 @@
 """A search, top to bottom: solve, bound, rerank, simulate whatever the bound cannot rule out, and refine."""
 
-import heapq
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -12,21 +11,21 @@ from ...models.costs.pieces import Pricer
 from ...models.costs.step import LayoutPrices
 from ...models.costs.table import CostTable
 from ...models.estimate import estimate_layout
+from ...models.inputs.jobs import gpu_counts
 from ...models.inputs.limits import check_limit
 from ...models.job import Job
 from ...models.results import Origin, Plan, SearchResult
 from ...models.workload import workload_of
+from .best_first import Best, Progress, best_first
 from .candidates import Batch, Candidates, bounded, checked_price, objective_value, peak_step_s
 from .explain import why_infeasible
 from .refine.finalists import Entry, refine_finalists
 from .rerank import default_rank_weights, shortlist, tune_order
 from .solve import feasible_for
-from .space import Space, gpu_counts
+from .space import Space
 
 MAX_FEASIBLE_LAYOUTS = 2_000_000
 LEAST_SOLVING_S = 10  # however small the time budget
-
-Progress = Callable[[str, int, int], None]  # phase, done, total; raising from it cancels the search
 
 
 def run_search(
@@ -41,14 +40,14 @@ def run_search(
     spaces = spaces_of(job, tables)
     candidates, unsolved = bounded_candidates(spaces, report, timer(max(settings.time_budget_s, LEAST_SOLVING_S)))
 
-    finalists, trials, gap, warnings = [], [], None, []
+    finalists: list[int] = []
+    trials, gap, warnings = [], None, []
     if candidates:
         report("rerank", 0, 1)
         trials = tune_order(candidates, rank_weights or default_rank_weights(), settings.seed, out_of_time)
         for number in shortlist(candidates, min(trials, key=lambda trial: trial.value).weights, settings.top):
             candidates.value(number)
-        gap = prove(candidates, settings.top, out_of_time, report)
-        finalists = candidates.ranked(candidates.simulated)[: settings.top]
+        finalists, gap = prove(candidates, settings.top, out_of_time, report)
         if unsolved:
             gap = max(gap or 0.0, 1 - min(map(_least_value, set(unsolved))) / candidates.value(finalists[-1]))
             warnings.append(f"the time budget ran out with {len(unsolved):,} pipelines (pp, vpp, schedule) unsolved")
@@ -90,7 +89,8 @@ def spaces_of(job: Job, tables: Mapping[str, CostTable] | None = None) -> list[S
     if job.search.objective == "cost":
         for workload in workloads:
             checked_price(workload)
-    return [Space(workload, job.layout, job.search, gpu_counts(job)) for workload in workloads]
+    counts = gpu_counts(job.cluster, job.search.max_gpus)
+    return [Space(workload, job.layout, job.search, counts) for workload in workloads]
 
 
 def bounded_candidates(
@@ -116,26 +116,10 @@ def bounded_candidates(
     return Candidates(batches, settings.objective) if batches else None, [space for space, _ in turns]
 
 
-def prove(candidates: Candidates, top: int, out_of_time: Callable[[], bool], report: Progress) -> float | None:
-    """Simulate in order of bound, until no bound is below the last of the best `top`.
-
-    Returns None then, or else the gap: by what fraction a layout not yet simulated could still beat that last one.
-    """
-    order = np.argsort(candidates.bounds, kind="stable")
-    bounds = candidates.bounds[order]
-    best = [-value for value in heapq.nsmallest(top, candidates.simulated.values())]
-    heapq.heapify(best)
-    for position, number in enumerate(order.tolist()):
-        if number in candidates.simulated:
-            continue
-        cutoff = -best[0]
-        if bounds[position] > cutoff:
-            break
-        if out_of_time():
-            return float(1 - bounds[position] / cutoff)
-        report("simulate", position, int(np.searchsorted(bounds, cutoff, side="right")))
-        heapq.heappushpop(best, -candidates.value(number))
-    return None
+def prove(candidates: Candidates, top: int, out_of_time: Callable[[], bool], report: Progress) -> Best:
+    return best_first(
+        candidates.bounds, candidates.rank, top, simulated=candidates.simulated, out_of_time=out_of_time, report=report
+    )
 
 
 def _least_value(space: Space) -> float:

@@ -16,6 +16,7 @@ from ...models.costs.step import LayoutPrices
 from ...models.errors import InputError
 from ...models.job import Cluster, Job, SearchSettings
 from ...models.values import SECONDS_PER_DAY, Objective
+from .best_first import best_first
 from .candidates import Candidates, bounded, peak_step_s
 from .solve import feasible_for, fewest_gpus
 from .space import MAX_PP, Space, is_power_of_two, odd_factor
@@ -66,12 +67,23 @@ def fewest_in_time(space: Space, days: float, out_of_time: Callable[[], bool]) -
             if left and (feasible := feasible_for(replace(part, num_gpus=left), pipeline)).layouts:
                 candidates = Candidates([bounded(prices, feasible, "time")], "time")
                 sizes = np.array([axes.stage_gpus * pipeline.pp for axes in feasible.layouts])
-                hopeful = (n for n in np.lexsort((candidates.bounds, sizes)) if candidates.bounds[n] <= step_limit_s)
-                best = next((int(sizes[n]) for n in hopeful if candidates.value(int(n)) <= step_limit_s), best)
+                best = min(best, _fewest_within(candidates, sizes, step_limit_s))
         return None if best == inf else int(best)
 
     num_gpus = _doublings_first(space, counts.tolist(), fewest)
     return Size(num_gpus, proven)
+
+
+def _fewest_within(candidates: Candidates, sizes: np.ndarray, step_limit_s: float) -> float:
+    """A layout's value is its GPU count, or infinite if it is too slow. Of one count, the quickest bound goes first."""
+    hopeful = [n for n in np.argsort(candidates.bounds, kind="stable").tolist() if candidates.bounds[n] <= step_limit_s]
+
+    def size(place: int) -> tuple[float]:
+        return (sizes[hopeful[place]] if candidates.value(hopeful[place]) <= step_limit_s else inf,)
+
+    return min(
+        (size(place)[0] for place in best_first(sizes[hopeful], size, 1, settle_ties=False).numbers), default=inf
+    )
 
 
 def rounder_counts(job: Job, space: Space, fewest: int) -> tuple[int, ...]:

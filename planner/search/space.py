@@ -10,7 +10,7 @@ from ...models.arithmetic import Arithmetic, Value, ceil_div
 from ...models.axes import RECOMPUTE_MODES, Axes
 from ...models.costs.step import MAX_TIMELINE_PASSES
 from ...models.errors import InputError
-from ...models.job import Job, LayoutPins, SearchSettings
+from ...models.job import LayoutPins, SearchSettings
 from ...models.pipeline.schedules import SCHEDULES
 from ...models.pipeline.shape import Pipeline
 from ...models.resolve import checked_pipeline
@@ -26,7 +26,6 @@ MAX_VPP = 16
 ALWAYS_TRIED_VPP = (2, 4, 8)
 MAX_MICRO_BATCH_TOKENS = 32768
 MAX_EXPERTS_FOR_ETP = 16
-FEWEST_DEFAULT_GPUS = 8
 
 
 class Domains(NamedTuple):
@@ -43,12 +42,6 @@ class Domains(NamedTuple):
     sequence_parallel: list[int]
     micro_batch_size: list[int]
     recompute: list[int]
-
-
-def gpu_counts(job: Job) -> tuple[int, ...]:
-    most = job.search.max_gpus
-    doublings = [2**power for power in range(most.bit_length()) if 2**power >= FEWEST_DEFAULT_GPUS]
-    return job.cluster.num_gpus or tuple(doublings) or (most,)
 
 
 @lru_cache(maxsize=1024)
