@@ -1,9 +1,11 @@
 """torchtitan: plain PyTorch modules under FSDP2, optionally compiled."""
 
 from collections.abc import Iterator
+from math import gcd
 
 from ..architecture import Architecture
 from ..arithmetic import Arithmetic, Value
+from ..graph.build import LOSS_CHUNKS
 from ..graph.ops import BlockGraph, CoreAttention, Linear, Style
 from ..graph.retention import Retention, keep_outputs
 from ..job import Software
@@ -13,6 +15,7 @@ from .fsdp import Fsdp
 
 FUSED_NORM_YEAR = 2025  # torch.nn.RMSNorm became one kernel
 REMAT_YEAR = 2026  # release 0.4: `activation_remat` replaced per-op checkpointing, and MXFP8 replaced Float8
+FLEX_BLOCK_TOKENS = 128  # context parallelism runs on FlexAttention, and gives each rank whole blocks of its mask
 
 
 class Torchtitan(Fsdp):
@@ -22,15 +25,14 @@ class Torchtitan(Fsdp):
     attention_years = (2023, 2026)
 
     def style(self, software: Software, precision: Precision) -> Style:
+        compiles_loss = software.compiled and software.year >= FUSED_NORM_YEAR
         return Style(
             precision,
             fused_elementwise=software.compiled,
             fused_norm=software.compiled or software.year >= FUSED_NORM_YEAR,
             fused_projections=False,
             fused_attention=software.attention == "flash",
-            loss="fused"
-            if software.fused_loss or (software.compiled and software.year >= FUSED_NORM_YEAR)
-            else "plain",
+            loss="chunked" if software.fused_loss else "fused" if compiles_loss else "plain",
             fused_routing=software.compiled,
             attention_kernel=self.attention_kernel(software.year),
             accumulates_in_gemm=False,
@@ -65,11 +67,13 @@ class Torchtitan(Fsdp):
         if software.year >= REMAT_YEAR:
             has_mxfp8 = train.precision != "fp8" or candidate.gpu.generation == "blackwell"
             yield Rule("fp8_needs_blackwell", has_mxfp8, f"its only fp8 since {REMAT_YEAR} is MXFP8, for Blackwell")
+            yield from _even_weights(candidate)
+            yield from _even_tokens(candidate)
         yield Rule("fused_attention_only", software.attention == "flash", "the framework has no unfused attention")
         yield Rule("all_layers_or_none", not any(pipeline.recompute_layers), "the framework has no recompute_layers")
         if model.experts:
             yield Rule("ep_covers_tp", axes.ep >= axes.tp, "ep must be at least tp", ("ep", "tp"))
-            within_shards = math.divides(axes.ep, math.where(axes.zero == 0, axes.cp, axes.shard_size) * axes.tp)
+            within_shards = math.divides(axes.ep, _shards(candidate) * axes.tp)
             yield Rule("ep_within_shards", within_shards, "ep must divide shard_size * tp", ("ep", "shard_size", "tp"))
         if pipeline.pp > 1:
             untied = not model.tied_embeddings and not pipeline.mtp_layers
@@ -81,3 +85,43 @@ class Torchtitan(Fsdp):
                 even = math.divides(math.maximum(count // pipeline.pp, 1), count)
                 needs = "the micro-batches must split evenly into micro-batches // pp rounds"
                 yield Rule("rounds_are_even", even, needs, holds_at_smaller_micro_batches=False)
+
+
+def _shards(candidate: Candidate) -> Value:
+    """Context-parallel ranks shard the weights even when the data-parallel ones replicate them."""
+    axes = candidate.axes
+    return candidate.math.where(axes.zero == 0, axes.cp, axes.shard_size)
+
+
+def _even_weights(candidate: Candidate) -> Iterator[Rule]:
+    """tp pads nothing, and FSDP pads only a first dimension. Stacked gate and up weights are cut along their second."""
+    math, model, axes = candidate.math, candidate.model, candidate.axes
+    ranks = _shards(candidate) * axes.tp
+    needs = f"tp must divide the vocabulary of {model.vocab_size}"
+    yield Rule("tp_divides_vocabulary", math.divides(axes.tp, model.vocab_size), needs, ("tp",))
+    widths = {model.mlp_size for layer in model.layers if not layer.moe}
+    if model.experts and model.experts.shared_mlp_size:
+        widths.add(model.experts.shared_mlp_size)
+    for width in sorted(widths):
+        needs = f"shard_size * tp must divide the MLP width of {width}"
+        yield Rule("shards_divide_mlp", math.divides(ranks, width), needs, ("shard_size", "tp"))
+    if experts := model.experts:
+        common = gcd(experts.mlp_size, model.hidden_size)
+        even = math.any_of(ranks <= experts.count, math.divides(math.maximum(ranks // axes.ep, 1), common))
+        needs = (
+            f"with more shards than experts, shard_size * tp / ep must divide both the expert width of "
+            f"{experts.mlp_size} and the hidden size of {model.hidden_size}"
+        )
+        yield Rule("shards_divide_experts", even, needs, ("shard_size", "tp", "ep"))
+
+
+def _even_tokens(candidate: Candidate) -> Iterator[Rule]:
+    math, axes = candidate.math, candidate.axes
+    tokens, quoted = axes.micro_batch_size * candidate.train.seq_len, ("cp", "micro_batch_size")
+    holds = math.any_of(axes.cp == 1, math.divides(FLEX_BLOCK_TOKENS * axes.cp, tokens))
+    needs = f"with cp > 1, {FLEX_BLOCK_TOKENS} * cp must divide a micro-batch's tokens"
+    yield Rule("cp_holds_whole_blocks", holds, needs, quoted, holds_at_smaller_micro_batches=False)
+    if candidate.software.fused_loss:
+        holds = math.divides(LOSS_CHUNKS * axes.cp, tokens)
+        needs = f"the chunked loss needs {LOSS_CHUNKS} * cp to divide a micro-batch's tokens"
+        yield Rule("loss_chunks_are_even", holds, needs, quoted, holds_at_smaller_micro_batches=False)
