@@ -106,7 +106,23 @@ class Architecture(Frozen):
     def _coherent(self) -> Self:
         if any(layer.moe for layer in self.layers) != (self.experts is not None):
             raise InputError("must be given if a layer has `moe`, and only then", field="experts")
+        for name, present in self.numerics_present().items() if self.numerics else ():
+            if bool(getattr(self.numerics, name)) != present:
+                problem = "missing, but the model has it" if present else "given, but the model has none"
+                raise InputError(problem, field=f"numerics.{name}", fix="Make them agree, or remove `numerics`.")
         return self
+
+    def numerics_present(self) -> dict[str, bool]:
+        """The fields of `Numerics` that value something with a cost, and whether this model has that."""
+        return {
+            "rope": self.attention.rotary,
+            "router": self.experts is not None,
+            "attention_dropout": self.attention.dropout,
+            "residual_dropout": self.residual_dropout,
+            "attention_softcap": self.attention.softcap,
+            "logit_softcap": self.logit_softcap,
+            **dict.fromkeys(("swiglu_limit", "swiglu_alpha"), self.activation == "clamped_silu"),
+        }
 
     @property
     def num_layers(self) -> int:

@@ -44,9 +44,13 @@ class RopeScaling(Frozen):
     short_factors: PerFrequency = ()  # longrope, up to `original_max_positions`
     long_factors: PerFrequency = ()  # longrope, past them
 
+    @staticmethod
+    def needs(kind: str) -> tuple[str, ...]:
+        return _NEEDED_BY_KIND.get(kind, ())
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        for name in _NEEDED_BY_KIND.get(self.kind, ()):
+        for name in self.needs(self.kind):
             if not getattr(self, name):
                 raise InputError("missing", field=name, fix=f"Add it: {self.kind} scaling needs it.")
         return self
@@ -112,3 +116,4 @@ class Numerics(Frozen):
 
     # What the config states and no field here holds, as "key value". Users' text, for notes and errors only.
     not_carried: Annotated[tuple[Name, ...], Field(max_length=limits.MAX_LIST_LENGTH)] = ()
+    assumed: Name | None = None  # what a built-in model has without a source

@@ -21,6 +21,7 @@ class ModelSummary(Frozen):
     moe_layers: int
     windowed_layers: int
     shapes: dict[str, Any]
+    numerics: dict[str, Any] | None = None
 
 
 def model_summary(model: Architecture, seq_len: int = DEFAULT_SEQ_LEN) -> ModelSummary:
@@ -36,5 +37,6 @@ def model_summary(model: Architecture, seq_len: int = DEFAULT_SEQ_LEN) -> ModelS
         num_layers=model.num_layers,
         moe_layers=sum(layer.moe for layer in model.layers),
         windowed_layers=sum(layer.window is not None for layer in model.layers),
-        shapes=model.model_dump(mode="json", exclude={"name", "family", "layers"}),
+        shapes=model.model_dump(mode="json", exclude={"name", "family", "layers", "numerics"}),
+        numerics=model.numerics.model_dump(mode="json") if model.numerics else None,
     )

@@ -16,6 +16,7 @@ from ..inputs.fields import Reading, as_name
 from ..inputs.limits import MAX_CONFIG_BYTES
 from ..inputs.messages import located, nearest, shown
 from ..inputs.scalars import folded, with_key_names
+from .huggingface.defaults import numerics_of
 from .huggingface.hub import CONFIG_FILE, download_config
 from .huggingface.reader import read_config
 from .stored import is_stored_model, model_from_dict
@@ -29,7 +30,7 @@ def builtin_models() -> tuple[Architecture, ...]:
 
 
 def model_credit(name: str) -> str | None:
-    """Who made a built-in model, and where its shapes were read."""
+    """Who made a built-in model, and where its shapes and numerics were read."""
     return _entries()[name]["credit"] if name in _entries() else None
 
 
@@ -121,4 +122,7 @@ def _by_spelling() -> dict[str, str]:
 
 @cache
 def _builtin(name: str) -> Architecture:
-    return read_config(_entries()[name]["config"], name, Reading())
+    entry = _entries()[name]
+    model = read_config(entry["config"], name, Reading())
+    numerics = numerics_of(model).model_copy(update={"assumed": entry.get("assumed")})
+    return model.model_copy(update={"numerics": numerics})

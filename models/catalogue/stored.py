@@ -22,7 +22,8 @@ class _LayerRuns(Frozen):
 def model_to_dict(model: Architecture) -> dict[str, Any]:
     """Equal layers in a row are written once, with their count."""
     runs = [{"count": len(list(equal)), **layer.model_dump()} for layer, equal in groupby(model.layers)]
-    return model.model_dump(mode="json", exclude={"layers"}) | {"layers": runs}
+    left_out = {"layers"} if model.numerics else {"layers", "numerics"}  # an old job keeps its form, and so its hash
+    return model.model_dump(mode="json", exclude=left_out) | {"layers": runs}
 
 
 def is_stored_model(content: dict[str, Any]) -> bool:

@@ -1,13 +1,15 @@
 """Typed access to a config's keys, with its family's defaults behind them."""
 
+import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ...errors import InputError
 from ...inputs import limits
-from ...inputs.fields import Reading, check_range
+from ...inputs.fields import Reading, as_name, check_range
 from ...inputs.messages import located, nearest, shown
-from ...inputs.scalars import folded, parse_bool, parse_count, parse_real
+from ...inputs.scalars import folded, parse_bool, parse_count, parse_real, with_key_names
 
 # Each whole-number key with its limit. A default taken for one of these changes the model's size, and is noted.
 SIZE_KEYS = {
@@ -47,6 +49,7 @@ _SPELLINGS = {
 }
 _KNOWN_KEYS = frozenset(SIZE_KEYS).union(*_SPELLINGS.values())
 _MISSPELLING_CUTOFF = 0.88
+_MOST_LEFT = 20  # of the keys that are reported as not carried
 
 
 class Config:
@@ -55,6 +58,9 @@ class Config:
         self._defaults = defaults
         self._reading = reading
         self.defaulted: dict[str, Any] = {}  # sizes that were read and that the config does not give
+        self.left: list[str] = []  # what the config or its sections state and what is not carried, as "key value"
+        self._path = ""
+        self._read: set[str] = set()
 
     def spelling(self, key: str) -> str | None:
         """How the config writes the key, if it has it."""
@@ -67,6 +73,7 @@ class Config:
 
     def get(self, key: str) -> Any:
         """A key that is null stays null, as in transformers; only an absent one takes the default."""
+        self._read.add(key)
         if spelling := self.spelling(key):
             value = self._keys[spelling]
             return None if isinstance(value, str) and folded(value) in ("", "none", "null") else value
@@ -101,6 +108,23 @@ class Config:
         with located(within=key):
             return parse_real(value, self._reading.about(f"model.{key}"))
 
+    def real(self, key: str, *, zero: bool = False, most: float = math.inf) -> float | None:
+        """A positive number, or with `zero` that too. Here a null takes the default as well."""
+        value = self.get(key)
+        return self._defaults.get(key) if value is None else self._real(key, value, zero, most)
+
+    def reals(self, key: str) -> list[float] | None:
+        items = self.items(key)
+        return items and [self._real(key, item, False, math.inf) for item in items]
+
+    def _real(self, key: str, value: object, zero: bool, most: float) -> float:
+        with located(within=key):
+            number = parse_real(value, self._reading.about(f"model.{key}"))
+            if number <= 0 and not zero:
+                raise InputError(f"must be above 0, got {shown(value)}")
+            check_range(number, 0, most)
+        return number
+
     def flag(self, key: str) -> bool:
         value = self.get(key)
         if value is None or isinstance(value, bool):
@@ -120,11 +144,32 @@ class Config:
         with located(within=key):
             return items and [parse_count(item, self._reading.about(f"model.{key}")) for item in items]
 
-    def section(self, key: str) -> "Config":
+    def section(self, key: str, over: "Config | None" = None) -> "Config":
+        """With `over`, the section's keys are laid over that one's."""
         value = self.get(key) or {}
         if not isinstance(value, Mapping):
             raise InputError(f"expected keys with values, got {shown(value)}", field=key)
-        return Config(value, {}, self._reading)
+        with located(within=key):
+            section = Config({**(over._keys if over else {}), **with_key_names(value)}, {}, self._reading)
+        section.left, section._path = self.left, f"{self._path}{key}."
+        return section
+
+    def leave(self, *keys: str) -> None:
+        """Records that these keys are not carried, if the config has them."""
+        for key in keys:
+            if key in self._keys and len(self.left) < _MOST_LEFT:
+                self._read.add(key)
+                self.left.append(as_name(f"{self._path}{key} {shown(self._keys[key])}"))
+
+    def expect(self, key: str, *built: object) -> None:
+        """For a key that the family's code fixes: any other value is not carried."""
+        if key in self._keys and key not in self._read and self.get(key) not in (None, *built):
+            self.leave(key)
+
+    def leave_unread(self, names: re.Pattern[str] | None = None) -> None:
+        """Leaves the keys that nothing has read, or those of them with such names, unless they are off."""
+        unread = [key for key in self._keys if key not in self._read and (not names or names.match(key[:200]))]
+        self.leave(*(key for key in unread if self.get(key)))
 
     def note(self, text: str) -> None:
         self._reading.note(f"model: {text}")

@@ -11,6 +11,7 @@ from ...inputs.messages import located, nearest, shown
 from ...inputs.scalars import folded, is_blank, with_key_names
 from .config import SIZE_KEYS, Config
 from .families import FAMILIES
+from .numerics import read_numerics
 
 _BY_SPELLING = {folded(name + ending): name for name in FAMILIES for ending in ("", "_text")}
 _CLASS_ENDING = re.compile("(For[A-Z].*|LMHeadModel|Model)$")
@@ -79,7 +80,8 @@ def read_config(keys: dict[str, Any], name: str | None, reading: Reading, infer_
     if not traits.get("experts") and "num_experts" not in defaults and (config.optional_count("num_experts") or 0) > 1:
         fix = "Remove it, or name a family with experts, such as mixtral."
         raise InputError(f"{family} models have no experts", field=config.spelling("num_experts"), fix=fix)
-    return validate(Architecture, traits | {"name": _name(keys, name, family), "family": family}, reading)
+    model = validate(Architecture, traits | {"name": _name(keys, name, family), "family": family}, reading)
+    return model.model_copy(update={"numerics": read_numerics(keys, defaults, model, reading)})
 
 
 def _language_model(

@@ -118,16 +118,21 @@ def _mixed(config: Config, attention: Traits, layers: list[Layer], **expert_trai
     return decoder(config, attention, layers, experts=routed)
 
 
+def llama4_rotary_layers(config: Config, count: int) -> list[bool]:
+    """Despite its name, no_rope_layers holds 1 for a layer with rotary positions."""
+    interval = config.count("no_rope_layer_interval")
+    rotary = config.counts("no_rope_layers") or [(index + 1) % interval for index in range(count)]
+    check_covers_layers(rotary, count, "no_rope_layers")
+    return [bool(entry) for entry in rotary]
+
+
 def llama4(config: Config) -> Traits:
     count = config.count("num_hidden_layers")
     step, listed = config.count("interleave_moe_layer_step"), config.counts("moe_layers")
     moe_layers = set(range(step - 1, count, step) if listed is None else listed)
-    # Despite its name, no_rope_layers holds 1 for a layer with rotary positions. Those attend within chunks.
-    interval = config.count("no_rope_layer_interval")
-    rotary = config.counts("no_rope_layers") or [(index + 1) % interval for index in range(count)]
-    check_covers_layers(rotary, count, "no_rope_layers")
+    rotary = llama4_rotary_layers(config, count)  # these attend within chunks
     chunk = config.optional_count("attention_chunk_size")
-    layers = layer_stack(config, moe=moe_layers.__contains__, window=chunk, windowed=lambda index: rotary[index] != 0)
+    layers = layer_stack(config, moe=moe_layers.__contains__, window=chunk, windowed=lambda index: rotary[index])
     qk_norm = "unweighted" if config.flag("use_qk_norm") else "none"
     routed = experts(config, "intermediate_size", shared_mlp_size=config.count("intermediate_size"))
     return decoder(

@@ -1,35 +1,52 @@
 """A Hugging Face config from an architecture: what the config readers do, backwards."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ...architecture import Architecture
 from ...errors import InputError
 from ...inputs.fields import Reading
+from .defaults import numerics_notes, numerics_of
+from .numerics_writer import Keys, ignored_by_transformers, numerics_keys
 from .reader import read_config
 
-Keys = dict[str, Any]
-
-DROPOUT = 0.1  # an architecture knows only whether there is any, and the rate costs nothing
 MODEL_TYPES = {"gemma3": "gemma3_text", "llama4": "llama4_text", "kimi_k2": "deepseek_v3"}
+
+_MPT_MLP_RATIO = 4  # transformers builds no other
+_FIX = "Plan it from a Hugging Face config.json that transformers builds as it is written."
 
 
 def transformers_config(model: Architecture) -> Keys:
-    """Settings that an architecture does not keep, such as the rotary base, stay at the family's defaults."""
+    """A config.json of numbers and our own words: no text of the user's is in it. Show `transformers_notes` with it."""
+    numerics, cannot = numerics_of(model), f"transformers cannot build {model.name} as it was planned"
+    if model.family not in _PARTS:
+        raise InputError(f"{cannot}: its family is not known", fix=_FIX)
+    if any(rope and rope.scaling and rope.scaling.kind == "unknown" for rope in (numerics.rope, numerics.local_rope)):
+        raise InputError(f"{cannot}: its RoPE scaling is not known ({'; '.join(numerics.not_carried)})", fix=_FIX)
     config = _sizes(model)
-    for part in _PARTS.get(model.family, ()):
+    for part in _PARTS[model.family]:
         config |= part(model)
-    # Positions change no cost, and transformers trains no multi-token prediction.
-    ignored = {"name", "family", "max_positions", "mtp_layers", "numerics"}
+    config |= numerics_keys(model.family, numerics)
     try:
-        rebuilt = read_config(config, None, Reading()).model_dump(exclude=ignored)
-        differing = [name for name, value in model.model_dump(exclude=ignored).items() if rebuilt[name] != value]
-    except InputError:
-        differing = ["family"]
-    if differing:
-        problem = f"transformers cannot build {model.name} as it was planned: its {', '.join(differing)} would differ"
-        raise InputError(problem, fix="Plan it from a Hugging Face config.json.")
+        rebuilt = _compared(read_config(config, None, Reading()))
+    except InputError as error:
+        raise InputError(f"{cannot}: {error}", fix=_FIX) from None
+    if differing := [name for name, value in _compared(model).items() if rebuilt[name] != value]:
+        raise InputError(f"{cannot}: its {', '.join(differing)} would differ", fix=_FIX)
     return config
+
+
+def transformers_notes(model: Architecture) -> list[str]:
+    """Where the model that transformers trains from `transformers_config` is not the one that was asked for."""
+    ignored = list(ignored_by_transformers(model, numerics_of(model)))
+    return numerics_notes(model) + (
+        [f"transformers trains this model without {'; '.join(ignored)}."] if ignored else []
+    )
+
+
+def _compared(model: Architecture) -> Keys:
+    numerics = numerics_of(model).model_dump(exclude={"not_carried", "assumed"})
+    shapes = model.model_dump(exclude={"name", "family", "max_positions", "numerics"})
+    return shapes | {f"numerics.{name}": value for name, value in numerics.items()}
 
 
 def _sizes(model: Architecture) -> Keys:
@@ -40,7 +57,7 @@ def _sizes(model: Architecture) -> Keys:
         "num_attention_heads": model.attention.num_heads,
         "vocab_size": model.vocab_size,
         "tie_word_embeddings": model.tied_embeddings,
-        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),  # the defaults may lie past the vocabulary
+        **dict.fromkeys(("bos_token_id", "eos_token_id")),  # the defaults may lie past the vocabulary
     }
 
 
@@ -59,9 +76,10 @@ def _decoder(model: Architecture) -> Keys:
         "hidden_act": _activation(model),
         "num_key_value_heads": attention.num_kv_heads,
         "attention_bias": attention.qkv_bias,
-        "attention_dropout": DROPOUT * attention.dropout,
         "mlp_bias": model.mlp_bias,
     }
+    if model.max_positions:
+        keys["max_position_embeddings"] = model.max_positions
     if latent := attention.latent:
         ranks = {"q_lora_rank": latent.query_rank, "kv_lora_rank": latent.kv_rank, "v_head_dim": latent.value_dim}
         widths = {"qk_rope_head_dim": latent.rope_dim, "qk_nope_head_dim": attention.head_dim - latent.rope_dim}
@@ -83,15 +101,7 @@ def _qwen(model: Architecture) -> Keys:
 
 
 def _gemma(model: Architecture) -> Keys:
-    return {
-        "hidden_activation": _activation(model),
-        "attn_logit_softcapping": 50.0 if model.attention.softcap else None,
-        "final_logit_softcapping": 30.0 if model.logit_softcap else None,
-    }
-
-
-def _residual_dropout(model: Architecture) -> Keys:
-    return {"resid_pdrop": DROPOUT * model.residual_dropout}
+    return {"hidden_activation": _activation(model)}
 
 
 def _gpt2(model: Architecture) -> Keys:
@@ -99,13 +109,15 @@ def _gpt2(model: Architecture) -> Keys:
         "n_inner": model.mlp_size,
         "n_positions": model.learned_positions,
         "activation_function": _activation(model),
-        "attn_pdrop": DROPOUT * model.attention.dropout,
-        "embd_pdrop": DROPOUT * model.residual_dropout,
     }
 
 
 def _gpt_neox(model: Architecture) -> Keys:
-    return {"use_parallel_residual": model.parallel_residual, "hidden_dropout": DROPOUT * model.residual_dropout}
+    return {"use_parallel_residual": model.parallel_residual}
+
+
+def _mpt(model: Architecture) -> Keys:
+    return {"expansion_ratio": _MPT_MLP_RATIO} | ({"max_seq_len": model.max_positions} if model.max_positions else {})
 
 
 def _experts(count_key: str, width_key: str) -> Callable[[Architecture], Keys]:
@@ -126,11 +138,15 @@ def _qwen_experts(model: Architecture) -> Keys:
 def _deepseek_experts(model: Architecture) -> Keys:
     keys = _experts("n_routed_experts", "moe_intermediate_size")(model)
     keys["first_k_dense_replace"] = sum(not layer.moe for layer in model.layers)
+    keys["num_nextn_predict_layers"] = model.mtp_layers
     if experts := model.experts:
         keys["n_shared_experts"] = experts.shared_mlp_size // experts.mlp_size
-        keys["topk_method"] = "group_limited_greedy" if experts.groups > 1 else "greedy"
         keys |= {"n_group": experts.groups, "topk_group": experts.top_groups}
     return keys
+
+
+def _deepseek_v2(model: Architecture) -> Keys:
+    return {"topk_method": "group_limited_greedy" if model.experts and model.experts.groups > 1 else "greedy"}
 
 
 def _qk_norm(model: Architecture) -> Keys:
@@ -140,7 +156,9 @@ def _qk_norm(model: Architecture) -> Keys:
 def _llama4(model: Architecture) -> Keys:
     keys: Keys = {"intermediate_size_mlp": model.mlp_size, "attention_chunk_size": _window(model)}
     keys["moe_layers"] = [index for index, layer in enumerate(model.layers) if layer.moe]
-    return keys | ({"no_rope_layers": [int(bool(layer.window)) for layer in model.layers]} if _window(model) else {})
+    keys["layer_types"] = ["chunked_attention" if layer.window else "full_attention" for layer in model.layers]
+    without_rope = set(numerics_of(model).layers_without_rope)
+    return keys | {"no_rope_layers": [int(index not in without_rope) for index in range(model.num_layers)]}
 
 
 _LOCAL_EXPERTS = _experts("num_local_experts", "intermediate_size")
@@ -151,16 +169,17 @@ _PARTS: dict[str, tuple[Callable[[Architecture], Keys], ...]] = {
     "qwen3": (_decoder, _qwen, _window_by_layer),
     "gemma2": (_decoder, _gemma, _window_by_layer),
     "gemma3": (_decoder, _gemma, _window_by_layer),
-    "phi3": (_decoder, _one_window, _residual_dropout),
+    "phi3": (_decoder, _one_window),
     "olmo2": (_decoder,),
     "nemotron": (_decoder,),
-    "gpt2": (_gpt2, _residual_dropout),
+    "gpt2": (_gpt2,),
+    "mpt": (_mpt,),
     "gpt_neox": (_decoder, _gpt_neox),
     "mixtral": (_decoder, _one_window, _LOCAL_EXPERTS),
     "olmoe": (_decoder, _experts("num_experts", "intermediate_size")),
     "qwen2_moe": (_decoder, _qwen, _window_by_layer, _qwen_experts),
     "qwen3_moe": (_decoder, _qwen, _one_window, _qwen_experts),
-    "deepseek_v2": (_decoder, _deepseek_experts),
+    "deepseek_v2": (_decoder, _deepseek_experts, _deepseek_v2),
     "deepseek_v3": (_decoder, _deepseek_experts),
     "kimi_k2": (_decoder, _deepseek_experts),
     "glm4_moe": (_decoder, _qk_norm, _deepseek_experts),
