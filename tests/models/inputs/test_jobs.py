@@ -222,7 +222,7 @@ def test_examples_load_without_notes_and_survive_storage(path):
 
 def test_the_first_stored_form_still_loads():
     job = load_job(STORED)
-    assert job.model == changed(model="deepseek-v3").model
+    assert job.model == changed(model="deepseek-v3").model.model_copy(update={"numerics": None})
     assert [(gpu.base, gpu.gpus_per_node) for gpu in job.cluster.gpus] == [(None, 16), ("H100_80G_SXM", 16)]
     assert (job.layout.tp, job.layout.stage_layers, job.reliability.restart_s) == ((1, 2), (30, 31), 600)
 
