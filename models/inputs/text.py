@@ -1,10 +1,12 @@
 """Files as text, however they were saved."""
 
-import codecs
 import os
 import re
+from math import inf
 from pathlib import Path
 from typing import BinaryIO
+
+from charset_normalizer import from_bytes
 
 from ..errors import InputError
 from .limits import MAX_DATA_BYTES, check_limit
@@ -12,13 +14,9 @@ from .messages import located
 
 PathLike = str | os.PathLike[str]
 
-_BYTE_ORDER_MARKS = (  # UTF-32's marks begin with UTF-16's, so they come first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# Among all encodings, a short file's one accent is often misread. Windows-1256 has a character for every byte, so a
+# file in any other Windows code page still gives its ASCII keys and numbers.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1256"]
 _CONTAINERS = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Office document",
@@ -27,7 +25,6 @@ _CONTAINERS = {
 _SAVE_AS_TEXT = "Save it as plain text in UTF-8; from a spreadsheet, as CSV."
 _CODE_FENCE = re.compile(r"^```\w*+ *+$", re.MULTILINE)
 _PIECE_BYTES = 2**16
-_SNIFFED_BYTES = 256
 
 
 def read_text(path: PathLike, max_bytes: int = MAX_DATA_BYTES) -> str:
@@ -58,30 +55,12 @@ def _read_at_most(file: BinaryIO, max_bytes: int) -> bytes:
 
 
 def decode_text(data: bytes) -> str:
-    """Reads UTF-8, UTF-16 and UTF-32, and what is none of these as Windows-1252."""
     for signature, kind in _CONTAINERS.items():
         if data.startswith(signature):
             raise InputError(f"this is {kind}, not text", fix=_SAVE_AS_TEXT)
-    encoding = _evident_encoding(data)
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding:
-            raise InputError(f"broken {encoding.upper()} at byte {error.start}", fix=_SAVE_AS_TEXT) from None
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
+    # No threshold: a table of numbers or a line of JSON looks like noise to a detector that is made for prose.
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False).best()
+    if match is None or "\0" in (text := str(match)):
         raise InputError("this holds NUL bytes, so it is not text in one encoding", fix=_SAVE_AS_TEXT)
-    # Files that were joined have marks in the middle too; old Windows tools end a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")  # joined files have marks in the middle
     return _CODE_FENCE.sub("", text) if text.lstrip().startswith("```") else text  # pasted from Markdown
-
-
-def _evident_encoding(data: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    head = data[:_SNIFFED_BYTES]
-    for offset, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
-        if head[offset::2].count(0) > len(head) // 4:  # the high bytes of mostly ASCII text
-            return encoding
-    return None

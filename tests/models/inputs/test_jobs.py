@@ -87,6 +87,24 @@ def test_however_it_was_saved(tmp_path, encoding, newline):
             assert job == load_job(JOB) and job.notes == ()
 
 
+LEAST = "model: gpt2\ncluster: {gpu: H100}\ntrain: {seq_len: 8, global_batch_size: 4}\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_a_short_file_keeps_its_one_accent(tmp_path, encoding):
+    for name in ("é", "Müller", "Größe", "año", "São", "Øl", "à", "€2", "£5", "œuvre", "ÉCOLE"):
+        for ending in ("", "\n"):  # an even number of bytes could be UTF-16
+            (tmp_path / "job.yaml").write_text(f"{LEAST}name: {name}{ending}", encoding=encoding)
+            assert load_job(tmp_path / "job.yaml").name == name
+
+
+@pytest.mark.parametrize(("comment", "encoding"), [("síť", "cp1250"), ("Обучение", "cp1251"), ("データ。", "cp932")])
+def test_a_comment_in_another_code_page_does_no_harm(tmp_path, comment, encoding):
+    for ending in ("", "\n"):
+        (tmp_path / "job.yaml").write_text(f"# {comment}\n{LEAST}{ending}", encoding=encoding)
+        assert load_job(tmp_path / "job.yaml").train.global_batch_size == 4
+
+
 def test_names_keep_their_letters_and_lose_control_characters():
     assert changed(name="cafe\u0301").name == "café"
     assert changed(name="a\x1b[2J\0\ud800\nb").name == "a?[2J?? b"
