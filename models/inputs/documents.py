@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ..errors import InputError
-from .limits import MAX_JOB_BYTES, MAX_NESTING
+from .limits import MAX_JOB_BYTES, MAX_NESTING, check_nesting, too_deep
 from .messages import located, shown
 from .scalars import add_key
 from .text import PathLike, read_text
@@ -67,15 +67,6 @@ def json_lines(text: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(text.split("\n"), start=1):
         if (line := line.strip()) and not line.startswith("#"):
             yield number, line
-
-
-def check_nesting(depth: int) -> None:
-    if depth > MAX_NESTING:
-        raise too_deep()
-
-
-def too_deep() -> InputError:
-    return InputError(f"past the limit of {MAX_NESTING} levels of nesting")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -34,3 +34,12 @@ MAX_SWEEP_CELLS = 50_000
 def check_limit(amount: int, limit: int, what: str, *, field: str | None = None, fix: str | None = None) -> None:
     if amount > limit:
         raise InputError(f"past the limit of {limit:,} {what}", field=field, fix=fix)
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise too_deep()
+
+
+def too_deep() -> InputError:
+    return InputError(f"past the limit of {MAX_NESTING} levels of nesting")

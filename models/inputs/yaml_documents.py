@@ -1,21 +1,23 @@
-"""YAML, built from PyYAML's events so that limits apply while it is read.
+"""YAML through PyYAML's composer and constructor, with limits that apply while it is read.
 
-YAML 1.1's guesses at types are left out: it reads 010 as 8, 1:30 as 90 and `no` as false even in a name. Only null,
-true, false and plain integers are typed here. The rest stays text, for the field that knows what it expects.
+YAML's guesses at types are left out: it would read 024 as a number and 1.000 as 1. Only null, true, false and plain
+integers are typed here. The rest stays text, for the field that knows what it expects.
 """
 
 import re
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
+from yaml.constructor import BaseConstructor
+from yaml.resolver import BaseResolver
 
 from ..errors import InputError
-from .documents import check_nesting, too_deep
-from .limits import MAX_YAML_ALIASES, MAX_YAML_VALUES, check_limit
+from .limits import MAX_YAML_ALIASES, MAX_YAML_VALUES, check_limit, check_nesting, too_deep
 from .messages import shown
 from .scalars import add_key
 
-_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # libyaml is far quicker, and takes a tab after a colon
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,19})")
 _MERGE_KEY = "<<"
@@ -24,7 +26,7 @@ _MERGE_KEY = "<<"
 def parse_yaml(text: str) -> Any:
     text = text.replace("\u00a0", " ")  # what web pages indent with
     try:
-        documents = [document for document in _Builder(text).documents() if document is not None]
+        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]  # type: ignore[arg-type]
     except yaml.MarkedYAMLError as error:
         if "nesting" in str(error.problem):  # newer PyYAML has a limit of its own, and scans ahead of us
             raise too_deep() from None
@@ -39,45 +41,52 @@ def parse_yaml(text: str) -> Any:
     return documents[0] if documents else {}
 
 
-class _Builder:
+class _Loader(Composer, BaseConstructor, BaseResolver):
     def __init__(self, text: str):
-        self._events = yaml.parse(text, Loader=_LOADER)
-        self._anchors: dict[str, tuple[Any, int]] = {}  # each with the number of values in it
-        self._values = 0
-        self._aliases = 0
+        for base in _Loader.__bases__:
+            base.__init__(self)  # type: ignore[misc]
+        parser = _PARSER(text)
+        self.check_event, self.peek_event, self.get_event = parser.check_event, parser.peek_event, parser.get_event
+        self.dispose = parser.dispose
+        self._anchored_values: dict[str, int] = {}  # of each complete anchor, so that none can hold itself
+        self._values = self._aliases = self._depth = 0
 
-    def documents(self) -> list[Any]:
-        return [self._value(event, depth=1) for event in self._events if isinstance(event, yaml.NodeEvent)]
-
-    def _value(self, event: Any, depth: int) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            return self._alias(event)
-        if event.tag and not event.tag.endswith((":str", ":int", ":float", ":bool", ":map", ":seq")):
-            raise InputError(f"the YAML tag {shown(event.tag)} on line {_line(event)} is not read", fix="Remove it.")
-        values_before = self._values
-        self._count(1)
-        if isinstance(event, yaml.ScalarEvent):
-            value = event.value if event.style else _plain_scalar(event.value)
-        else:
-            check_nesting(depth)
-            is_mapping = isinstance(event, yaml.MappingStartEvent)
-            value = self._mapping(depth + 1) if is_mapping else self._sequence(depth + 1)
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._values - values_before
-        return value
-
-    def _sequence(self, depth: int) -> list[Any]:
-        items = []
-        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
-            items.append(self._value(event, depth))
-        return items
-
-    def _mapping(self, depth: int) -> dict[str, Any]:
-        mapping: dict[str, Any] = {}
-        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, values_before = self.peek_event(), self._values
+        if isinstance(parent, yaml.MappingNode) and index is None:
             if not isinstance(event, yaml.ScalarEvent):
                 raise InputError(f"the key on line {_line(event)} is not a plain name")
-            add_key(mapping, event.value, self._value(next(self._events), depth), f" on line {_line(event)}")
+        elif isinstance(event, yaml.AliasEvent):
+            self._aliases += 1
+            check_limit(self._aliases, MAX_YAML_ALIASES, "YAML aliases")
+            if event.anchor not in self._anchored_values:
+                raise InputError(f"the alias {shown(event.anchor)} on line {_line(event)} follows no complete anchor")
+            self._values += self._anchored_values[event.anchor]
+        elif event.tag and not event.tag.endswith((":str", ":int", ":float", ":bool", ":map", ":seq")):
+            raise InputError(f"the YAML tag {shown(event.tag)} on line {_line(event)} is not read", fix="Remove it.")
+        else:
+            self._values += 1
+            check_nesting(self._depth + isinstance(event, yaml.CollectionStartEvent))
+        check_limit(self._values, MAX_YAML_VALUES, "values in a YAML file, with its aliases expanded")
+        if not isinstance(event, yaml.AliasEvent):  # a later anchor replaces one of its name, which PyYAML would refuse
+            self.anchors.pop(event.anchor, None)
+            self._anchored_values.pop(event.anchor, None)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if event.anchor:
+            self._anchored_values[event.anchor] = self._values - values_before
+        return node
+
+    def construct_scalar(self, node: Any) -> Any:
+        if node.style:  # quoted, or a block of text
+            return node.value
+        return int(node.value) if _INTEGER.fullmatch(node.value) else _WORDS.get(node.value.lower(), node.value)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        mapping: dict[str, Any] = {}
+        for key, value in node.value:
+            add_key(mapping, key.value, self.construct_object(value), f" on line {_line(key)}")
         merged = mapping.pop(_MERGE_KEY, [])
         for defaults in merged if isinstance(merged, list) else [merged]:
             if not isinstance(defaults, dict):
@@ -85,23 +94,6 @@ class _Builder:
             mapping = defaults | mapping
         return mapping
 
-    def _alias(self, event: Any) -> Any:
-        self._aliases += 1
-        check_limit(self._aliases, MAX_YAML_ALIASES, "YAML aliases")
-        if event.anchor not in self._anchors:
-            raise InputError(f"the alias {shown(event.anchor)} on line {_line(event)} follows no complete anchor")
-        value, size = self._anchors[event.anchor]
-        self._count(size)
-        return value
 
-    def _count(self, values: int) -> None:
-        self._values += values
-        check_limit(self._values, MAX_YAML_VALUES, "values in a YAML file, with its aliases expanded")
-
-
-def _plain_scalar(text: str) -> Any:
-    return int(text) if _INTEGER.fullmatch(text) else _WORDS.get(text.lower(), text)
-
-
-def _line(event: Any) -> int:
-    return event.start_mark.line + 1
+def _line(event_or_node: Any) -> int:
+    return event_or_node.start_mark.line + 1

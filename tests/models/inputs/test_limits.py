@@ -61,6 +61,16 @@ def test_a_long_dotted_key_is_nesting_too():
         parse_document("a." * 100_000 + "a = 1", ".toml")
 
 
+def test_yaml_that_some_parsers_refuse():
+    text = "a:\t1\t# tabs\nb: {path: C:\\models}\nc: [&x 1, *x, &x 2, *x]\nd: {<<: {e: 1, f: 1}, f: 2}"
+    assert parse_document(text, ".yaml") == {
+        "a": 1,
+        "b": {"path": "C:\\models"},
+        "c": [1, 1, 2, 2],
+        "d": {"e": 1, "f": 2},
+    }
+
+
 def test_yaml_aliases():
     assert parse_document("a: &a [1, 2]\nb: *a", ".yaml") == {"a": [1, 2], "b": [1, 2]}
     doubling = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
