@@ -11,6 +11,7 @@ from .inputs.fields import ONE_OR_SEVERAL, SEQUENCE, Flag, Section, choice, coun
 from .values import CURRENT_YEAR, FrameworkName, Frozen, Objective, Precision, Recompute, Routing, ScheduleName
 
 AttentionKernel = Literal["flash", "unfused"]
+LossKernel = Literal["native", "te"]
 Degrees = Literal["pow2", "any", "auto"]
 
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float8": "fp8", "float32": "fp32"}
@@ -57,6 +58,7 @@ class Software(Section):
     dp_overlap: Flag | None = None
     ep_overlap: Flag | None = None
     fused_loss: Flag | None = None
+    loss_kernel: Annotated[LossKernel, choice(LossKernel)] | None = None
     routing: Annotated[Routing, choice(Routing)] = "balanced"
 
 

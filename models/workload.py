@@ -1,6 +1,6 @@
 """One model, trained one way, on one kind of GPU: everything about an estimate but the layout."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, wraps
 from math import log, sqrt
@@ -10,9 +10,11 @@ from .architecture import Architecture
 from .arithmetic import Arithmetic, Value
 from .axes import FULL_RECOMPUTE, SELECTIVE_RECOMPUTE, Axes
 from .costs.constants import DEFAULT_CONSTANTS, Constants
+from .costs.placement import Placement, place
 from .costs.table import CostTable, builtin_table
 from .frameworks import FRAMEWORKS
 from .frameworks.base import Framework
+from .frameworks.features import Features, Situation, Stack
 from .frameworks.state import State
 from .graph.blocks import Block
 from .graph.build import block_graph
@@ -71,9 +73,7 @@ class Workload:
 
     @cached_property
     def style(self) -> Style:
-        style = self.framework.style(self.software, self.train.precision)
-        # Every stack that runs on Blackwell moved to the vendor's attention for it.
-        return style._replace(attention_kernel="vendor") if self.gpu.generation == "blackwell" else style
+        return self.framework.style_on(self.framework.style(self.software, self.train.precision), self.model, self.gpu)
 
     @property
     def age_years(self) -> int:
@@ -133,6 +133,22 @@ class Workload:
         wanted = self.software.ep_overlap and self.framework.overlaps_experts(pipeline, fully_recomputed)
         return self.model.experts is not None and bool(wanted or pipeline.schedule.pairs_passes)
 
+    def situations(self, pipeline: Pipeline, layouts: Sequence[Axes], placed: Sequence[Placement]) -> list[Situation]:
+        pairs = [self.overlaps_experts(pipeline, full) for full in (False, True)]
+        some_layers, batch, situations = any(pipeline.recompute_layers), self.train.global_batch_size, []
+        for axes, at in zip(layouts, placed, strict=True):
+            full = axes.recompute == FULL_RECOMPUTE
+            paired = pairs[full] and axes.micro_batches(batch) > 1
+            situations.append(Situation(*at[1:5], axes.sequence_parallel, axes.zero >= 2, full or some_layers, paired))
+        return situations
+
+    @per_workload
+    def features(self, situation: Situation) -> Features:
+        return self.framework.features(Stack(self.model, self.gpu, self.software, self.style), situation)
+
+    def features_of(self, pipeline: Pipeline, axes: Axes) -> Features:
+        return self.features(*self.situations(pipeline, [axes], [place(axes, pipeline.pp, self.gpu.gpus_per_node)]))
+
     def expert_load(self, ep: int) -> float:
         """The busiest rank's expert rows over the mean. With real routing, the fewer experts a rank has and the
         more ranks there are, the further its load strays: the expected maximum of ep sums of like variables."""
@@ -168,14 +184,14 @@ class Workload:
 
 
 def workload_of(job: Job, gpu_index: int = 0, table: CostTable | None = None) -> Workload:
-    gpu = job.cluster.gpus[gpu_index]
-    practice = FRAMEWORKS[job.software.framework].practice(job.software.year)
+    gpu, framework = job.cluster.gpus[gpu_index], FRAMEWORKS[job.software.framework]
+    practice = framework.practice(job.software.year)
     unset = {name: value for name, value in practice._asdict().items() if getattr(job.software, name) is None}
     return Workload(
         job.model,
         gpu,
         job.train,
-        job.software.model_copy(update=unset),
+        framework.settled(job.software.model_copy(update=unset), job.model, gpu, job.train.precision),
         table or builtin_table(gpu),
         job.cluster.prices_per_gpu_hour[gpu_index],
         job.reliability,

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..arithmetic import Value
 from ..axes import FULL_RECOMPUTE, NO_RECOMPUTE, SELECTIVE_RECOMPUTE, Axes
-from ..pipeline.shape import Piece
+from ..frameworks.features import Features, Situation
+from ..pipeline.shape import Piece, Pipeline
 from ..workload import Workload
 from . import work
 from .kernels import Collective, Stream
@@ -66,10 +67,10 @@ def replay_phase(piece: Piece, recompute: int) -> int | None:
     return {NO_RECOMPUTE: None, SELECTIVE_RECOMPUTE: work.SELECTIVE_REPLAY, FULL_RECOMPUTE: work.FORWARD}[mode]
 
 
-def work_of(workload: Workload, piece: Piece, axes: Axes, placement: Placement) -> BlockWork:
-    return block_work(
-        workload, piece.block, _split(piece, placement[1:5], axes.sequence_parallel, axes.micro_batch_size)
-    )
+def work_of(workload: Workload, pipeline: Pipeline, piece: Piece, axes: Axes, placement: Placement) -> BlockWork:
+    (situation,) = workload.situations(pipeline, [axes], [placement])
+    split = _split(piece, situation, workload.features(situation), axes.micro_batch_size)
+    return block_work(workload, piece.block, split)
 
 
 def sync_of(workload: Workload, piece: Piece, axes: Axes, placement: Placement, pipelined: bool) -> SyncWork:
@@ -80,10 +81,12 @@ def sync_of(workload: Workload, piece: Piece, axes: Axes, placement: Placement, 
     return sync_work(workload, Piece(piece.block, borrowed=piece.borrowed), sharding, placement, pipelined)
 
 
-def _split(piece: Piece, groups: tuple[Group, ...], sequence_parallel: int, micro_batch_size: int) -> Split:
-    """`groups` are those of tp, cp, ep and etp. Only experts see the last two, so more layouts share other blocks."""
-    tp, cp, ep, etp = groups if piece.block.moe else (*groups[:2], _ALONE, _ALONE)
-    return Split(tp, cp, ep, etp, sequence_parallel, micro_batch_size)
+def _split(piece: Piece, situation: Situation, features: Features, micro_batch_size: int) -> Split:
+    """Only experts see ep, etp and the dispatcher, so more layouts share other blocks."""
+    moe = piece.block.moe
+    tp, cp, ep, etp = situation[:4] if moe else (*situation[:2], _ALONE, _ALONE)
+    deduplicates, cp_kind = moe and features.dispatcher != "alltoall", features.cp_kind(piece.block)
+    return Split(tp, cp, ep, etp, situation.sequence_parallel, micro_batch_size, deduplicates, cp_kind)
 
 
 class Pricer:
@@ -100,13 +103,18 @@ class Pricer:
         return self.workload.table.timing(self.workload.gpu, collective).time_s * self.slowdowns.link(collective.nodes)
 
     def piece_costs(
-        self, pieces: tuple[Piece, ...], pp: int, layouts: Sequence[Axes], placed: list[Placement], overlaps: list[bool]
+        self,
+        pieces: tuple[Piece, ...],
+        pp: int,
+        layouts: Sequence[Axes],
+        placed: list[Placement],
+        situations: list[Situation],
     ) -> np.ndarray:
-        """By layout, piece and PieceCost's field. `overlaps` is whether each layout hides its all-to-alls."""
+        """By layout, piece and PieceCost's field."""
         workload, constants = self.workload, self.workload.constants
         passes = self._pass_rows.gather(
             pieces,
-            [(at[1:5], *axes[7:], overlap) for axes, at, overlap in zip(layouts, placed, overlaps, strict=True)],
+            [(situation, *axes[8:]) for axes, situation in zip(layouts, situations, strict=True)],
             lambda *key: [self._known_passes(piece, *key) for piece in pieces],
         )
         syncs = self._sync_rows.gather(
@@ -144,32 +152,36 @@ class Pricer:
         )
         return np.ascontiguousarray(np.array(fields).T)
 
-    def _known_passes(
-        self, piece: Piece, groups: tuple[Group, ...], splits_sequence: int, size: int, recompute: int, overlaps: bool
-    ) -> tuple[_Pass, _Pass]:
-        split, replay = _split(piece, groups, splits_sequence, size), replay_phase(piece, recompute)
-        key = (piece.block, split, replay, overlaps and piece.block.moe)
+    def _known_passes(self, piece: Piece, situation: Situation, size: int, recompute: int) -> tuple[_Pass, _Pass]:
+        features = self.workload.features(situation)
+        split, replay = _split(piece, situation, features, size), replay_phase(piece, recompute)
+        key = (
+            piece.block,
+            split,
+            replay,
+            features.tp_overlap,
+            features.ep_overlap and piece.block.moe,
+            features.cuda_graphs,
+        )
         if key not in self._passes:
-            self._passes[key] = self._price_passes(piece, split, replay, overlaps)
+            self._passes[key] = self._price_passes(piece, split, replay, features)
         return self._passes[key]
 
-    def _price_passes(
-        self, piece: Piece, split: Split, replay: int | None, overlaps_experts: bool
-    ) -> tuple[_Pass, _Pass]:
+    def _price_passes(self, piece: Piece, split: Split, replay: int | None, features: Features) -> tuple[_Pass, _Pass]:
         seconds = block_work(self.workload, piece.block, split).seconds
         slowdowns = self.slowdowns.by_category(split)
         phases = [seconds[work.INPUT_GRADIENT], seconds[work.WEIGHT_GRADIENT]]
         backward = map(sum, zip(*phases, *([] if replay is None else [seconds[replay]]), strict=True))
         weight_gradient_s = sum(map(mul, seconds[work.WEIGHT_GRADIENT], slowdowns))
         fully_recomputed = replay == work.FORWARD
-        host_share = self.slowdowns.host_share(fully_recomputed)
+        host_share = self.slowdowns.host_share(graphed=features.cuda_graphs and not fully_recomputed)
         stalls_s = self.slowdowns.moe_stalls_s(split.ep.ranks) if piece.block.moe else (0.0, 0.0)
 
         def priced(benchmark_s: Iterable[float], stall_s: float, weight_gradient_s: float) -> _Pass:
             slowed_s = list(map(mul, benchmark_s, slowdowns))
             compute_s = sum(slowed_s[:TP]) + host_share * stall_s
             host_s = host_share * self.slowdowns.host_s(slowed_s[LAUNCHES], slowed_s[COLLECTIVES])
-            waits_s = self._waits_s(slowed_s, split, overlaps_experts)
+            waits_s = self._waits_s(slowed_s, split, features)
             return _Pass._make((compute_s, host_s, *waits_s, sum(slowed_s[work.STREAM : TP]), weight_gradient_s))
 
         return (
@@ -177,23 +189,25 @@ class Pricer:
             priced(backward, stalls_s[1] + stalls_s[0] * fully_recomputed, weight_gradient_s),
         )
 
-    def _waits_s(self, seconds: list[float], split: Split, overlaps_experts: bool) -> tuple[float, ...]:
+    def _waits_s(self, seconds: list[float], split: Split, features: Features) -> tuple[float, ...]:
         """The exposed time of tp, cp and ep, and then how long each link is busy."""
-        constants, software = self.workload.constants, self.workload.software
+        constants = self.workload.constants
         compute_s, matmul_s = sum(seconds[:TP]), seconds[work.MATMUL] + seconds[work.FP8_MATMUL]
         link_s = sum(seconds[TP:LAUNCHES:2]), sum(seconds[TP + 1 : LAUNCHES : 2])
         tp_s, hidden_tp_s, cp_s, ep_s, etp_s = (sum(seconds[at : at + 2]) for at in (TP, HIDDEN_TP, CP, EP, ETP))
-        if self.workload.style.deduplicates_dispatch:  # the hop within a node is pipelined with the one between nodes
+        if split.deduplicates_dispatch:  # the hop within a node is pipelined with the one between nodes
             ep_s = max(seconds[EP : EP + 2])
         if tp_s + hidden_tp_s + cp_s + ep_s + etp_s:
             skew = 1 + constants.rank_skew_s * seconds[COLLECTIVES] / sum(link_s)
             tp_s, hidden_tp_s, cp_s, ep_s, etp_s = (skew * time for time in (tp_s, hidden_tp_s, cp_s, ep_s, etp_s))
-        if software.tp_overlap and split.sequence_parallel and split.tp.nodes == 1:  # it needs both
+        if features.tp_overlap:
             tp_s = _exposed(tp_s, matmul_s, constants.tp_overlap_efficiency)
         return (
             tp_s + _exposed(hidden_tp_s, matmul_s / 2, constants.dp_overlap_efficiency),
-            _exposed(cp_s, seconds[work.ATTENTION], constants.cp_overlap_efficiency),
-            _exposed(ep_s + etp_s, compute_s, constants.ep_overlap_efficiency if overlaps_experts else 0.0),
+            _exposed(
+                cp_s, seconds[work.ATTENTION], constants.cp_overlap_efficiency if split.cp_kind == "ring" else 0.0
+            ),
+            _exposed(ep_s + etp_s, compute_s, constants.ep_overlap_efficiency if features.ep_overlap else 0.0),
             *link_s,
         )
 

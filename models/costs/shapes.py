@@ -22,7 +22,7 @@ PieceCalls = tuple[list[tuple[Kernel, float]], list[Kernel]]  # in each micro-ba
 def piece_calls(workload: Workload, pipeline: Pipeline, axes: Axes, piece: Piece) -> PieceCalls:
     placement = place(axes, pipeline.pp, workload.gpu.gpus_per_node)
     runs = Counter((work.FORWARD, work.INPUT_GRADIENT, work.WEIGHT_GRADIENT, replay_phase(piece, axes.recompute)))
-    calls = work_of(workload, piece, axes, placement).calls
+    calls = work_of(workload, pipeline, piece, axes, placement).calls
     each = [(kernel, count * runs[phase]) for phase, _, kernel, count in calls if phase in runs]
     sync = sync_of(workload, piece, axes, placement, pipeline.pp > 1)
     each += [(copy, 1.0) for copy in sync.copies if copy.bytes]

@@ -42,7 +42,7 @@ class Slowdowns:
         for category, nodes, factor in (
             (TP, split.tp.nodes, 1.0),
             (HIDDEN_TP, split.tp.nodes, 1.0),
-            (CP, 2, 1.0),
+            (CP, 2 if split.cp_kind == "ring" else split.cp.nodes, 1.0),
             (EP, split.ep.nodes, load),
             (ETP, split.etp.nodes, load),
         ):
@@ -53,13 +53,13 @@ class Slowdowns:
     def host_s(self, kernels: float, collectives: float) -> float:
         return self.host * (kernels * self._launch_s + collectives * self.workload.constants.collective_launch_s)
 
-    def host_share(self, fully_recomputed: bool) -> float:
-        """What is left of the host's work, and of its stalls. Partial CUDA graphs cannot be fully recomputed."""
+    def host_share(self, graphed: bool) -> float:
+        """What is left of the host's work, and of its stalls."""
         workload, constants = self.workload, self.workload.constants
         if not workload.model.experts:
             return 1.0
-        graphed = constants.graphed_moe_launch_share if workload.style.graphs_moe and not fully_recomputed else 1.0
-        return graphed * (constants.blackwell_moe_launch_share if self._blackwell else 1.0)
+        share = constants.graphed_moe_launch_share if graphed else 1.0
+        return share * (constants.blackwell_moe_launch_share if self._blackwell else 1.0)
 
     def moe_stalls_s(self, ep: int) -> tuple[float, float]:
         """Forward and backward. The device idles while the host waits for row counts, then launches each expert."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..arithmetic import SCALARS, ceil_div
-from ..axes import FULL_RECOMPUTE, Axes
+from ..axes import Axes
 from ..errors import InputError
 from ..memory.parameters import vocabulary_rows
 from ..pipeline import timeline
@@ -71,7 +71,7 @@ class LayoutPrices:
         self._placements: dict[tuple[int, tuple[int, ...]], Placement] = {}
         self._group_rows, self._send_rows = RowCache(), RowCache()
 
-    def of(self, pipeline: Pipeline, layouts: Sequence[Axes], overlaps: list[bool]) -> tuple[_Links, np.ndarray]:
+    def of(self, pipeline: Pipeline, layouts: Sequence[Axes]) -> tuple[_Links, np.ndarray]:
         """The links by layout, and the costs by layout, piece and PieceCost's field."""
         pp, placed = pipeline.pp, [self._placement(axes, pipeline.pp) for axes in layouts]
         domain, sync_link, vocabulary_s = self._group_rows.gather(
@@ -83,7 +83,8 @@ class LayoutPrices:
             lambda tp_cp, rest: self._sends_s(Axes._make((1, *tp_cp, 1, 1, 0, 1, *rest, 0))) if pp > 1 else [0, 0],
         ).T
         links = _Links(domain, sync_link, send_s[0], send_s[1], vocabulary_s)
-        return links, self.pricer.piece_costs(pipeline.pieces, pp, layouts, placed, overlaps)
+        situations = self.pricer.workload.situations(pipeline, layouts, placed)
+        return links, self.pricer.piece_costs(pipeline.pieces, pp, layouts, placed, situations)
 
     def _placement(self, axes: Axes, pp: int) -> Placement:
         key = pp, axes[:7]
@@ -110,12 +111,7 @@ class StepCosts:
         self.workload = workload = prices.pricer.workload
         self.pipeline, self.layouts = pipeline, layouts
         self.micro_batches = np.array([axes.micro_batches(workload.train.global_batch_size) for axes in layouts])
-        overlaps = [workload.overlaps_experts(pipeline, full) for full in (False, True)]
-        hides = [
-            overlaps[axes.recompute == FULL_RECOMPUTE] and count > 1
-            for axes, count in zip(layouts, self.micro_batches.tolist(), strict=True)
-        ]
-        self.links, self.pieces = prices.of(pipeline, layouts, hides)  # pieces: layout, piece, PieceCost's field
+        self.links, self.pieces = prices.of(pipeline, layouts)  # pieces: layout, piece, PieceCost's field
         self.stage_gpus = np.array([axes.stage_gpus for axes in layouts])
         self.overhead_s = (
             workload.constants.step_overhead_s * prices.pricer.slowdowns.host * (self.stage_gpus * pipeline.pp > 1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..architecture import Experts
 from ..arithmetic import SCALARS, ceil_div
 from ..axes import SELECTIVE_RECOMPUTE, Axes
+from ..frameworks.features import CpKind
 from ..graph.blocks import Block
 from ..graph.ops import CoreAttention, Elementwise, Exchange, Linear, Share, token_shares
 from ..graph.totals import visible_keys
@@ -36,6 +37,8 @@ class Split(NamedTuple):
     etp: Group
     sequence_parallel: int
     micro_batch_size: int
+    deduplicates_dispatch: bool
+    cp_kind: CpKind
 
 
 class Call(NamedTuple):
@@ -139,13 +142,16 @@ class _CallLister:
         kv_heads = heads if attention.latent else ceil_div(attention.num_kv_heads, split.tp.ranks)
         local = ceil_div(seq_len, split.cp.ranks)
         if work.fused:
+            # All-to-alls leave a rank the whole sequence, for a part of its heads.
+            parts, span = (split.cp.ranks, seq_len) if split.cp_kind == "all_to_all" else (1, local)
+            own_heads = ceil_div(heads, parts), ceil_div(kv_heads, parts)
             # Each step of the ring does as much as the local, causal block; a window needs fewer steps.
-            window = min(work.window or local, local)
-            steps = visible_keys(seq_len, work.window, attention.chunked) / visible_keys(local, window)
+            window = min(work.window or span, span)
+            steps = visible_keys(seq_len, work.window, attention.chunked) / visible_keys(span, window)
             steps *= 2 if work.dense_mask else 1
             kernel = self.style.attention_kernel if self.style.precision != "fp32" else "flash1"
             for phase in (FORWARD, INPUT_GRADIENT):
-                shape = (batch, heads, kv_heads, local, attention.head_dim, attention.value_dim, window)
+                shape = (batch, *own_heads, span, attention.head_dim, attention.value_dim, window)
                 self.calls.append(Call(phase, ATTENTION, FusedAttention(kernel, phase != FORWARD, *shape), steps))
         else:
             dtype, queries = self.style.unquantized, batch * heads * local
@@ -153,9 +159,29 @@ class _CallLister:
             mixing = Gemm(dtype, queries, attention.value_dim, seq_len)
             self.calls += [Call(FORWARD, MATMUL, scores, 1), Call(FORWARD, MATMUL, mixing, 1)]
             self.calls += [Call(INPUT_GRADIENT, MATMUL, scores, 1), Call(INPUT_GRADIENT, MATMUL, mixing, 3)]
-        if hops := min(split.cp.ranks - 1, ceil_div(work.window or seq_len, local)):
-            size = self.style.element_bytes * batch * local
-            keys = size * kv_heads * (attention.head_dim + attention.value_dim)
+        if split.cp.ranks > 1:
+            self._context_parallel(work, heads, kv_heads)
+
+    def _context_parallel(self, work: CoreAttention, heads: int, kv_heads: int) -> None:
+        attention, split, seq_len = self.model.attention, self.split, self.workload.train.seq_len
+        local = ceil_div(seq_len, split.cp.ranks)
+        size = self.style.element_bytes * split.micro_batch_size * local
+        keys = size * kv_heads * (attention.head_dim + attention.value_dim)
+        if split.cp_kind == "all_to_all":  # queries, keys and values one way, the output the other; each is reordered
+            for phase in (FORWARD, INPUT_GRADIENT):
+                for moved in (size * heads * attention.head_dim + keys, size * heads * attention.value_dim):
+                    self._send(phase, CP, split.cp, "all_to_all", moved)
+                    self._stream(phase, STREAM, 4 * moved)
+        elif split.cp_kind == "all_gather":  # only the local keys are saved, so backward gathers them again
+            whole = keys * split.cp.ranks
+            self._send(FORWARD, CP, split.cp, "all_gather", whole)
+            self._send(INPUT_GRADIENT, CP, split.cp, "all_gather", whole)
+            self._send(INPUT_GRADIENT, CP, split.cp, "reduce_scatter", whole)
+            # The gathered parts are put in order. Their gradients start as zeros, and are put back.
+            self._stream(FORWARD, STREAM, 2 * whole)
+            self._stream(INPUT_GRADIENT, STREAM, 5 * whole)
+        else:
+            hops = min(split.cp.ranks - 1, ceil_div(work.window or seq_len, local))
             neighbour = Group(2, min(split.cp.nodes, 2))
             self._send(FORWARD, CP, neighbour, "send_recv", keys, hops)
             self._send(INPUT_GRADIENT, CP, neighbour, "send_recv", 2 * keys, hops)  # with their gradients
@@ -189,11 +215,11 @@ class _CallLister:
         assert experts is not None
         one_copy = work.bytes_per_token * self.tokens[Share.TENSOR]
         outward, homeward = (FORWARD, INPUT_GRADIENT) if work.kind == "dispatch" else (INPUT_GRADIENT, FORWARD)
-        narrow = self.style.matmul_input_bytes / self.style.element_bytes if self.style.deduplicates_dispatch else 1
+        narrow = self.style.matmul_input_bytes / self.style.element_bytes if split.deduplicates_dispatch else 1
         self._send(outward, ETP, split.etp, "all_gather", one_copy * experts.top_k * split.etp.ranks)
         self._send(homeward, ETP, split.etp, "reduce_scatter", one_copy * experts.top_k * split.etp.ranks)
         for phase, size in ((outward, one_copy * narrow), (homeward, one_copy)):
-            if not self.style.deduplicates_dispatch:
+            if not split.deduplicates_dispatch:
                 self._send(phase, EP, split.ep, "all_to_all", size * experts.top_k)
                 continue
             # A token goes once to each node that has one of its experts, and from there once to each such rank.

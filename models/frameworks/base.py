@@ -8,10 +8,12 @@ from ..architecture import Architecture
 from ..arithmetic import Arithmetic, Value
 from ..graph.ops import BlockGraph, Style
 from ..graph.retention import Retention
+from ..hardware import Gpu
 from ..job import Software
 from ..pipeline.shape import Pipeline
 from ..rules import Candidate, Rule
 from ..values import FrameworkName, Precision, Recompute, ScheduleName
+from .features import Features, Situation, Stack
 from .state import State
 
 ShardPadding = Literal["nothing", "dense", "all"]
@@ -57,8 +59,25 @@ class Framework(ABC):
     def rules(self, candidate: Candidate) -> Iterator[Rule]:
         """Its own launch rules, beyond `common_rules`."""
 
+    def settled(self, software: Software, model: Architecture, gpu: Gpu, precision: Precision) -> Software:
+        """The settings without what no layout of this job can have."""
+        return software
+
+    def style_on(self, style: Style, model: Architecture, gpu: Gpu) -> Style:
+        """Every stack that runs on Blackwell moved to the vendor's attention for it."""
+        return style._replace(attention_kernel="vendor") if gpu.generation == "blackwell" else style
+
+    def features(self, stack: Stack, situation: Situation) -> Features:
+        has_experts = stack.model.experts is not None
+        return Features(
+            tp_overlap=bool(stack.software.tp_overlap and situation.sequence_parallel and situation.tp.nodes == 1),
+            ep_overlap=situation.pairs_passes,
+            dispatcher="deepep" if has_experts and stack.style.deduplicates_dispatch else "alltoall",
+            cuda_graphs=has_experts and stack.style.graphs_moe,
+        )
+
     def overlaps_experts(self, pipeline: Pipeline, fully_recomputed: bool) -> bool:
-        """Whether `ep_overlap` can take effect."""
+        """Whether this pipeline lets `ep_overlap` take effect."""
         return False
 
     def shares_nics(self, year: int) -> bool:

@@ -8,10 +8,10 @@ from ..job import Software
 from ..pipeline.shape import Pipeline
 from ..rules import Candidate, Rule
 from ..values import FrameworkName, Precision, ScheduleName
-from .megatron import Megatron
+from .megatron import MegatronCosts
 
 
-class Generic(Megatron):
+class Generic(MegatronCosts):
     name: FrameworkName = "generic"
     zero_stages = (0, 1, 2, 3)
     schedules = get_args(ScheduleName)

@@ -2,44 +2,49 @@
 
 from collections.abc import Iterator
 
-from ..architecture import Architecture
-from ..graph.ops import BlockGraph, Module, Style
+from ..architecture import Architecture, Attention
+from ..arithmetic import SCALARS
+from ..graph.ops import BlockGraph, Loss, Module, Style, cp_splits_heads
 from ..graph.retention import Retention, replay_modules
+from ..hardware import Gpu
 from ..job import Software
 from ..pipeline.shape import Pipeline
 from ..rules import Candidate, Rule, kv_heads_share_evenly, rounds_are_whole, sequence_splits_for_ring
-from ..values import FrameworkName, Precision, ScheduleName
+from ..values import FrameworkName, Precision
 from .base import Framework, Practice
+from .features import Dispatcher, Features, Situation, Stack
 from .state import Holding, State
 
 OVERLAP_YEAR = 2024  # overlapped collectives and the fused loss became usual
 FUSED_MOE_YEAR = 2025  # fused permutation, and dispatch through DeepEP
 GRAPHED_MOE_YEAR = 2026
+DEEPEP_NODE_GPUS = 8
+DEEPEP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)  # ep * etp, as it has kernels for
+_CUDNN_HEAD_DIMS = {"ampere": 128, "ada": 128, "hopper": 256, "blackwell": 128}  # the widest that it can train
 
 
-class Megatron(Framework):
-    name: FrameworkName = "megatron"
-    zero_stages: tuple[int, ...] = (0, 1)
+class MegatronCosts(Framework):
+    """What Megatron shares with the stacks that are built like it."""
+
     default_zero = 1
-    schedules: tuple[ScheduleName, ...] = ("1f1b", "interleaved")
     vocabulary_multiple = 128
     scatters_sends = True
     staggers_steps = True
     optimizer_traffic_bytes = 46  # the gradient's norm and clipping, Adam, and the copy back to 16 bits
-    attention_years = (2023, 2024)
 
     def practice(self, year: int) -> Practice:
         tuned = year >= OVERLAP_YEAR
         return Practice(tp_overlap=tuned, dp_overlap=tuned, ep_overlap=False, fused_loss=tuned)
 
     def style(self, software: Software, precision: Precision) -> Style:
+        fused: Loss = "compiled" if software.loss_kernel == "native" else "fused"
         return Style(
             precision,
             fused_elementwise=True,
             fused_norm=True,
             fused_projections=True,
             fused_attention=software.attention == "flash",
-            loss="fused" if software.fused_loss else "plain",
+            loss=fused if software.fused_loss else "plain",
             fused_routing=True,
             attention_kernel=self.attention_kernel(software.year),
             accumulates_in_gemm=True,
@@ -79,17 +84,79 @@ class Megatron(Framework):
     def selective(self, graph: BlockGraph, model: Architecture, software: Software) -> Retention:
         return replay_modules(graph, self.selective_modules(model, software))
 
+    def model_rules(self, candidate: Candidate) -> Iterator[Rule]:
+        yield kv_heads_share_evenly(candidate)
+        yield sequence_splits_for_ring(candidate)
+        if candidate.pipeline.schedule_name == "interleaved":
+            yield rounds_are_whole(candidate)
+
+
+class Megatron(MegatronCosts):
+    """With the limits of megatron-core 0.21, Transformer Engine 2.17 and DeepEP."""
+
+    name: FrameworkName = "megatron"
+    zero_stages = (0, 1)
+    schedules = ("1f1b", "interleaved")
+    attention_years = (2023, 2024)
+
+    def settled(self, software: Software, model: Architecture, gpu: Gpu, precision: Precision) -> Software:
+        attention, sixteen_bits = model.attention, precision != "fp32"
+        has_kernel = _cudnn_runs(model, gpu) or (_flash_runs(attention, gpu) and not attention.sinks)
+        changes = {
+            "attention": software.attention if sixteen_bits and has_kernel else "unfused",
+            "ep_overlap": software.ep_overlap and sixteen_bits,
+            # One projection that has no user buffer turns the overlap off for the whole model.
+            "tp_overlap": software.tp_overlap and not attention.latent,
+            "loss_kernel": software.loss_kernel or "native",
+        }
+        return software.model_copy(update=changes)
+
+    def style(self, software: Software, precision: Precision) -> Style:
+        return super().style(software, precision)._replace(ring_has_windows=False)
+
+    def style_on(self, style: Style, model: Architecture, gpu: Gpu) -> Style:
+        """Transformer Engine prefers cuDNN from Hopper on, and FlashAttention before. Only cuDNN has sinks."""
+        style = super().style_on(style, model, gpu)
+        if gpu.generation not in _CUDNN_HEAD_DIMS or style.attention_kernel != "vendor":
+            return style
+        wanted = gpu.generation in ("hopper", "blackwell") or model.attention.sinks
+        return style if wanted and _cudnn_runs(model, gpu) else style._replace(attention_kernel="flash2")
+
+    def features(self, stack: Stack, situation: Situation) -> Features:
+        model, asked = stack.model, super().features(stack, situation)
+        # A graph cannot replay the dropout of recomputed attention, or route to a single expert.
+        replays_dropout = model.attention.dropout and not stack.style.fused_attention
+        capturable = model.experts is not None and model.experts.count > 1 and not replays_dropout
+        graphs = asked.cuda_graphs and capturable and not (situation.recomputes_layers or situation.shards_gradients)
+        features = asked._replace(
+            ep_overlap=asked.ep_overlap and situation.ep.ranks > 1,
+            dispatcher=_dispatcher(stack, situation) if asked.dispatcher != "alltoall" else "alltoall",
+            cuda_graphs=graphs,
+        )
+        if situation.cp.ranks == 1:
+            return features
+        if model.attention.sinks:
+            return features._replace(full_cp_kind="all_to_all", window_cp_kind="all_to_all")
+        splits = cp_splits_heads(SCALARS, model, situation.tp.ranks, situation.cp.ranks)
+        return features._replace(window_cp_kind="all_to_all" if splits else "all_gather")
+
     def overlaps_experts(self, pipeline: Pipeline, fully_recomputed: bool) -> bool:
-        if fully_recomputed or any(pipeline.recompute_layers) or pipeline.mtp_layers > min(pipeline.pp - 1, 1):
+        model = pipeline.model
+        cannot_replay = model.attention.dropout or model.residual_dropout or pipeline.mtp_layers > 1
+        if cannot_replay and (fully_recomputed or any(pipeline.recompute_layers)):
             return False
         return pipeline.pp == 1 or pipeline.vpp > 1
 
     def rules(self, candidate: Candidate) -> Iterator[Rule]:
         yield from self.model_rules(candidate)
         math, model, axes, pipeline = candidate.math, candidate.model, candidate.axes, candidate.pipeline
-        if pipeline.pp > 1 or model.tied_embeddings:
-            needs = "Megatron's FSDP modes take neither a pipeline nor tied embeddings"
-            yield Rule("fsdp_without_pipeline", axes.zero <= 1, needs, ("zero",))
+        if candidate.software.attention == "unfused":
+            needs = "Transformer Engine has no context parallelism for unfused attention, which fp32 runs too"
+            yield Rule("cp_needs_fused_attention", axes.cp == 1, needs, ("cp",))
+        elif model.attention.sinks:
+            holds = math.any_of(axes.cp == 1, cp_splits_heads(math, model, axes.tp, axes.cp))
+            needs = "with attention sinks, each tp rank's KV heads must be even in number and a multiple of cp"
+            yield Rule("sinks_need_cp_by_heads", holds, needs, ("tp", "cp"))
         if model.experts:
             yield Rule(
                 "moe_needs_sequence_parallel",
@@ -106,11 +173,37 @@ class Megatron(Framework):
                 "recompute_layers must be the same number of layers in every chunk, and without selective recompute",
             )
 
-    def model_rules(self, candidate: Candidate) -> Iterator[Rule]:
-        yield kv_heads_share_evenly(candidate)
-        yield sequence_splits_for_ring(candidate)
-        if candidate.pipeline.schedule_name == "interleaved":
-            yield rounds_are_whole(candidate)
+
+def _cudnn_runs(model: Architecture, gpu: Gpu) -> bool:
+    attention = model.attention
+    if attention.dropout and any(layer.window for layer in model.layers):
+        return False
+    if gpu.generation == "blackwell" and (attention.head_dim, attention.value_dim) == (192, 128):
+        return True
+    return _heads_fit(attention, _CUDNN_HEAD_DIMS.get(gpu.generation, 256))
+
+
+def _flash_runs(attention: Attention, gpu: Gpu) -> bool:
+    return _heads_fit(attention, 192 if gpu.generation == "ada" else 256)
+
+
+def _heads_fit(attention: Attention, widest: int) -> bool:
+    return all(width <= widest and width % 8 == 0 for width in (attention.head_dim, attention.value_dim))
+
+
+def _dispatcher(stack: Stack, situation: Situation) -> Dispatcher:
+    """DeepEP combines only bf16, over a scale-up link. Its kernels between nodes need Hopper, and nodes of eight."""
+    gpu, ranks = stack.gpu, situation.ep.ranks * situation.etp.ranks
+    if situation.ep.ranks == 1 or stack.style.unquantized != "bf16" or gpu.scaleup_topology == "pcie":
+        return "alltoall"
+    before_hopper = gpu.generation in ("ampere", "ada")
+    if gpu.gpus_per_node > DEEPEP_NODE_GPUS and not before_hopper:
+        return "hybridep"
+    if ranks <= DEEPEP_NODE_GPUS:
+        reaches = situation.ep.nodes == 1
+    else:
+        reaches = gpu.gpus_per_node == DEEPEP_NODE_GPUS and not before_hopper
+    return "deepep" if reaches and ranks in DEEPEP_RANKS else "alltoall"
 
 
 def _recomputes_alike(pipeline: Pipeline) -> bool:

@@ -107,7 +107,10 @@ def _fused_core(model: Architecture, style: Style, seq_len: int, window: int | N
         saved.append(Tensor(size * seq_len, Share.WHOLE))
     query = attention.num_heads * attention.head_dim
     output = Tensor(size * attention.num_heads * attention.value_dim, Share.TENSOR)
-    scratch = (Tensor((3 * size + FP32) * query, Share.TENSOR),)
+    scratch: tuple[Tensor, ...] = (Tensor((3 * size + FP32) * query, Share.TENSOR),)
+    if window and not style.ring_has_windows:  # all keys and values, their gradients, and a reordered copy of those
+        keys = attention.num_kv_heads * (attention.head_dim + attention.value_dim)
+        scratch += (Tensor(3 * size * keys, Share.ALL_KEYS),)
     core = Op(
         "core_attention", CoreAttention(None if masked else window, True, masked), (2, 4), tuple(saved), output, scratch
     )

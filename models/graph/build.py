@@ -68,6 +68,10 @@ def _head(model: Architecture, style: Style) -> list[Op]:
     if model.logit_softcap:
         ops.append(Op("loss", Elementwise(6 * size * vocab, 7 * size * vocab, Share.TENSOR), (3, 3), (logits,)))
     upcast = Tensor(FP32 * vocab, Share.TENSOR)
+    if style.loss == "compiled":
+        # The softmax is saved. While it is made, the logits and their fp32 copy are alive beside it.
+        work = Elementwise((size + 6 * FP32) * vocab, (size + 3 * FP32) * vocab, Share.TENSOR)
+        return [*ops, Op("loss", work, (10, 6), (upcast,), scratch=(logits, upcast) if size < FP32 else (logits,))]
     if style.fused_projections and not style.gathers_logits:
         # A vocabulary-parallel loss: an fp32 softmax, turned into the gradient in place.
         work = Elementwise((size + 9 * FP32) * vocab, (size + 3 * FP32) * vocab, Share.TENSOR)
@@ -81,9 +85,9 @@ def _head(model: Architecture, style: Style) -> list[Op]:
 
 
 def _chunked_head(model: Architecture, style: Style, ops: list[Op]) -> list[Op]:
-    """Each chunk's logits, loss and gradient are made and freed in turn. An fp32 buffer sums the input's gradient."""
+    """Each chunk's logits, loss and gradient are made and freed in turn."""
     size, vocab = style.element_bytes, model.vocab_size
     work = Elementwise(3 * size * vocab, 2 * size * vocab, Share.TENSOR, "cross_entropy")
     chunk = Tensor(2 * size * vocab // LOSS_CHUNKS, Share.TENSOR)  # its logits, and their gradient
-    summed = Tensor(FP32 * model.hidden_size, Share.WHOLE)
+    summed = Tensor(2 * size * model.hidden_size, Share.WHOLE)  # the whole input, and its gradient
     return [*ops, Op("loss", work, (5 * LOSS_CHUNKS, 4 * LOSS_CHUNKS), (summed,), scratch=(chunk,))]

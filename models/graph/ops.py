@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from ..architecture import Architecture
-from ..arithmetic import Arithmetic, Value, ceil_div
+from ..arithmetic import Arithmetic, Truth, Value, ceil_div
 from ..axes import Axes
 from ..values import Precision
 from .blocks import Block
@@ -21,6 +21,14 @@ class Share(IntEnum):
     EXPERT = 5  # an expert's inner width
     RING = 6  # as TENSOR, but only under context parallelism
     GATHERED = 7  # as WHOLE, but only under tensor parallelism
+    ALL_KEYS = 8  # as KV, but of the whole sequence, and only where a window's keys must be gathered over cp
+
+
+def cp_splits_heads(math: Arithmetic, model: Architecture, tp: Value, cp: Value) -> Truth:
+    """Whether all-to-alls can deal a rank's KV heads out over cp. cuDNN takes only an even number of them."""
+    attention = model.attention
+    own = ceil_div(attention.num_heads if attention.latent else attention.num_kv_heads, tp)
+    return math.all_of(math.divides(cp, own), math.divides(2, own))
 
 
 def token_shares(math: Arithmetic, model: Architecture, seq_len: int, axes: Axes, load_percent: Value) -> list[Value]:
@@ -29,6 +37,10 @@ def token_shares(math: Arithmetic, model: Architecture, seq_len: int, axes: Axes
     split = ceil_div(tokens, axes.tp)
     kv_heads = model.attention.num_heads if model.attention.latent else model.attention.num_kv_heads
     routed = ceil_div(split * load_percent, 100)
+    all_keys = 0
+    if any(layer.window for layer in model.layers):
+        needs_none = math.any_of(axes.cp == 1, cp_splits_heads(math, model, axes.tp, axes.cp))
+        all_keys = math.where(needs_none, 0, ceil_div(seq_len, math.minimum(axes.tp, kv_heads)))
     per_sequence = [
         tokens,
         math.where(axes.sequence_parallel == 1, split, tokens),
@@ -38,6 +50,7 @@ def token_shares(math: Arithmetic, model: Architecture, seq_len: int, axes: Axes
         routed,
         math.where(axes.cp > 1, split, 0),
         math.where(axes.tp > 1, tokens, 0),
+        all_keys,
     ]
     return [axes.micro_batch_size * share for share in per_sequence]
 
@@ -102,8 +115,9 @@ class Op(NamedTuple):
     scratch: tuple[Tensor, ...] = ()  # alive during its backward only
 
 
-# plain: a kernel for each step. fused: the gradient overwrites the logits. chunked: a part of the tokens at a time.
-Loss = Literal["plain", "fused", "chunked"]
+# plain: a kernel for each step. compiled: those steps, joined by a compiler and still in fp32.
+# fused: the gradient overwrites the logits. chunked: a part of the tokens at a time.
+Loss = Literal["plain", "compiled", "fused", "chunked"]
 
 
 class Style(NamedTuple):
@@ -120,6 +134,7 @@ class Style(NamedTuple):
     accumulates_in_gemm: bool  # the weight-gradient GEMM adds straight into the gradient buffer
     deduplicates_dispatch: bool  # a token crosses to a node once, however many of its experts are there
     graphs_moe: bool = False  # CUDA graphs replay the parts of an MoE layer whose shapes are fixed
+    ring_has_windows: bool = True  # otherwise cp splits the heads of a layer with a window, or gathers its keys
     gathers_logits: bool = False  # the unfused loss is PyTorch's own, which needs the whole vocabulary on each rank
     runs_model_code: bool = False  # Hugging Face's, as written: a sliding window is then a dense mask
     replaces_experts: bool = False  # the framework swaps its own MoE layer into Hugging Face model code

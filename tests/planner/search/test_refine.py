@@ -123,7 +123,7 @@ def test_a_near_miss_is_rescued():
 
 
 def test_full_recompute_gives_way_to_a_few_layers():
-    job = load_job(small_job("megatron", 0.7, pp=1), overrides={"layout.recompute": ["none", "full"]})
+    job = load_job(small_job("megatron", 0.85, pp=1), overrides={"layout.recompute": ["none", "full"]})
     (before,), after = run_search(job).plans, refined(job).plans[0]
     assert (before.layout.recompute, after.layout.recompute) == ("full", "none")
     assert 0 < after.layout.recompute_layers[0] < 9
