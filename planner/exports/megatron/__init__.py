@@ -1,0 +1,90 @@
+"""Megatron-LM's command-line flags, as of megatron-core 0.21.0, and the command that launches them."""
+
+from collections.abc import Iterator
+
+from ....models.axes import axes_of
+from ....models.catalogue import numerics_notes, numerics_of
+from ....models.frameworks.features import Features
+from ....models.layout import Layout
+from ....models.memory.parameters import vocabulary_rows
+from ....models.workload import Workload
+from ..common import Launch, Setting, Written, torchrun
+from .limits import differences, refuse_unbuildable
+from .model_flags import model_flags
+from .plan_flags import FSDP_STRATEGIES, plan_flags
+from .words import command_line
+
+_SETTINGS = (
+    Setting("MEGATRON_DIR", "/opt/megatron-lm", "A checkout of Megatron-LM at core 0.21, which has pretrain_gpt.py."),
+    Setting("TRAIN_STEPS", "10", "Optimizer steps. The first four are slow: kernels compile, and graphs are captured."),
+    Setting("LEARNING_RATE", "1e-4", "Constant. Flags after launch.sh reach Megatron, and override this folder's."),
+    Setting("DATA_PATH", "", "The prefix of a Megatron .bin and .idx pair, or weights and prefixes. Empty: mock data."),
+    Setting("TOKENIZER", "", "A Hugging Face tokenizer's name or folder. Empty: tokens are plain numbers."),
+)
+_COMMAND = """\
+words="$(xargs printf '%s\\n' <megatron.args)"
+mapfile -t flags <<<"$words"
+if [[ -n $DATA_PATH ]]; then
+    read -ra blend <<<"$DATA_PATH"
+    flags+=(--data-path "${{blend[@]}}" --split "100,0,0")
+else
+    flags+=(--mock-data)
+fi
+if [[ -n $TOKENIZER ]]; then
+    flags+=(--tokenizer-type HuggingFaceTokenizer --tokenizer-model "$TOKENIZER")
+else
+    flags+=(--tokenizer-type NullTokenizer)
+fi
+flags+=(--train-iters "$TRAIN_STEPS" --lr "$LEARNING_RATE" --lr-decay-style constant)
+flags+=(--eval-iters 0 --eval-interval "$TRAIN_STEPS")
+flags+=(--log-interval 1 --log-throughput --log-memory-interval 1)
+
+exec {torchrun} \\
+    "$MEGATRON_DIR/pretrain_gpt.py" "${{flags[@]}}" "$@"
+"""
+
+
+def write(workload: Workload, layout: Layout) -> Written:
+    model, numerics, seq_len = workload.model, numerics_of(workload.model), workload.train.seq_len
+    refuse_unbuildable(model, numerics, seq_len)
+    features = workload.features_of(workload.pipeline_of(layout), axes_of(layout))
+    flags = [
+        *model_flags(model, numerics, seq_len, vocabulary_rows(workload, layout.tp) * layout.tp),
+        *plan_flags(workload, layout, features),
+    ]
+    notes = [*_notes(workload, layout, features), *numerics_notes(model), *differences(model, numerics)]
+    return Written(f"{command_line(flags)}\n", notes, _environment(workload, layout, features))
+
+
+def launch(workload: Workload, layout: Layout) -> Launch:
+    return Launch({}, _COMMAND.format(torchrun=torchrun(workload, layout)), _SETTINGS)
+
+
+def _environment(workload: Workload, layout: Layout, features: Features) -> dict[str, str]:
+    """Before Blackwell, tp and cp want one hardware queue. Expert overlap and FSDP need several, and come first."""
+    environment = {}
+    if features.ep_overlap or layout.zero in FSDP_STRATEGIES:
+        environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+    elif layout.tp * layout.cp > 1 and workload.gpu.generation != "blackwell":
+        environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    if features.cuda_graphs:
+        environment["NCCL_GRAPH_REGISTER"] = "0"
+    return environment
+
+
+def _notes(workload: Workload, layout: Layout, features: Features) -> Iterator[str]:
+    software = workload.software
+    yield f"Launch on {layout.num_gpus} GPUs (dp={layout.dp}): {torchrun(workload, layout)} pretrain_gpt.py FLAGS"
+    yield "Add the data, tokenizer, learning rate, evaluation and checkpoint flags. `export --dir` starts on mock data."
+    if software.fused_loss and software.loss_kernel == "te":
+        yield (
+            "software.loss_kernel: te launches only through Megatron-Bridge: pretrain_gpt.py refuses it with "
+            "Transformer Engine before 2.19. Otherwise search again with `native`, which needs more memory."
+        )
+    if features.dispatcher != "alltoall":
+        branch = ", from its hybrid-ep branch" if features.dispatcher == "hybridep" else ""
+        yield f"Install DeepEP{branch}: the plan assumes its dispatcher."
+    if workload.style.fused_attention and workload.style.attention_kernel != "vendor":
+        yield "Install flash-attn: the plan assumes its attention kernels."
+    if workload.model.experts and software.routing == "balanced":
+        yield "The plan assumes even routing. --moe-router-force-load-balancing forces it, for benchmarks only."

@@ -1,0 +1,161 @@
+"""The flags that say what a model computes. They are exact for a model in which `limits` finds nothing."""
+
+from collections.abc import Iterator
+from math import log
+
+from ....models.architecture import Architecture, Experts
+from ....models.numerics import Numerics, RopeScaling, Router
+from .words import Flag, layer_pattern
+
+
+def model_flags(model: Architecture, numerics: Numerics, seq_len: int, padded_vocab_size: int) -> Iterator[Flag]:
+    yield "--num-layers", model.num_layers
+    yield "--hidden-size", model.hidden_size
+    yield "--ffn-hidden-size", model.mlp_size
+    yield "--vocab-size", model.vocab_size
+    yield "--padded-vocab-size", padded_vocab_size  # or the tokenizer's size would count
+    yield from _positions(model, numerics)
+    yield "--max-position-embeddings", model.learned_positions or max(model.max_positions or 0, seq_len)
+    yield "--normalization", "LayerNorm" if model.norm == "layer" else "RMSNorm"
+    yield "--norm-epsilon", numerics.norm_epsilon
+    if numerics.zero_centered_norm:
+        yield ("--apply-layernorm-1p",)
+    yield from _activation(model, numerics)
+    if not model.attention.output_bias:  # one switch gives every linear layer a bias
+        yield ("--disable-bias-linear",)
+    if not model.tied_embeddings:
+        yield ("--untie-embeddings-and-output-weights",)
+    yield "--init-method-std", numerics.init_std
+    yield "--hidden-dropout", numerics.residual_dropout
+    if model.mtp_layers:
+        yield "--mtp-num-layers", model.mtp_layers
+    yield from _attention(model, numerics)
+    if model.experts and numerics.router:
+        yield from _experts(model, model.experts)
+        yield from _router(numerics.router)
+
+
+def _activation(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
+    if model.activation == "clamped_silu":
+        yield from (("--quick-geglu",), ("--glu-linear-offset", 1.0))
+        yield "--activation-func-clamp-value", numerics.swiglu_limit
+    elif model.gated_mlp:
+        yield ("--swiglu",)
+    elif model.activation == "relu2":
+        yield ("--squared-relu",)
+    elif model.activation == "gelu":  # the fused kernel is the tanh approximation
+        yield ("--no-bias-gelu-fusion",)
+
+
+def _positions(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
+    if not (rope := numerics.rope):
+        yield "--position-embedding-type", "learned_absolute" if model.learned_positions else "none"
+        return
+    scaling, latent = rope.scaling, model.attention.latent
+    yarn = scaling if scaling and scaling.kind == "yarn" else None
+    yield "--position-embedding-type", "yarn" if yarn and not latent else "rope"
+    yield "--rotary-base", round(rope.base)
+    if rope.fraction < 1:
+        yield "--rotary-percent", rope.fraction
+    if latent:  # its fused kernel takes only YaRN, which is plain RoPE at the default factor of 1
+        yield "--rope-type", "yarn"
+    elif rope.interleaved:
+        yield ("--rotary-interleaved",)
+    if yarn:
+        yield from _yarn(yarn, latent is not None)
+    elif scaling and scaling.kind == "llama3":
+        yield from (("--use-rope-scaling",), ("--rope-scaling-factor", scaling.factor))
+    elif scaling and scaling.kind == "linear":
+        yield "--rotary-seq-len-interpolation-factor", round(scaling.factor)
+    if numerics.layers_without_rope:
+        yield "--no-rope-freq", layer_pattern(at in numerics.layers_without_rope for at in range(model.num_layers))
+
+
+def _yarn(yarn: RopeScaling, latent: bool) -> Iterator[Flag]:
+    """Megatron scales cos and sin by g(mscale) / g(mscale_all_dim), where g(m) = 1 + m * slope."""
+    all_dim, slope = yarn.mscale_all_dim or 0.0, 0.1 * log(yarn.factor)
+    mscale = yarn.mscale
+    if slope > 0 and (yarn.attention_factor or not (mscale and all_dim)):  # transformers then takes another factor
+        wanted = yarn.attention_factor or 1 + slope
+        mscale = round((wanted * (1 + all_dim * slope) - 1) / slope, 9)
+    yield from (("--rotary-scaling-factor", yarn.factor), ("--mscale", 1.0 if mscale is None else mscale))
+    yield "--mscale-all-dim", all_dim
+    if latent:
+        yield "--original-max-position-embeddings", yarn.original_max_positions
+        return
+    yield "--yarn-original-max-position-embeddings", yarn.original_max_positions
+    yield from (("--yarn-beta-fast", yarn.beta_fast), ("--yarn-beta-slow", yarn.beta_slow))
+    if not yarn.truncate:
+        yield ("--no-yarn-correction-range-round-to-int",)
+
+
+def _attention(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
+    attention = model.attention
+    yield "--num-attention-heads", attention.num_heads
+    yield "--kv-channels", attention.value_dim
+    if latent := attention.latent:
+        yield ("--multi-latent-attention",)
+        if latent.query_rank:
+            yield "--q-lora-rank", latent.query_rank
+        yield "--kv-lora-rank", latent.kv_rank
+        yield "--qk-head-dim", attention.head_dim - latent.rope_dim
+        yield "--qk-pos-emb-head-dim", latent.rope_dim
+        yield "--v-head-dim", latent.value_dim
+    elif attention.num_kv_heads != attention.num_heads:
+        yield from (("--group-query-attention",), ("--num-query-groups", attention.num_kv_heads))
+    if attention.latent or attention.qk_norm == "head":  # under MLA, it adds the norms of the two latents
+        yield ("--qk-layernorm",)
+    elif attention.qk_norm == "unweighted":
+        yield ("--qk-l2-norm",)
+    if attention.qkv_bias and not attention.output_bias:
+        yield ("--add-qkv-bias",)
+    if attention.sinks:
+        yield "--softmax-type", "learnable"
+    if numerics.fp32_attention_scores:
+        yield ("--attention-softmax-in-fp32",)
+    if windows := [layer.window for layer in model.layers if layer.window]:
+        yield "--window-size", f"{max(windows) - 1},0"  # keys to the left and right of the query's own
+        if len(windows) < model.num_layers:
+            yield "--window-attn-skip-freq", layer_pattern(bool(layer.window) for layer in model.layers)
+    yield "--attention-dropout", numerics.attention_dropout
+
+
+def _experts(model: Architecture, experts: Experts) -> Iterator[Flag]:
+    yield "--num-experts", experts.count
+    yield "--moe-router-topk", experts.top_k
+    yield "--moe-ffn-hidden-size", experts.mlp_size
+    is_moe = [layer.moe for layer in model.layers]
+    yield "--moe-layer-freq", 1 if all(is_moe) else layer_pattern(is_moe)
+    if experts.top_groups < experts.groups:
+        yield from (("--moe-router-num-groups", experts.groups), ("--moe-router-group-topk", experts.top_groups))
+    if experts.shared_mlp_size:
+        yield "--moe-shared-expert-intermediate-size", experts.shared_mlp_size
+    if experts.shared_gate:
+        yield ("--moe-shared-expert-gate",)
+    if experts.bias:  # the grouped experts refuse that fusion when they have biases
+        yield ("--no-bias-dropout-fusion",)
+
+
+def scores_sum_to_one(router: Router) -> bool:
+    return router.normalize_top_k or (router.score == "softmax" and not router.score_before_top_k)
+
+
+def _router(router: Router) -> Iterator[Flag]:
+    yield "--moe-router-score-function", router.score
+    if router.score == "softmax" and not scores_sum_to_one(router):
+        yield ("--moe-router-pre-softmax",)
+    if router.scale != 1:
+        yield "--moe-router-topk-scaling-factor", router.scale
+    if router.balancing_bias:
+        yield ("--moe-router-enable-expert-bias",)
+    if router.weights_inputs:
+        yield ("--moe-apply-probs-on-input",)
+    if router.fp32_logits:
+        yield "--moe-router-dtype", "fp32"
+    if router.jitter:
+        yield "--moe-input-jitter-eps", router.jitter
+    if router.aux_loss_coefficient:
+        yield "--moe-router-load-balancing-type", "seq_aux_loss" if router.aux_loss_per_sequence else "aux_loss"
+        yield "--moe-aux-loss-coeff", router.aux_loss_coefficient
+    else:
+        yield "--moe-router-load-balancing-type", "none"
