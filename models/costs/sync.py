@@ -59,6 +59,10 @@ def sync_work(workload: Workload, piece: Piece, axes: Axes, placement: Placement
         forward_bytes = (4 + size) * owned + 2 * size * parameters.gathered * (placement.shards.ranks > 1)
         backward_bytes = forward_bytes * (state.gathers_per_micro_batch - 1)
         backward_bytes += (size + state.reduce_bytes) * parameters.gathered + 2 * state.reduce_bytes * owned
+    elif state.autocasts:
+        # Each weight is cast down for forward. Its gradient is cast up, and added to the lasting one.
+        forward_bytes = (4 + size) * parameters.whole
+        backward_bytes = (size + 4 + 3 * 4) * parameters.whole
     elif not workload.style.accumulates_in_gemm:
         backward_bytes = (size + 2 * state.reduce_bytes) * parameters.whole
     # Gradient buffers are zeroed, and fp8 copies are made again, over all of the piece.

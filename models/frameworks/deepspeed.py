@@ -7,10 +7,18 @@ from ..job import Software
 from ..rules import Candidate, Rule, divides_kv_heads, only_one
 from ..values import FrameworkName, Precision
 from .state import Holding, State
-from .transformers import Transformers
+from .transformers import Transformers, fused_attention_exists
 
 COALESCED_YEAR = 2022
 BUCKET_ELEMENTS = 500_000_000  # its default reduce_bucket_size
+# AutoTP follows the model code's own plan. Others have none, or a fused or normed projection that it cannot split.
+AUTOTP_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "nemotron", "gpt_neox")
+AUTOEP_PRESETS = {
+    "mixtral": "mixtral",
+    **dict.fromkeys(("qwen2_moe", "qwen3_moe", "olmoe"), "qwen3_moe"),
+    "deepseek_v2": "deepseek_v2",
+    **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe"), "deepseek_v3"),
+}
 
 
 class DeepSpeed(Transformers):
@@ -22,7 +30,8 @@ class DeepSpeed(Transformers):
     optimizer_traffic_bytes = 52  # gradients are copied to fp32 first, and weights back to 16 bits afterwards
 
     def style(self, software: Software, precision: Precision) -> Style:
-        return super().style(software, precision)._replace(replaces_experts=True)
+        """Under tp the export splits the embedding, the head and the loss by vocabulary."""
+        return super().style(software, precision)._replace(gathers_logits=False)
 
     def state(self, zero: int, precision: Precision, pipelined: bool) -> State:
         size = 4 if precision == "fp32" else 2
@@ -42,8 +51,9 @@ class DeepSpeed(Transformers):
         return year >= COALESCED_YEAR
 
     def rules(self, candidate: Candidate) -> Iterator[Rule]:
-        math, axes = candidate.math, candidate.axes
+        math, model, axes = candidate.math, candidate.model, candidate.axes
         yield divides_kv_heads(candidate)
+        yield fused_attention_exists(candidate)
         yield only_one(candidate, "cp")
         yield only_one(candidate, "etp")
         yield Rule("no_fp8", candidate.train.precision != "fp8", "the framework trains in bf16, fp16 or fp32")
@@ -56,7 +66,18 @@ class DeepSpeed(Transformers):
             "tensor parallelism takes ZeRO stages 0 to 2",
             ("tp", "zero"),
         )
-        if candidate.model.experts:
+        if model.experts:
             yield only_one(candidate, "tp")
+            if model.family not in AUTOEP_PRESETS:
+                needs = f"AutoEP has no preset for the experts of {model.family}, so ep must be 1"
+                yield Rule("autoep_knows_family", axes.ep == 1, needs, ("ep",))
+        elif model.family not in AUTOTP_FAMILIES:
+            needs = f"AutoTP cannot split the layers of {model.family}, so tp must be 1"
+            yield Rule("autotp_knows_family", axes.tp == 1, needs, ("tp",))
+        if model.logit_softcap and candidate.software.fused_loss:
+            needs = "AutoTP's fused loss cannot soft-cap the logits, so tp must be 1"
+            yield Rule("tp_fused_loss_without_softcap", axes.tp == 1, needs, ("tp",))
         if candidate.pipeline.pp > 1:
+            needs = "its pipeline takes only a model rewritten as a PipelineModule, so pp must be 1"
+            yield Rule("no_pipeline", False, needs)
             yield Rule("pipeline_needs_zero_1", axes.zero <= 1, "a pipeline takes ZeRO stage 0 or 1", ("zero",))

@@ -26,3 +26,5 @@ class State(NamedTuple):
     lazy_gradients: bool = False  # freed after each step, and allocated as backward reaches them
     copies_parameters: bool = False  # in and out of communication buffers
     bucket_bytes: int = 0
+    buckets_all_gradients: bool = False  # where there are replicas, their buckets hold a second copy of the gradients
+    autocasts: bool = False  # weights and the residual stream stay fp32, and each matmul casts its own operands

@@ -1,4 +1,4 @@
-"""Hugging Face transformers: eager model code, with FSDP2 around each layer and at the root."""
+"""Hugging Face transformers: eager model code, with FSDP2 around each layer and at the root, or DDP."""
 
 from collections.abc import Iterator
 
@@ -10,6 +10,17 @@ from ..rules import Candidate, Rule, only_one
 from ..values import FrameworkName, Precision
 from .base import ShardPadding
 from .fsdp import Fsdp
+from .state import State
+
+EAGER_ONLY_FAMILIES = ("mpt",)  # their model code has neither SDPA nor FlexAttention
+STOCK_CODE_YEAR = 2026  # an earlier plan may mean the model's own code, which had a fused attention
+
+
+def fused_attention_exists(candidate: Candidate) -> Rule:
+    family, software = candidate.model.family, candidate.software
+    lacking = family in EAGER_ONLY_FAMILIES and software.attention == "flash" and software.year >= STOCK_CODE_YEAR
+    needs = f"transformers' {family} code has no fused attention, so software.attention must be unfused"
+    return Rule("fused_attention_exists", not lacking, needs)
 
 
 class Transformers(Fsdp):
@@ -38,12 +49,18 @@ class Transformers(Fsdp):
             runs_model_code=True,
         )
 
+    def state(self, zero: int, precision: Precision, pipelined: bool) -> State:
+        """Stage 0 is DDP under autocast: accelerate refuses FSDP2 with nothing to shard over."""
+        state = super().state(zero, precision, pipelined)
+        return state if zero else state._replace(buckets_all_gradients=True, autocasts=precision != "fp32")
+
     def selective(self, graph: BlockGraph, model: Architecture, software: Software) -> Retention:
         return replay_modules(graph, ["core_attention"])
 
     def rules(self, candidate: Candidate) -> Iterator[Rule]:
         for axis in ("tp", "cp", "ep", "etp"):
             yield only_one(candidate, axis)
+        yield fused_attention_exists(candidate)
         yield Rule("no_pipeline", candidate.pipeline.pp == 1, "the framework has no pipeline, so pp must be 1")
         yield Rule("no_zero_1", candidate.axes.zero != 1, "FSDP has no ZeRO stage 1", ("zero",))
         whole = not any(candidate.pipeline.recompute_layers)

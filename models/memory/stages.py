@@ -8,11 +8,12 @@ from ..arithmetic import SCALARS, Arithmetic, Truth, Value, ceil_div
 from ..axes import FULL_RECOMPUTE, NO_RECOMPUTE, RECOMPUTE_MODES, ZERO_STAGES, Axes
 from ..frameworks.state import Holding, State
 from ..graph.blocks import EMBEDDING, HEAD, Block
-from ..graph.ops import footprint_bytes, token_shares
+from ..graph.ops import Share, footprint_bytes, token_shares
 from ..graph.retention import WEIGHT_FRACTION_UNIT, BackwardPoint, backward_points
 from ..pipeline.shape import Piece, Pipeline
 from ..values import GIB, MIB
 from ..workload import Workload, per_workload
+from .autocast import autocast_bytes_per_token
 from .loads import StageLoad, heaviest_loads, stage_load
 from .parameters import Parameters, piece_parameters
 
@@ -255,20 +256,32 @@ class MemoryTerms:
 
         recompute = FULL_RECOMPUTE if piece.recomputed else self.axes.recompute
         modes = (recompute,) if isinstance(recompute, int) else range(len(RECOMPUTE_MODES))
-        kept = {mode: footprint_bytes(self.workload.retention(piece.block, mode).kept, self.shares) for mode in modes}
+        kept = {mode: self._kept(piece.block, mode) for mode in modes}
         recomputed = 0
         if self.pipeline.schedule.splits_backward:
-            everything = footprint_bytes(self.workload.retention(piece.block, NO_RECOMPUTE).kept, self.shares)
+            everything = self._kept(piece.block, NO_RECOMPUTE)
             recomputed = self.math.maximum(everything - self.math.select(recompute, kept), 0)
+        gradients = lasting(lambda state: state.gradients)
+        if any(state.buckets_all_gradients for state in self.states.values()):
+            buckets = self.math.where(self.axes.dp > 1, gradients, 0)
+            gradients = gradients + self._if(lambda state: state.buckets_all_gradients, buckets)
         return _PieceBytes(
             parameters,
             lasting(lambda state: state.weights),
-            lasting(lambda state: state.gradients),
+            gradients,
             lasting(lambda state: state.master),
             lasting(lambda state: state.moments),
             self.math.select(recompute, kept),
             recomputed,
         )
+
+    def _kept(self, block: Block, recompute: int) -> Value:
+        workload = self.workload
+        kept = footprint_bytes(workload.retention(block, recompute).kept, self.shares)
+        if not any(state.autocasts for state in self.states.values()):
+            return kept
+        more = autocast_bytes_per_token(workload.model, workload.style, block, recompute == FULL_RECOMPUTE)
+        return kept + self._if(lambda state: state.autocasts, more * self.shares[Share.WHOLE])
 
     @cached_property
     def _outside_allocator(self) -> Value:

@@ -24,6 +24,7 @@ DP = 8
         ("torchtitan", "bf16", {"zero": 3, "shard_size": 4}, 0, 4 / 4, 12 / 4),
         ("torchtitan", "bf16", {"zero": 3, "pp": 2}, 2, 4 + 4 / DP, 12 / DP),
         ("transformers", "bf16", {"zero": 3}, 0, 4 / DP, 12 / DP),
+        ("transformers", "bf16", {"zero": 0}, 2, 4 + 4, 12),
         ("deepspeed", "bf16", {"zero": 1}, 2, 2, 12 / DP),
         ("deepspeed", "bf16", {"zero": 2}, 2, 2 / DP, 12 / DP),
         ("deepspeed", "bf16", {"zero": 3}, 2 / DP, 2 / DP, 12 / DP),
@@ -71,8 +72,7 @@ REFUSED = [
     ("megatron", "llama-2-7b", 4, {"pp": 4, "vpp": 2, "batch": 6}, "rounds_are_whole"),
     ("megatron", "llama-2-7b", 1, {"vpp": 2}, "schedule_needs_stages"),
     ("megatron", "llama-2-7b", 4, {"cp": 4, "seq_len": 4100}, "sequence_splits_for_ring"),
-    ("megatron", "llama-2-7b", 4, {"pp": 2, "zero": 3}, "fsdp_without_pipeline"),
-    ("megatron", "llama-3.2-1b", 4, {"zero": 3}, "fsdp_without_pipeline"),
+    ("megatron", "gpt-oss-20b", 16, {"tp": 4, "cp": 4}, "sinks_need_cp_by_heads"),
     ("megatron", "llama-2-7b", 4, {"pp": 2, "schedule": "zb1p"}, "schedule_exists"),
     ("megatron", "llama-2-7b", 4, {"ep": 2}, "no_experts"),
     ("megatron", "mixtral-8x7b", 6, {"ep": 3, "batch": 6}, "ep_divides_experts"),
@@ -90,6 +90,7 @@ REFUSED = [
     ("torchtitan", "mixtral-8x7b", 8, {"tp": 2, "ep": 2, "etp": 2}, "no_etp"),
     ("deepspeed", "llama-2-7b", 4, {"pp": 2, "zero": 2}, "pipeline_needs_zero_1"),
     ("deepspeed", "llama-2-7b", 4, {"pp": 2, "zero": 3}, "pipeline_needs_zero_1"),
+    ("deepspeed", "llama-2-7b", 4, {"pp": 2, "zero": 1}, "no_pipeline"),
     ("transformers", "llama-2-7b", 4, {"pp": 2}, "no_pipeline"),
     ("generic", "llama-2-7b", 4, {"pp": 4, "schedule": "dualpipe", "batch": 6}, "micro_batches_fill_both_directions"),
 ]
@@ -100,7 +101,7 @@ LAUNCHED = [
     ("megatron", "llama-2-7b", 4, {"pp": 4, "batch": 2}),
     ("torchtitan", "llama-2-7b", 4, {"pp": 4, "vpp": 2, "batch": 10}),
     ("torchtitan", "mixtral-8x7b", 8, {"tp": 2, "ep": 8}),
-    ("deepspeed", "llama-2-7b", 4, {"pp": 2, "zero": 1}),
+    ("deepspeed", "llama-2-7b", 4, {"tp": 2, "zero": 1}),
     ("generic", "llama-2-7b", 4, {"pp": 2, "zero": 3, "schedule": "zb2p"}),
 ]
 
