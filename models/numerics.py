@@ -14,6 +14,7 @@ from .values import Frozen
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+ScoreScale = Annotated[float, Field(ge=1e-6)]
 Rate = Annotated[float, Field(ge=0, le=1)]
 Positions = Annotated[int, Field(ge=1, le=limits.MAX_POSITIONS)]
 PerFrequency = Annotated[tuple[Positive, ...], Field(max_length=limits.MAX_HEAD_DIM)]
@@ -98,7 +99,7 @@ class Numerics(Frozen):
     layers_without_rope: Annotated[tuple[int, ...], Field(max_length=limits.MAX_LAYERS)] = ()  # counted from 0
     alibi_max_bias: Positive | None = None  # None without ALiBi. The gentlest slope is 2 ** -this
 
-    attention_scale: Positive | None = None  # on the scores, before YaRN's share. None: head_dim ** -0.5
+    attention_scale: ScoreScale | None = None  # on the scores, before YaRN's share. None: head_dim ** -0.5
     attention_scale_by_layer: bool = False  # the scores are also divided by the layer's number, counted from 1
     fp32_attention_scores: bool = False
     temperature_tuning: TemperatureTuning | None = None

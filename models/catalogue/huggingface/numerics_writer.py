@@ -118,7 +118,6 @@ def _mpt(numerics: Numerics) -> Keys:
         "alibi_bias_max": round(numerics.alibi_max_bias or _MPT_ALIBI_MAX_BIAS),
         "softmax_scale": numerics.attention_scale,
         "clip_qkv": numerics.clip_qkv,
-        "attn_pdrop": numerics.attention_dropout or 0,  # transformers takes only a whole number here
     }
     rates = {"resid_pdrop": numerics.residual_dropout, "emb_pdrop": numerics.embedding_dropout}
     return {"layer_norm_epsilon": numerics.norm_epsilon, "attn_config": attention, **rates}

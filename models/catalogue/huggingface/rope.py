@@ -75,7 +75,8 @@ def _rope(
 ) -> Rope:
     """A value in the section goes before the same one outside it."""
     kind_key = "type" if section.get("rope_type") is None else "rope_type"
-    kind = folded(str(section.get(kind_key) or "default"))
+    stated = section.get(kind_key) or "default"
+    kind = folded(stated) if isinstance(stated, str) else "unknown"
     kind = renamed_kinds.get(kind, kind)
     section.get("type")  # a saved config keeps the older spelling beside the newer
     fraction_key = fraction_key or ("partial_rotary_factor" if kind == "proportional" else None)
@@ -100,7 +101,7 @@ def _rope(
             section.leave("full_attention", "sliding_attention")
             scaling = _UNKNOWN
     section.leave_unread()
-    return Rope(base=base, fraction=fraction or 1.0, scaling=scaling)
+    return Rope.model_validate({"base": base, "fraction": fraction or 1.0, "scaling": scaling})
 
 
 def _scaling(section: Config, kind: str, frequencies: int, longest: int | None, original: int | None) -> RopeScaling:

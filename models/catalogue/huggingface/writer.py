@@ -22,6 +22,8 @@ def transformers_config(model: Architecture) -> Keys:
         raise InputError(f"{cannot}: its family is not known", fix=_FIX)
     if any(rope and rope.scaling and rope.scaling.kind == "unknown" for rope in (numerics.rope, numerics.local_rope)):
         raise InputError(f"{cannot}: its RoPE scaling is not known ({'; '.join(numerics.not_carried)})", fix=_FIX)
+    if model.family == "mpt" and numerics.attention_dropout:
+        raise InputError(f"{cannot}: it takes no rate of attention dropout for MPT", fix="Set attn_pdrop to 0.")
     config = _sizes(model)
     for part in _PARTS[model.family]:
         config |= part(model)

@@ -129,6 +129,8 @@ def test_no_text_of_the_users_enters_a_written_config():
 def test_what_transformers_cannot_build_is_refused_by_name():
     with pytest.raises(InputError, match="mlp_size would differ"):
         transformers_config(load_model({"model_type": "mpt", "expansion_ratio": 2}))
+    with pytest.raises(InputError, match="attention dropout for MPT"):
+        transformers_config(load_model({"model_type": "mpt", "attn_config": {"attn_pdrop": 0.1}}))
     stored = model_to_dict(load_model(LLAMA))
     stored["numerics"]["embedding_scale"] = 12
     with pytest.raises(InputError, match=r"numerics\.embedding_scale would differ"):
