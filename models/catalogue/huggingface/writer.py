@@ -47,6 +47,8 @@ def transformers_notes(model: Architecture) -> list[str]:
 
 def _compared(model: Architecture) -> Keys:
     numerics = numerics_of(model).model_dump(exclude={"not_carried", "assumed"})
+    # A model that was cut short may list layers that it no longer has.
+    numerics["layers_without_rope"] = [index for index in numerics["layers_without_rope"] if index < model.num_layers]
     shapes = model.model_dump(exclude={"name", "family", "max_positions", "numerics"})
     return shapes | {f"numerics.{name}": value for name, value in numerics.items()}
 
