@@ -11,8 +11,8 @@ from .transformers import Transformers, fused_attention_exists
 
 COALESCED_YEAR = 2022
 BUCKET_ELEMENTS = 500_000_000  # its default reduce_bucket_size
-# AutoTP follows the model code's own plan. Others have none, or a fused or normed projection that it cannot split.
-AUTOTP_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "nemotron", "gpt_neox")
+# AutoTP follows the model code's own plan. Others have none, or a projection or embedding that it cannot split.
+AUTOTP_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "nemotron", "gpt_neox")
 AUTOEP_PRESETS = {
     "mixtral": "mixtral",
     **dict.fromkeys(("qwen2_moe", "qwen3_moe", "olmoe"), "qwen3_moe"),
@@ -72,7 +72,7 @@ class DeepSpeed(Transformers):
                 needs = f"AutoEP has no preset for the experts of {model.family}, so ep must be 1"
                 yield Rule("autoep_knows_family", axes.ep == 1, needs, ("ep",))
         elif model.family not in AUTOTP_FAMILIES:
-            needs = f"AutoTP cannot split the layers of {model.family}, so tp must be 1"
+            needs = f"AutoTP cannot split all the weights of {model.family}, so tp must be 1"
             yield Rule("autotp_knows_family", axes.tp == 1, needs, ("tp",))
         if model.logit_softcap and candidate.software.fused_loss:
             needs = "AutoTP's fused loss cannot soft-cap the logits, so tp must be 1"
