@@ -1,12 +1,11 @@
 """Many estimates from JSON lines. Every line gets an answer, whatever is wrong with it."""
 
 import json
-import multiprocessing
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ from ..models.estimate import estimate_job
 from ..models.inputs.documents import parse_json
 from ..models.inputs.jobs import load_job
 from ..models.inputs.scalars import with_key_names
-from .processes import follow_parent
 
 LINES_A_WORKER = 100  # fewer do not repay a process
 LINES_A_TASK = 20
@@ -41,36 +39,32 @@ def answer_lines(
     if workers < 2:
         yield map(answer, lines)
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (answer,))
-    answers: Iterator[Answer] = iter(())
-    try:
-        with suppress(BrokenProcessPool):
-            answers = pool.map(_work, lines, chunksize=LINES_A_TASK)
-        yield _finished_here(answers, answer, lines)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    from .processes import Call, Pool, WorkerDiedError  # Pebble is slow to import, and a short batch needs none
 
+    def in_order(pool: Pool) -> Iterator[Answer]:
+        """If a worker is killed, this process answers the lines that are left."""
+        starts = range(0, len(lines), LINES_A_TASK)
+        futures = deque(pool.submit(Call(_work, lines[start : start + LINES_A_TASK])) for start in starts)
+        for start in starts:
+            try:
+                yield from futures.popleft().result()
+            except WorkerDiedError:
+                pool.close()
+                yield from map(answer, lines[start:])
+                return
 
-def _finished_here(
-    answers: Iterator[Answer], answer: Callable[[Line], Answer], lines: Sequence[Line]
-) -> Iterator[Answer]:
-    """If a worker is killed, this process answers the lines that are left."""
-    done = 0
-    with suppress(BrokenProcessPool):
-        for each in answers:
-            done += 1
-            yield each
-    yield from map(answer, lines[done:])
+    with closing(Pool(workers, partial(_start_worker, answer), "fork")) as pool:
+        yield in_order(pool)
 
 
 def _start_worker(answer: Callable[[Line], Answer]) -> None:
+    """A fork inherits the cost tables, which would otherwise be pickled for every task."""
     global _answer_in_worker
     _answer_in_worker = answer
-    follow_parent()
 
 
-def _work(line: Line) -> Answer:
-    return _answer_in_worker(line)
+def _work(lines: Sequence[Line]) -> list[Answer]:
+    return [_answer_in_worker(line) for line in lines]
 
 
 def _answer(tables: Mapping[str, CostTable], folder: Path | None, line: Line) -> Answer:

@@ -13,7 +13,8 @@ from ...storage.searches import load_search
 from ...storage.store import Store
 from ...storage.tasks import TaskOutcome, create_task, end_task, load_task
 from .. import api
-from .workers import Call, CallCancelledError, CallInterruptedError, QueueFullError, WorkerPool
+from ..processes import Call
+from .workers import CallCancelledError, CallInterruptedError, QueueFullError, WorkerPool, search_call
 
 TASK_PREFIX = "task-"
 MAX_ID_DIGITS = 18
@@ -45,7 +46,7 @@ class Tasks:
         self._starting = threading.Lock()
 
     def start(self, job: Job) -> SearchWithoutResult:
-        call = Call(_search, job, self._store.location)
+        call = search_call(_search, job, self._store.location)
         with self._starting:
             self._pool.check_room()  # first, so that a refused request leaves no row
             task_id = create_task(self._store, job)

@@ -1,19 +1,15 @@
 """Workers on this machine. Each holds one cell at a time, so the death of one is known to cost exactly that cell."""
 
 import gc
-import multiprocessing
 import os
-import signal
 import threading
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection, wait
+from collections.abc import Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
-from ...models.errors import MeshplanError
-from ..processes import follow_parent
+from ..processes import Call, Pool, WorkerDiedError
 from .tasks import POLL_INTERVAL_S, Failure, Finished, Outcome, Task, run_task
 
 MOST_TRIES = 3
@@ -39,95 +35,38 @@ def default_workers() -> int:
 def run_locally(tasks: Iterable[Task], workers: int, stop: threading.Event) -> Generator[Finished, None, None]:
     """Yields tasks as they finish. Once `stop` is set, it yields those that have finished and drops the rest."""
     waiting, tries = iter(tasks), Counter[str]()
-    busy: dict[Any, _Worker] = {}  # by pipe
+    running: dict[Future[Outcome], Task] = {}
 
-    def hand(task: Task | None, worker: _Worker | None = None) -> None:
+    def hand(task: Task | None) -> None:
         if task and not stop.is_set():
-            worker = worker or _Worker()
-            busy[worker.pipe] = worker
-            worker.send(task)
-        elif worker:
-            worker.kill()
+            running[pool.submit(Call(run_task, task))] = task
 
-    try:
+    with closing(Pool(workers, _prepare)) as pool:
         for _ in range(workers):
             hand(next(waiting, None))
-        while busy:
+        while running:
             stopping = stop.is_set()
-            for pipe in wait(busy, 0 if stopping else POLL_INTERVAL_S):
-                worker = busy.pop(pipe)
-                task, outcome = worker.task, worker.receive()
-                if outcome is not None:
-                    hand(next(waiting, None), worker)  # first, so that it works while the coordinator writes
-                    yield task, outcome
-                    continue
-                ending = worker.kill()
-                tries[task.key] += 1
-                if tries[task.key] < MOST_TRIES:
-                    hand(task)
-                else:
-                    hand(next(waiting, None))
-                    yield task, Failure(f"its worker died {MOST_TRIES} times, the last time {ending}")
+            for future in wait(running, 0 if stopping else POLL_INTERVAL_S, FIRST_COMPLETED).done:
+                task = running.pop(future)
+                try:
+                    outcome = future.result()
+                except WorkerDiedError as death:
+                    tries[task.key] += 1
+                    if tries[task.key] < MOST_TRIES:
+                        hand(task)
+                        continue
+                    outcome = Failure(f"its worker died {MOST_TRIES} times, the last time {_ending(death.exit_code)}")
+                hand(next(waiting, None))  # first, so that the worker works while the coordinator writes
+                yield task, outcome
             if stopping:
                 return
-    finally:
-        for worker in busy.values():
-            worker.kill()
 
 
-class _Worker:
-    task: Task
-
-    def __init__(self) -> None:
-        context = multiprocessing.get_context("spawn")  # a fork would copy the database connection
-        try:
-            self.pipe, far_end = context.Pipe()
-            self._process = context.Process(target=_work, args=(far_end,), daemon=True)
-            with _deaf_to_ctrl_c():
-                self._process.start()
-        except OSError as error:
-            raise MeshplanError(f"cannot start a worker ({error.strerror}). Lower --workers.") from error
-        far_end.close()
-
-    def send(self, task: Task) -> None:
-        self.task = task
-        with suppress(OSError):  # it has died, as `receive` will find
-            self.pipe.send(task)
-
-    def receive(self) -> Outcome | None:
-        """None if it has died."""
-        try:
-            return self.pipe.recv()
-        except (EOFError, OSError):
-            return None
-
-    def kill(self) -> str:
-        """Returns how it ended."""
-        self._process.kill()
-        self._process.join()
-        self.pipe.close()
-        code = self._process.exitcode or 0
-        return f"with exit code {code}" if code >= 0 else f"by signal {-code}; perhaps it ran out of memory"
+def _ending(exit_code: int) -> str:
+    return f"with exit code {exit_code}" if exit_code >= 0 else f"by signal {-exit_code}; perhaps it ran out of memory"
 
 
-@contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
-    """A new process inherits this, and so prints no traceback when Ctrl-C comes during its imports."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-
-
-def _work(pipe: Connection) -> None:
-    follow_parent()
+def _prepare() -> None:
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ.setdefault(variable, "1")  # the other cores have workers of their own
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
-    with suppress(EOFError, OSError):
-        while True:
-            pipe.send(run_task(pipe.recv()))

@@ -13,7 +13,7 @@ from ....models.results import Estimate
 from ....models.values import GIB, SECONDS_PER_HOUR, Frozen
 from ...api import active_workload
 from ..context import Context
-from ..workers import Call, CallCancelledError
+from ..workers import CallCancelledError, search_call
 from .layouts import Parallel, layout_of, micro_batch_notes, parallel_of
 from .requests import DEFAULT_GPUS, Tab1Request, gpu_of, ignored_key_notes, job_of, model_of
 from .schemes import BestSchemes, best_schemes
@@ -139,7 +139,7 @@ async def _search(request: Tab1Request, study: _Study, context: Context) -> dict
     train = request.sim.train
     turns = ceil_div(len(study.jobs), context.pool.workers)
     settings = train, study.pod_sizes, request.margin, train.tab1_sim_time_budget_s / turns
-    calls = {sku: Call(best_schemes, job, context.store.location, *settings) for sku, job in study.jobs.items()}
+    calls = {sku: search_call(best_schemes, job, context.store.location, *settings) for sku, job in study.jobs.items()}
     context.pool.submit(list(calls.values()))
     try:
         return {sku: await asyncio.wrap_future(call.future) for sku, call in calls.items()}
