@@ -11,6 +11,7 @@ from ..graph.retention import Retention, keep_outputs
 from ..job import Software
 from ..rules import Candidate, Rule, divides_kv_heads, only_one
 from ..values import FrameworkName, Precision
+from .features import Features, Situation, Stack
 from .fsdp import Fsdp
 
 FUSED_NORM_YEAR = 2025  # torch.nn.RMSNorm became one kernel
@@ -39,6 +40,12 @@ class Torchtitan(Fsdp):
             deduplicates_dispatch=False,
         )
 
+    def features(self, stack: Stack, situation: Situation) -> Features:
+        features = super().features(stack, situation)
+        if stack.software.year < REMAT_YEAR:
+            return features
+        return features._replace(full_cp_kind="all_gather", window_cp_kind="all_gather")  # 0.4 has no ring
+
     def selective(self, graph: BlockGraph, model: Architecture, software: Software) -> Retention:
         """Keeps attention and every second matmul; since 0.4, every matmul but the routed experts' first."""
         attention = [index for index, op in enumerate(graph.ops) if isinstance(op.work, CoreAttention)]
@@ -63,6 +70,8 @@ class Torchtitan(Fsdp):
             ("tp", "cp"),
         )
         yield Rule("shards_span_cp", math.divides(axes.cp, axes.shard_size), "cp must divide shard_size", ("cp",))
+        needs = "context-parallel ranks always shard the weights, so cp > 1 needs zero 2 or 3"
+        yield Rule("cp_always_shards", math.any_of(axes.zero != 0, axes.cp == 1), needs, ("zero", "cp"))
         yield Rule("no_fp16", train.precision != "fp16", "the framework trains in bf16, fp8 or fp32")
         if software.year >= REMAT_YEAR:
             has_mxfp8 = train.precision != "fp8" or candidate.gpu.generation == "blackwell"
@@ -88,9 +97,8 @@ class Torchtitan(Fsdp):
 
 
 def _shards(candidate: Candidate) -> Value:
-    """Context-parallel ranks shard the weights even when the data-parallel ones replicate them."""
     axes = candidate.axes
-    return candidate.math.where(axes.zero == 0, axes.cp, axes.shard_size)
+    return candidate.math.where(axes.zero == 0, 1, axes.shard_size)
 
 
 def _even_weights(candidate: Candidate) -> Iterator[Rule]:
