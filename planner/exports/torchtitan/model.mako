@@ -1,0 +1,233 @@
+<%page args="grouped"/>\
+<%
+    attention, latent, experts, router = model.attention, model.attention.latent, model.experts, numerics.router
+    gpt_oss = family == "GptOss"
+    windows = any(layer.window for layer in model.layers)
+    dense = not all(layer.moe for layer in model.layers)
+    scaled_rope = abs(rope.gain - 1) > 1e-9
+%>\
+# The model, as its config states it.
+NORM_EPS = ${numerics.norm_epsilon}
+INIT_STD = ${numerics.init_std}
+% if experts and dense:
+DENSE_LAYERS = ${[index for index, layer in enumerate(model.layers) if not layer.moe]}
+% endif
+% if windows:
+WINDOWS = ${[layer.window for layer in model.layers]}
+% endif
+LINEAR_INIT = {"weight": partial(nn.init.trunc_normal_, std=INIT_STD), "bias": nn.init.zeros_}
+NORM_INIT = {"weight": nn.init.ones_}
+
+
+% if scaled_rope:
+class ScaledRoPE(common.${rope.kind}):
+    """YaRN's factor on cos and sin, which torchtitan's attention leaves out."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(common.${rope.kind}.Config):
+        pass
+
+    def _precompute_cache(self):
+        return super()._precompute_cache() * ${rope.gain}
+
+
+% endif
+def rope_config():
+    return ${"ScaledRoPE" if scaled_rope else f"common.{rope.kind}"}.Config(
+        max_context_length=SEQ_LEN,
+% for name, value in rope.arguments.items():
+        ${name}=${repr(value).replace("'", '"')},
+% endfor
+    )
+
+
+def norm_config(size, sharding=None):
+    return common.RMSNorm.Config(normalized_shape=size, eps=NORM_EPS, param_init=NORM_INIT, sharding_config=sharding)
+
+
+def attention_config(layer):
+% if latent:
+    return deepseek.make_mla_attention_config(
+        layer_id=layer,
+        dim=DIM,
+        n_heads=${attention.num_heads},
+        q_lora_rank=${latent.query_rank or 0},
+        kv_lora_rank=${latent.kv_rank},
+        qk_nope_head_dim=${attention.head_dim - latent.rope_dim},
+        qk_rope_head_dim=${latent.rope_dim},
+        v_head_dim=${latent.value_dim},
+        mscale=${rope.latent_mscale},
+        attn_backend=ATTENTION_BACKEND,
+        linear_init=LINEAR_INIT,
+        norm_init=NORM_INIT,
+        depth_init=lambda layer: LINEAR_INIT,
+        rope=rope_config(),
+        enable_sp=SEQUENCE_PARALLEL,
+    )
+% elif gpt_oss:
+    config = gpt_oss._make_gptoss_attn_config(
+        layer_id=layer,
+        dim=DIM,
+        n_heads=${attention.num_heads},
+        n_kv_heads=${attention.num_kv_heads},
+        head_dim=${attention.head_dim},
+        sliding_window_size=${"WINDOWS[layer]" if windows else None},
+        attn_backend=ATTENTION_BACKEND,
+        rope=rope_config(),
+        enable_sp=SEQUENCE_PARALLEL,
+    )
+    config.qkv_linear.wqkv.param_init = config.wo.param_init = LINEAR_INIT
+    config.param_init = {"sinks": LINEAR_INIT["weight"]}
+% else:
+    inner_attention = config_utils.get_attention_config(ATTENTION_BACKEND)
+% if windows:
+    if window := WINDOWS[layer]:
+% if flex:
+        inner_attention = common.SlidingWindowFlexInnerAttention.Config(window_size=window)
+% else:
+        inner_attention = common.VarlenInnerAttention.Config(window_size=(window - 1, 0))
+% endif
+% endif
+    config = config_utils.make_gqa_config(
+        dim=DIM,
+        n_heads=${attention.num_heads},
+        n_kv_heads=${attention.num_kv_heads},
+        head_dim=${attention.head_dim},
+        qk_norm=${f"norm_config({attention.head_dim})" if attention.qk_norm == "head" else None},
+        inner_attention=inner_attention,
+        rope=rope_config(),
+        wqkv_param_init=LINEAR_INIT,
+        wo_param_init=LINEAR_INIT,
+        enable_sp=SEQUENCE_PARALLEL,
+    )
+% endif
+% if not latent:
+    config.qkv_linear.wqkv.bias = ${attention.qkv_bias}
+    config.wo.bias = ${attention.output_bias}
+    return config
+% endif
+
+
+def feed_forward_config(layer):
+% if dense or (experts.shared_mlp_size and not experts.shared_gate):
+    mlp = dict(dim=DIM, w13_param_init=LINEAR_INIT, w2_param_init=LINEAR_INIT, enable_sp=SEQUENCE_PARALLEL)
+% endif
+% if not experts:
+    return config_utils.make_ffn_config(hidden_dim=${model.mlp_size}, **mlp)
+% else:
+% if dense:
+    if layer in DENSE_LAYERS:
+        return config_utils.make_ffn_config(hidden_dim=${model.mlp_size}, **mlp)
+% endif
+    router = ${"deepseek.make_deepseek_v3_router_config" if grouped else "config_utils.make_router_config"}(
+        dim=DIM,
+        num_experts=${experts.count},
+        top_k=${experts.top_k},
+% if grouped:
+        num_expert_groups=${experts.groups},
+        num_limited_groups=${experts.top_groups},
+% endif
+        score_func=common.${router.score.title()}.Config(),
+## A softmax of the chosen logits is the whole softmax, normalised over the chosen ones.
+        route_norm=${router.normalize_top_k or (router.score == "softmax" and not router.score_before_top_k)},
+        route_scale=${router.scale},
+        bias=${experts.router_bias},
+        gate_param_init=LINEAR_INIT,
+    )
+    routed = ${"gpt_oss._make_gptoss_experts_config" if gpt_oss else "config_utils.make_routed_experts_config"}(
+        dim=DIM,
+        hidden_dim=${experts.mlp_size},
+        num_experts=${experts.count},
+        top_k=${experts.top_k},
+% if gpt_oss:
+        layer_id=layer,
+% else:
+        param_init=dict.fromkeys(("w1_EFD", "w2_EDF", "w3_EFD"), LINEAR_INIT["weight"]),
+% endif
+        enable_ep=${layout.ep > 1},
+    )
+% if gpt_oss:
+    routed.w13.param_init = routed.w2.param_init = LINEAR_INIT
+% if numerics.swiglu_alpha:
+    routed.activation_fn.swiglu_alpha = ${numerics.swiglu_alpha}
+% endif
+% if numerics.swiglu_limit:
+    routed.activation_fn.swiglu_limit = ${numerics.swiglu_limit}
+% endif
+% endif
+% if experts.shared_mlp_size and experts.shared_gate:
+    shared = qwen3_5._shared_experts_config(
+        dim=DIM, hidden_dim=${experts.shared_mlp_size}, layer_id=layer, enable_sp=SEQUENCE_PARALLEL
+    )
+    shared.w13.param_init = shared.w2.param_init = shared.gate.param_init = LINEAR_INIT
+% elif experts.shared_mlp_size:
+    shared = config_utils.make_shared_expert_ffn_config(hidden_dim=${experts.shared_mlp_size}, **mlp)
+% endif
+    return config_utils.make_moe_config(
+        num_experts=${experts.count},
+        router=router,
+        routed_experts=routed,
+% if experts.shared_mlp_size:
+        shared_experts=shared,
+% endif
+% if router.balancing_bias:
+        load_balance_coeff=1e-3,  # how fast the balancing bias moves: torchtitan's default, since no config states it
+% endif
+% if router.aux_loss_coefficient:
+        aux_loss_coeff=${router.aux_loss_coefficient},
+        aux_loss_type="${"microbatch_wise" if router.aux_loss_per_sequence else "batch_wise"}",
+% endif
+        enable_sp=SEQUENCE_PARALLEL,
+    )
+% endif
+
+
+def model_config():
+% if family == "Qwen3":
+    # Qwen3's classes are torchtitan's most general pre-norm decoder: dense or MoE, with or without a query-key norm.
+% endif
+    norm_sharding = decoder_sharding.norm_sharding_config(enable_sp=SEQUENCE_PARALLEL)
+    layers = [
+        ${family}TransformerBlock.Config(
+            attention_norm=norm_config(DIM, norm_sharding),
+            attention=attention_config(layer),
+            ffn_norm=norm_config(DIM, norm_sharding),
+            feed_forward=feed_forward_config(layer),
+        )
+        for layer in range(NUM_LAYERS)
+    ]
+% if model.mtp_layers:
+    mtp_layers = deepseek._build_mtp_layers(
+        layers[-1], dim=DIM, num_mtp_layers=${model.mtp_layers}, enable_sp=SEQUENCE_PARALLEL
+    )
+    for block in mtp_layers:
+        block.enorm.eps = block.hnorm.eps = block.mtp_norm.eps = NORM_EPS
+        block.eh_proj.param_init = LINEAR_INIT
+% endif
+    return ${family}Model.Config(
+        max_context_length=SEQ_LEN,
+        dim=DIM,
+        vocab_size=VOCAB_SIZE,
+        enable_weight_tying=${model.tied_embeddings},
+        tok_embeddings=common.Embedding.Config(
+            num_embeddings=VOCAB_SIZE,
+            embedding_dim=DIM,
+            padding_idx=${numerics.padding_token},
+            param_init={"weight": partial(nn.init.normal_, std=INIT_STD)},
+            sharding_config=decoder_sharding.token_embedding_sharding_config(enable_sp=SEQUENCE_PARALLEL),
+        ),
+        layers=layers,
+% if model.mtp_layers:
+        mtp_layers=mtp_layers,
+% endif
+        norm=norm_config(DIM, decoder_sharding.pre_lm_head_norm_sharding_config(enable_sp=SEQUENCE_PARALLEL)),
+        lm_head=common.Linear.Config(
+            in_features=DIM,
+            out_features=VOCAB_SIZE,
+            param_init=LINEAR_INIT,
+            sharding_config=decoder_sharding.lm_head_sharding_config(),
+        ),
+% if not software.compiled:
+        local_compile_regions=${'["loss"]' if loss_chunks else "[]"},
+% endif
+    )

@@ -1,0 +1,196 @@
+<%
+    latent, experts, mtp = model.attention.latent, model.experts, model.mtp_layers
+    fp8 = train.precision == "fp8"
+    grouped = experts and experts.top_groups < experts.groups
+%>\
+"""A torchtitan 0.4 recipe, written by meshplan.
+
+% for note in notes:
+${note}
+% endfor
+"""
+
+import logging
+import os
+import time
+from dataclasses import dataclass
+from functools import partial
+
+import grain.python as grain
+import numpy as np
+from torch import nn
+from torchtitan.components.data import ConcatThenSplitPackingConfig, GrainDataLoader
+from torchtitan.components.data.dataset import SingleDatasetConfig, TextSequence
+from torchtitan.components.data.sources import IndexedJsonlSource
+from torchtitan.components.data.text_datasets import DATASETS, TextProcessor
+% if loss_chunks or not mtp:
+from torchtitan.components.loss import ${", ".join(["ChunkedLossWrapper"] * bool(loss_chunks) + ["CrossEntropyLoss"] * (not mtp))}
+% endif
+from torchtitan.components.optim import AdamW, Optim, OptimizersContainer
+from torchtitan.components.tokenizer import BaseTokenizer, HuggingFaceTokenizer
+% if layout.cp > 1 or async_tp or fp8:
+from torchtitan.config import transform
+% endif
+from torchtitan.config.configs import TrainingConfig
+from torchtitan.config.parallelism import ParallelismConfig
+% if remat:
+from torchtitan.distributed.activation_remat import ${remat}
+% endif
+% if layout.cp > 1:
+from torchtitan.distributed.context_parallel import HeadTailCPLoadBalancer
+% endif
+from torchtitan.models import common
+from torchtitan.models.common import config_utils, decoder_sharding
+% if layout.cp > 1 and latent:
+from torchtitan.models.common.attention import MLAAttention, cp_mla
+% elif layout.cp > 1:
+from torchtitan.models.common.attention import cp_attention
+% endif
+% if latent or grouped:
+from torchtitan.models.deepseek_v3 import flavors as deepseek
+% endif
+% if family == "GptOss":
+from torchtitan.models.gpt_oss import flavors as gpt_oss
+% endif
+% if experts and experts.shared_gate:
+from torchtitan.models.qwen3_5 import flavors as qwen3_5
+% endif
+from torchtitan.models.${package}.model import ${family}Model, ${family}TransformerBlock
+% if mtp:
+from torchtitan.models.deepseek_v3.mtp import MTPLoss
+% endif
+from torchtitan.observability.metrics import MetricsProcessor
+from torchtitan.trainer import Trainer
+
+# Yours to set, here or in the environment: the plan does not depend on these.
+DATA_PATH = os.environ.get("DATA_PATH", "")  # a glob of JSONL files, or a key of DATASETS. Empty: mock data
+TOKENIZER = os.environ.get("TOKENIZER", "")  # a folder with a Hugging Face tokenizer
+LEARNING_RATE = float(os.environ.get("LEARNING_RATE") or ${learning_rate})
+TRAIN_STEPS = os.environ.get("TRAIN_STEPS", "")  # empty: as in training_config()
+
+# The plan.
+SEQ_LEN = ${train.seq_len}
+DIM = ${model.hidden_size}
+VOCAB_SIZE = ${model.vocab_size}
+NUM_LAYERS = ${model.num_layers}
+SEQUENCE_PARALLEL = ${layout.sequence_parallel}
+ATTENTION_BACKEND = "${"flex" if flex else "varlen"}"
+MAX_DOCUMENTS_PER_MICROBATCH = ${max(16, layout.micro_batch_size, layout.micro_batch_size * train.seq_len // 512)}
+
+logger = logging.getLogger(__name__)
+
+
+def parallelism_config() -> ParallelismConfig:
+    return ParallelismConfig(
+        data_parallel_replicate_degree=${replicate},
+        data_parallel_shard_degree=${shard},
+        fsdp_reshard_after_forward="${reshard}",
+        fsdp_defer_gradient_reduction=False,
+        tensor_parallel_degree=${layout.tp},
+        enable_sequence_parallel=${layout.sequence_parallel},
+        context_parallel_degree=${layout.cp},
+% if layout.cp > 1:
+        context_parallel_load_balancer=HeadTailCPLoadBalancer.Config(),
+% endif
+        expert_parallel_degree=${layout.ep},
+        pipeline_parallel_degree=${layout.pp},
+% if layout.pp > 1:
+        pipeline_parallel_schedule="${schedule}",
+        num_pp_microbatches=${micro_batches},
+        pipeline_parallel_module_fqns_per_model_part=[
+% for first, end in chunks:
+<%
+    names = ["tok_embeddings"] * loop.first + [f"layers.{index}" for index in range(first, end)]
+    names += ["norm", "lm_head"] * loop.last
+%>\
+            [${", ".join(f'"{name}"' for name in names)}],
+% endfor
+        ],
+% endif
+    )
+
+
+def training_config() -> TrainingConfig:
+    return TrainingConfig(
+        max_context_length=${train.seq_len},
+        num_tokens_per_microbatch_per_dp_rank=${layout.micro_batch_size * train.seq_len},
+        num_tokens_per_train_step=${train.global_batch_size * train.seq_len},
+% if steps:
+        steps=${steps},
+% endif
+        dtype="float32",
+        mixed_precision_param="${"float32" if train.precision == "fp32" else "bfloat16"}",
+        mixed_precision_reduce="float32",
+        disable_cuda_graphs=True,
+    )
+
+
+<%include file="model.mako" args="grouped=grouped"/>
+
+<%include file="data.mako"/>
+
+class StepLog(MetricsProcessor):
+    """Adds each step's time and this rank's peak memory to torchtitan's line, which has only rates."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(MetricsProcessor.Config):
+        pass
+
+    def log(self, step, *args, **kwargs):
+        seconds = (time.perf_counter() - self.time_last_log) / (step - self.step_last_log)
+        peak = self.device_memory_monitor.get_peak_stats()
+        super().log(step, *args, **kwargs)
+        line = "rank %s step %d: step_time_s %.4f peak_allocated_gib %.3f peak_reserved_gib %.3f"
+        logger.info(line, os.environ["RANK"], step, seconds, peak.max_active_gib, peak.max_reserved_gib)
+
+
+def recipe() -> Trainer.Config:
+    model = model_config()
+% if fp8:
+    linears = ["attention", "shared_experts", "feed_forward.w13", "feed_forward.w2"]
+    model = transform.MXFP8LinearConverter.Config(fqns=linears).build().convert(model)
+% if experts:
+    model = transform.MXFP8GroupedLinearConverter.Config().build().convert(model)
+% endif
+% endif
+% if layout.cp > 1:
+    context_parallel = transform.ContextParallelTransform(
+        inner_attention_map={
+% if latent:
+            MLAAttention: cp_mla.AllGatherKVMLAFlexAttention,
+% else:
+            common.FlexInnerAttention: cp_attention.AllGatherKVFlexInnerAttention,
+            common.SlidingWindowFlexInnerAttention: cp_attention.AllGatherKVSlidingWindowFlexInnerAttention,
+% endif
+        }
+    )
+    model = transform.transform_model_config_(model, [context_parallel])
+% endif
+% if async_tp:
+    overlap = transform.AsyncTensorParallelTransform(enable_sequence_parallel=True, disable_inplace_wgrad_accum=True)
+    model = transform.transform_model_config_(model, [overlap])
+% endif
+    loss = ${"MTPLoss" if mtp else "CrossEntropyLoss"}.Config(global_vocab_size=VOCAB_SIZE)
+    training = training_config()
+    training.steps = int(TRAIN_STEPS or training.steps)
+    tokenizer, dataset = data_configs()
+    return Trainer.Config(
+        model=model,
+        parallelism=parallelism_config(),
+        training=training,
+        activation_remat=${f"{remat}()" if remat else None},
+        loss=${f"ChunkedLossWrapper.Config(loss_fn=loss, num_chunks={loss_chunks})" if loss_chunks else "loss"},
+        optim=Optim.Config(
+            optimizer=OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=LEARNING_RATE)]),
+        ),
+        metrics=StepLog.Config(log_freq=1, disable_color_printing=True),
+        hf_assets_path=TOKENIZER or ".",
+        tokenizer=tokenizer,
+        dataloader=GrainDataLoader.Config(
+            dataset=ConcatThenSplitPackingConfig(dataset=dataset),
+            max_num_documents=MAX_DOCUMENTS_PER_MICROBATCH,
+% if mtp:
+            num_mtp_layers=${mtp},
+% endif
+        ),
+    )

@@ -1,0 +1,69 @@
+"""Renames and restacks the weights of a transformers model for torchtitan's. It changes no value."""
+
+import torch
+
+RENAMED = {
+    "model.": "",
+    "embed_tokens": "tok_embeddings",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn": "attention",
+    "o_proj": "wo",
+    "q_a_proj": "wq_a",
+    "q_b_proj": "wq_b",
+    "q_a_layernorm": "q_norm",
+    "kv_a_proj_with_mqa": "wkv_a",
+    "kv_a_layernorm": "kv_norm",
+    "kv_b_proj": "inner_attention.wkv_b",
+    "mlp.gate.e_score_correction_bias": "mlp.expert_bias_E",
+    "mlp.router.": "mlp.router.gate.",
+    "mlp.gate.": "mlp.router.gate.",
+    "shared_expert.": "shared_experts.",
+    "shared_expert_gate": "shared_experts.gate",
+    "mlp.": "feed_forward.",
+    "down_proj.weight": "w2.weight",
+}
+
+
+def torchtitan_weights(theirs, model):
+    weights = {}
+    for name, weight in theirs.items():
+        for old, new in RENAMED.items():
+            name = name.replace(old, new)
+        weights[name] = weight
+    for name in list(weights):
+        if name.endswith("gate_proj.weight"):
+            mlp = name.removesuffix("gate_proj.weight")
+            weights[f"{mlp}w13.weight"] = torch.stack([weights.pop(name), weights.pop(f"{mlp}up_proj.weight")])
+        elif name.endswith("experts.gate_up_proj"):
+            _stack_experts(weights, name.removesuffix("experts.gate_up_proj"))
+        elif ".q_proj." in name:
+            prefix, kind = name.split(".q_proj.")
+            attention = model.get_submodule(prefix)
+            if hasattr(attention, "wq"):
+                weights[f"{prefix}.wq.{kind}"] = weights.pop(name)
+                continue
+            parts = [weights.pop(f"{prefix}.{part}_proj.{kind}") for part in "qkv"]
+            weights[f"{prefix}.qkv_linear.wqkv.{kind}"] = _fuse_qkv(parts, attention)
+    return weights
+
+
+def _fuse_qkv(parts, attention):
+    """Each KV head's queries, then its key and value."""
+    parts = [part.unflatten(0, (attention.n_kv_heads, -1, attention.head_dim)) for part in parts]
+    if type(attention.rope).__name__ == "ComplexRoPE":
+        parts[:2] = [part.unflatten(2, (2, -1)).transpose(2, 3).flatten(2, 3) for part in parts[:2]]
+    return torch.cat(parts, dim=1).flatten(0, 2)
+
+
+def _stack_experts(weights, moe):
+    up, down = weights.pop(f"{moe}experts.gate_up_proj"), weights.pop(f"{moe}experts.down_proj")
+    if f"{moe}experts.down_proj_bias" in weights:  # gpt-oss: inputs first, and gate and up alternate
+        up, down = up.unflatten(2, (-1, 2)).permute(0, 3, 2, 1), down.mT
+        weights[f"{moe}routed_experts.w13.bias"] = (
+            weights.pop(f"{moe}experts.gate_up_proj_bias").unflatten(1, (-1, 2)).mT
+        )
+        weights[f"{moe}routed_experts.w2.bias"] = weights.pop(f"{moe}experts.down_proj_bias")
+    else:
+        up = up.unflatten(1, (2, -1))
+    weights[f"{moe}routed_experts.w13.weight"], weights[f"{moe}routed_experts.w2.weight"] = up, down
