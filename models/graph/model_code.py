@@ -35,5 +35,4 @@ _BY_FAMILY = {
 
 
 def model_code(model: Architecture, style: Style) -> ModelCode:
-    code = _BY_FAMILY.get(model.family, ModelCode()) if style.runs_model_code else ModelCode()
-    return code._replace(runs_every_expert=False) if style.replaces_experts else code
+    return _BY_FAMILY.get(model.family, ModelCode()) if style.runs_model_code else ModelCode()

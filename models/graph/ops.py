@@ -137,7 +137,6 @@ class Style(NamedTuple):
     ring_has_windows: bool = True  # otherwise cp splits the heads of a layer with a window, or gathers its keys
     gathers_logits: bool = False  # the unfused loss is PyTorch's own, which needs the whole vocabulary on each rank
     runs_model_code: bool = False  # Hugging Face's, as written: a sliding window is then a dense mask
-    replaces_experts: bool = False  # the framework swaps its own MoE layer into Hugging Face model code
 
     @property
     def element_bytes(self) -> int:
