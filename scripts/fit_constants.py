@@ -15,7 +15,6 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import lsq_linear
 
 from meshplan.models import validity
 from meshplan.models.axes import axes_of
@@ -27,6 +26,7 @@ from meshplan.models.inputs.runs import MeasuredRun, read_runs
 from meshplan.models.layout import Layout
 from meshplan.models.resolve import resolve_layout
 from meshplan.models.workload import Workload, workload_of
+from meshplan.planner.calibration.robust_fit import Loss, best_point, slopes_at
 from meshplan.planner.validation import BUILTIN_RUNS_PATH
 from meshplan.planner.validation.score import Prediction, by_source, score
 
@@ -38,7 +38,6 @@ PRIOR_WEIGHT = 0.15  # a constant half its range from its prior costs as much as
 NOISE = 0.03  # errors below this count quadratically, larger ones linearly
 SMALL_SOURCE_RUNS = 6  # a source with fewer runs than about this weighs less than the others
 RANKING_WEIGHT = 0.5  # of errors relative to the other layouts of the same sweep
-STEP = 0.02
 INTERVAL_PERCENTILES = (10, 90)
 
 
@@ -74,15 +73,6 @@ def log_errors(cases: list[Case], point: np.ndarray) -> np.ndarray:
     return np.log(errors)
 
 
-def jacobian(cases: list[Case], point: np.ndarray, errors: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
-    """A run that a constant did not touch before is not tried again."""
-    slopes = np.zeros((len(cases), len(point)))
-    for column, step in enumerate(STEP * np.eye(len(point))):
-        rows = np.arange(len(cases)) if previous is None else np.flatnonzero(previous[:, column])
-        slopes[rows, column] = (log_errors([cases[row] for row in rows], point + step) - errors[rows]) / STEP
-    return slopes
-
-
 def loss_terms(cases: list[Case]) -> tuple[np.ndarray, np.ndarray]:
     """The matrix that turns errors into the loss's terms, and their weights."""
     sizes = Counter(case.run.source for case in cases)
@@ -94,24 +84,19 @@ def loss_terms(cases: list[Case]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def best_step(cases: list[Case], point: np.ndarray, errors: np.ndarray, slopes: np.ndarray, reach: float) -> np.ndarray:
-    """The optimum of the linearised loss within `reach` of each constant's range, by reweighted least squares."""
+    """The optimum of the linearised loss within `reach` of each constant's range."""
     mixing, weights = loss_terms(cases)
-    errors, slopes, span = mixing @ errors, mixing @ slopes, HIGH - LOW
-    pull = np.sqrt(2 * PRIOR_WEIGHT) / span
-    bounds = np.maximum(LOW - point, -reach * span), np.minimum(HIGH - point, reach * span)
-    step = np.zeros_like(point)
-    for _ in range(12):
-        scale = np.sqrt(weights / np.hypot(errors + slopes @ step, NOISE))
-        matrix = np.vstack([scale[:, None] * slopes, np.diag(pull)])
-        step = lsq_linear(matrix, np.concatenate([-scale * errors, pull * (PRIOR - point)]), bounds, "bvls").x
-    return point + step
+    span = HIGH - LOW
+    loss = Loss("soft_l1", NOISE, NOISE * weights, PRIOR, np.diag(np.sqrt(2 * PRIOR_WEIGHT) / span))
+    bounds = np.maximum(LOW, point - reach * span), np.minimum(HIGH, point + reach * span)
+    return best_point(loss, point, mixing @ errors, mixing @ slopes, bounds)
 
 
 def fit_time(cases: list[Case], point: np.ndarray, reaches: list[float]) -> tuple[np.ndarray, np.ndarray]:
     slopes = None
     for reach in reaches:
         errors = log_errors(cases, point)
-        slopes = jacobian(cases, point, errors, slopes)
+        slopes = slopes_at(lambda at, rows: log_errors([cases[row] for row in rows], at), point, errors, slopes)
         point = best_step(cases, point, errors, slopes, reach)
     return point, slopes
 

@@ -18,6 +18,7 @@ from ...models.job import Job
 from ...models.resolve import layout_of_job
 from ...models.workload import workload_of
 from ...storage.measurements import Measurement
+from .robust_fit import Loss, best_point, slopes_at
 from .sources.training_runs import TIME_FIELDS
 
 # Standard deviations of natural logarithms.
@@ -31,7 +32,6 @@ FACTOR_RANGE = (0.25, 8.0)
 
 ITERATIONS = 8
 CONVERGED = 2e-3
-DERIVATIVE_STEP = 0.02
 
 
 class TimedJob(NamedTuple):
@@ -76,7 +76,7 @@ def fit_site(table: CostTable, runs: Sequence[TimedJob], constants: Constants = 
     def factors(logs: np.ndarray) -> dict[str, float]:
         return {name: round(float(value), 4) for name, value in zip(SITE_FACTORS, np.exp(logs), strict=True)}
 
-    def misses(logs: np.ndarray) -> np.ndarray:
+    def misses(logs: np.ndarray, _rows: object = None) -> np.ndarray:
         return np.log(predicted_times_s(table.with_factors(framework, factors(logs)), runs, constants)) - measured
 
     logs = np.zeros(len(SITE_FACTORS))
@@ -84,9 +84,8 @@ def fit_site(table: CostTable, runs: Sequence[TimedJob], constants: Constants = 
     # Runs that all miss by much the same show a site that is simply slower, and the prior must let it be.
     shared = max(SHARED_SPREAD, abs(float(np.median(before))) if len(runs) > 1 else 0.0)
     for _ in range(ITERATIONS):
-        nudged = logs + DERIVATIVE_STEP * np.eye(len(logs))
-        slopes = np.column_stack([misses(one) - missed for one in nudged]) / DERIVATIVE_STEP
-        previous, logs = logs, _robust_step(logs, missed, slopes, _prior_precision(shared, slopes))
+        slopes = slopes_at(misses, logs, missed)
+        previous, logs = logs, best_point(_loss(shared, slopes), logs, missed, slopes, tuple(np.log(FACTOR_RANGE)))
         missed = misses(logs)
         if np.abs(logs - previous).max() < CONVERGED:
             break
@@ -94,19 +93,10 @@ def fit_site(table: CostTable, runs: Sequence[TimedJob], constants: Constants = 
     return SiteFit(factors(logs), len(runs), error_before, error_after)
 
 
-def _prior_precision(shared: float, slopes: np.ndarray) -> np.ndarray:
+def _loss(shared: float, slopes: np.ndarray) -> Loss:
     """Runs on one node say nothing of the network, nor do runs that the GPU bounds say anything of the host."""
     shares = np.abs(slopes).max(axis=0) >= [SEEN_FROM_SHARE.get(name, 0) for name in SITE_FACTORS]
     own = np.diag([OWN_SPREAD[name] ** 2 for name in SITE_FACTORS])
-    return np.linalg.inv(shared**2 * np.outer(shares, shares) + own)
-
-
-def _robust_step(logs: np.ndarray, missed: np.ndarray, slopes: np.ndarray, prior_precision: np.ndarray) -> np.ndarray:
-    """Solves the linearised problem by reweighted least squares, which costs no further estimates."""
-    targets, weights = slopes @ logs - missed, np.ones(len(missed))
-    for _ in range(50):
-        weighted = slopes.T * weights / RUN_NOISE**2
-        logs = np.linalg.solve(weighted @ slopes + prior_precision, weighted @ targets)
-        surprise = ((slopes @ logs - targets) / RUN_NOISE) ** 2
-        weights = (NOISE_DEGREES_OF_FREEDOM + 1) / (NOISE_DEGREES_OF_FREEDOM + surprise)
-    return np.clip(logs, *np.log(FACTOR_RANGE))
+    pull = np.linalg.inv(np.linalg.cholesky(shared**2 * np.outer(shares, shares) + own))
+    freedom = NOISE_DEGREES_OF_FREEDOM  # the negative logarithm of Student's t is a scaled Cauchy loss
+    return Loss("cauchy", RUN_NOISE * freedom**0.5, freedom + 1, np.zeros(len(SITE_FACTORS)), pull)
