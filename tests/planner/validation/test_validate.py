@@ -1,5 +1,6 @@
 import json
 from dataclasses import fields
+from math import log
 from xml.etree import ElementTree
 
 import pytest
@@ -54,18 +55,37 @@ def test_every_builtin_run_is_credited(builtin):
     assert all(each.run.credit for each in builtin)
 
 
-def test_every_constant_is_fitted_and_plausible():
+def test_every_constant_is_fitted():
     assert set(json.loads(FITTED_PATH.read_text())) == {field.name for field in fields(Constants)}
+
+
+def test_the_runs_push_few_constants_to_the_end_of_their_range():
+    """The fit cannot leave a range. A constant that rests at one end stands in for a cause that the model lacks."""
+    at_an_end = []
     for field in fields(Constants):
         low, high = field.metadata["range"]
-        assert low <= getattr(DEFAULT_CONSTANTS, field.name) <= high, field.name
+        if not 0.01 < log(getattr(DEFAULT_CONSTANTS, field.name) / low) / log(high / low) < 0.99:
+            at_an_end.append(field.name)
+    assert len(at_an_end) <= 2, at_an_end
 
 
-def test_a_renamed_model_gets_the_same_estimate(builtin):
-    for each in builtin[::40]:
-        model = each.run.job.model.model_copy(update={"name": "x", "family": "y"})
-        renamed = estimate_job(each.run.job.model_copy(update={"model": model, "name": "z"}))
-        assert (renamed.step_time_s, renamed.peak_allocated_gib) == (each.step_time_s, each.peak_allocated_gib)
+def changed_by(predictions, **renamed):
+    """The runs whose estimate changes when the job and these fields of its model are renamed."""
+    changed = []
+    for each in predictions:
+        model = each.run.job.model.model_copy(update=renamed)
+        after = estimate_job(each.run.job.model_copy(update={"model": model, "name": "z"}))
+        if (after.step_time_s, after.peak_allocated_gib) != (each.step_time_s, each.peak_allocated_gib):
+            changed.append(each.run)
+    return changed
+
+
+def test_no_estimate_depends_on_a_name(builtin):
+    assert [run.id for run in changed_by(builtin, name="x")] == []
+
+
+def test_the_family_matters_only_where_hugging_faces_model_code_runs(builtin):
+    assert {run.job.software.framework for run in changed_by(builtin, family="y")} == {"deepspeed", "transformers"}
 
 
 def test_the_interval_holds_most_measured_times(builtin):
