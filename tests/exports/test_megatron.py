@@ -1,16 +1,28 @@
-import argparse
 import json
+import os
 import re
 import shlex
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from meshplan.models.catalogue import builtin_models
+from meshplan.models.errors import InputError
 from meshplan.models.layout import Layout
+from meshplan.planner.exports.folder import save_folder
+from meshplan.planner.exports.run import launch_folder
 
-FLAGS = json.loads((Path(__file__).parent / "megatron_flags.json").read_text())["flags"]
+SMALL = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 8}
+SMALL |= {"num_key_value_heads": 4}
+UNBUILDABLE = {
+    "deepseek-v2-lite": "query norm",
+    "gemma-2-2b": "soft-capped",
+    "gemma-3-27b": "second RoPE",
+    "gpt2": "1024 learned positions",  # at these tests' 4,096 tokens
+    "llama-4-scout": "chunked attention",
+    "olmoe-1b-7b": "across all heads",
+    "pythia-6.9b": "in parallel",
+}
 CASES = {
     "plain": ("llama-3.1-8b", 8, {"zero": 0}, {"dp_overlap": False, "fused_loss": False}),
     "3d": ("llama-3.1-70b", 64, {"tp": 4, "pp": 4, "vpp": 5, "cp": 2, "recompute": "selective"}, {}),
@@ -23,27 +35,22 @@ CASES = {
     "split experts": ("mixtral-8x7b", 32, {"tp": 2, "etp": 2, "ep": 4}, {"routing": "capacity"}),
     "mla": ("deepseek-v3", 256, {"pp": 8, "vpp": 4, "ep": 32, "recompute": "selective"}, {"ep_overlap": True}),
     "graphs ruled out": ("mixtral-8x7b", 32, {"ep": 8, "recompute": "full"}, {}),
-    "overlap ruled out": ("deepseek-v2-lite", 16, {"pp": 2, "ep": 8}, {"ep_overlap": True}),
-    **{model.name: (model.name, 8, {}, {}) for model in builtin_models()},
+    "overlap ruled out": ("deepseek-v3", 16, {"pp": 2, "ep": 8}, {"ep_overlap": True}),
+    **{model.name: (model.name, 8, {}, {}) for model in builtin_models() if model.name not in UNBUILDABLE},
 }
 
 
 def parse(text):
-    """As Megatron's parser would: an unknown flag, a wrong count of values or a bad choice is an error."""
-    parser = argparse.ArgumentParser(allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for flag, rule in FLAGS.items():
-        if rule["values"] == 0:
-            parser.add_argument(flag, action="store_true")
+    """Each flag's value, or its list of values. tests/launch puts the flags through Megatron's own parser."""
+    flags = {}
+    for word in shlex.split(text):
+        if word.startswith("--"):
+            name = word[2:].replace("-", "_")
+            assert name not in flags
+            values = flags[name] = []
         else:
-            nargs = None if rule["values"] == 1 else rule["values"]
-            parser.add_argument(flag, nargs=nargs, type=value_of, choices=rule.get("choices"))
-    return vars(parser.parse_args(shlex.split(text)))
-
-
-def value_of(word):
-    if re.fullmatch(r"\d+,\d+", word):
-        return json.loads(f"[{word}]")
-    return json.loads(word) if re.fullmatch(r"[\d.]+|\[[\d,]+\]", word) else word
+            values.append(json.loads(word) if re.fullmatch(r"\d[\d.e-]*|\[[\d,]+\]", word) else word)
+    return {name: values[0] if len(values) == 1 else values for name, values in flags.items()}
 
 
 def layout_of(flags, world):
@@ -91,16 +98,6 @@ def test_the_flags_read_back_as_the_plan(cases, name):
     assert ("untie_embeddings_and_output_weights" not in flags) == workload.model.tied_embeddings
 
 
-def test_megatron_core_builds_the_same_stages(cases, probe):
-    inputs = {name: {"flags": parse(case.export.text), "world": case.layout.num_gpus} for name, case in cases.items()}
-    for name, found in probe("megatron", inputs).items():
-        model, layout = cases[name].workload.model, cases[name].layout
-        assert found["degrees"] == layout.model_dump(include=set(found["degrees"])), name
-        assert tuple(found["stage_layers"]) == layout.stage_layers, name
-        assert found["windows"] == [layer.window for layer in model.layers], name
-        assert bool(found["dropout"]) == (model.residual_dropout or model.attention.dropout), name
-
-
 def test_deepseek_v3_has_its_published_shape(cases):
     expected = {
         "num_layers": 61,
@@ -119,6 +116,11 @@ def test_deepseek_v3_has_its_published_shape(cases):
         "moe_layer_freq": [0] * 3 + [1] * 58,
         "mtp_num_layers": 1,
         "vocab_size": 129280,
+        "norm_epsilon": 1e-6,
+        "rotary_base": 10000,
+        "rotary_scaling_factor": 40,
+        "moe_router_score_function": "sigmoid",
+        "moe_router_topk_scaling_factor": 2.5,
     }
     assert parse(cases["mla"].export.text).items() >= expected.items()
 
@@ -129,10 +131,10 @@ def test_deepseek_v3_has_its_published_shape(cases):
         ("3d", "tp_comm_overlap overlap_grad_reduce overlap_param_gather cross_entropy_loss_fusion bf16", "fp16"),
         ("plain", "swiglu disable_bias_linear", "overlap_grad_reduce overlap_param_gather cross_entropy_loss_fusion"),
         ("hybrid shards", "overlap_grad_reduce", "tp_comm_overlap"),
-        ("fsdp", "fp16", "bf16"),
+        ("fsdp", "fp16 init_model_with_meta_device", "bf16"),
         (
             "moe",
-            "bf16 fp8_param_gather cuda_graph_impl qk_layernorm moe_grouped_gemm",
+            "bf16 fp8_param_gather cuda_graph_impl qk_layernorm moe_grouped_gemm moe_router_fusion",
             "moe_router_force_load_balancing",
         ),
         ("split experts", "moe_expert_capacity_factor", "overlap_moe_expert_parallel_comm"),
@@ -161,6 +163,62 @@ def test_the_vocabulary_is_padded_as_the_plan_assumes(cases):
     assert parse(cases["3d"].export.text)["padded_vocab_size"] == 251 * 128 * 4  # 128,256 tokens at tp 4
 
 
-def test_what_megatron_cannot_build_is_said(cases):
-    assert "in parallel" in cases["pythia-6.9b"].export.notes[-1]
-    assert not any("cannot build" in note for note in cases["llama-3.1-8b"].export.notes)
+def test_a_window_leaves_the_ring_and_other_layers_keep_it(exported):
+    model = {"model_type": "qwen2", **SMALL, "use_sliding_window": True, "max_window_layers": 2}
+    kinds = {
+        tp: parse(exported("megatron", model, 8, {"tp": tp, "cp": 2}).export.text)["cp_comm_type"] for tp in (2, 4)
+    }
+    assert kinds == {2: ["p2p", "p2p", "a2a", "a2a"], 4: ["p2p", "p2p", "all_gather", "all_gather"]}
+
+
+@pytest.mark.parametrize(
+    ("layout", "more", "connections"),
+    [
+        ({"ep": 8}, {}, None),
+        ({"ep": 8, "tp": 2}, {}, "1"),
+        ({"ep": 8, "tp": 2}, {"gpu": "b200"}, None),
+        ({"ep": 8, "tp": 2}, {"ep_overlap": True}, "32"),
+        ({"ep": 8, "tp": 2, "zero": 3}, {}, "32"),
+    ],
+)
+def test_one_hardware_queue_only_where_nothing_needs_more(exported, layout, more, connections):
+    environment = exported("megatron", "mixtral-8x7b", 16, layout, **more).export.environment
+    assert environment.get("CUDA_DEVICE_MAX_CONNECTIONS") == connections
+
+
+def test_transformer_engines_loss_comes_with_a_warning(exported, cases):
+    export = exported("megatron", "llama-3.2-1b", 8, {}, loss_kernel="te").export
+    assert parse(export.text)["cross_entropy_fusion_impl"] == "te"
+    assert any("Megatron-Bridge" in note for note in export.notes)
+    assert parse(cases["3d"].export.text)["cross_entropy_fusion_impl"] == "native"
+
+
+@pytest.mark.parametrize(
+    ("model", "feature"),
+    [
+        *UNBUILDABLE.items(),
+        ({"model_type": "mpt"}, "ALiBi"),
+        ({"model_type": "llama", **SMALL, "attention_bias": True}, "biases in only some"),
+        ({"model_type": "llama", **SMALL, "hidden_act": "gelu"}, "gated gelu"),
+        ({"model_type": "llama", **SMALL, "rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic RoPE"),
+        ({"model_type": "mixtral", **SMALL, "num_experts_per_tok": 1}, "one chosen score"),
+        ({"model_type": "deepseek_v3", "norm_topk_prob": False}, "not normalised"),
+    ],
+)
+def test_what_megatron_cannot_build_is_refused_by_name(exported, model, feature):
+    with pytest.raises(InputError, match=f"cannot build .*{feature}"):
+        exported("megatron", model, 8, {})
+
+
+def test_the_users_settings_reach_the_command_as_words(cases, tmp_path):
+    workload, layout, _ = cases["plain"]
+    save_folder(launch_folder(workload, layout, None).files, tmp_path)
+    (tmp_path / "torchrun").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
+    (tmp_path / "torchrun").chmod(0o755)
+    settings = {"MEGATRON_DIR": "/my code", "DATA_PATH": "0.3 a* 0.7 b", "TOKENIZER": "$(id) x", "TRAIN_STEPS": "7"}
+    environment = settings | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    words = subprocess.check_output([tmp_path / "launch.sh", "--seed", "1"], env=environment, text=True).splitlines()
+    flags = parse(shlex.join(words[words.index("/my code/pretrain_gpt.py") + 1 :]))
+    expected = {"data_path": [0.3, "a*", 0.7, "b"], "tokenizer_model": "$(id) x", "train_iters": 7, "seed": 1}
+    assert flags.items() >= expected.items()
+    assert "mock_data" not in flags
