@@ -58,7 +58,7 @@ MODELS = {
         "model_type": "deepseek_v3",
         "q_lora_rank": 32,
         "n_group": 4,
-        "topk_group": 2,
+        "topk_group": 1,
         "num_nextn_predict_layers": 0,
         "rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.7},
         **LATENT,
@@ -229,7 +229,7 @@ def test_the_recipes_model_gives_transformers_logits(name, ask, exported_folder)
     torch.save(reference, folder.path / "reference.pt")
     (errors,) = results(ask("logits", folder))
     # torchtitan runs attention and experts in bf16, which also sends a few tokens to another expert.
-    assert statistics.median(errors) < 0.015
+    assert statistics.quantiles(errors, n=10)[-1] < 0.02
 
 
 def layout_of(found):
