@@ -4,6 +4,7 @@ import gc
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from statistics import median
 from time import perf_counter
@@ -81,18 +82,19 @@ def _measure(
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     micro_batches = min(spec.micro_batches, MAX_MICRO_BATCHES)
     shape = micro_batches, spec.micro_batch_size, spec.seq_len
-    batches = torch.randint(model.config.vocab_size, shape, device=device)
+    batches = torch.randint(getattr(model, "module", model).config.vocab_size, shape, device=device)
 
     def step() -> tuple[float, float]:
         """Its time, and that of the micro-batches that it left out."""
         ends = [_now(device)]
         for index, tokens in enumerate(batches):
-            loss = model(input_ids=tokens, labels=tokens).loss
-            loss.backward()
+            with model.no_sync() if spec.ddp and spec.ranks > 1 and index < micro_batches - 1 else nullcontext():
+                loss = model(input_ids=tokens, labels=tokens).loss
+                loss.backward()
             if spec.micro_batches > micro_batches and index > 0:
                 ends.append(_now(device))
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=not spec.ddp)
         elapsed_s = _now(device) - ends[0]
         result.loss = loss.item()
         return elapsed_s, (spec.micro_batches - micro_batches) * (ends[-1] - ends[-2]) if len(ends) > 1 else 0.0

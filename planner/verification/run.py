@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...models.axes import axes_of
 from ...models.catalogue.gpus import known_gpu
+from ...models.catalogue.huggingface.writer import transformers_config
 from ...models.errors import InputError, MeshplanError
 from ...models.frameworks.transformers import Transformers
 from ...models.inputs.jobs import job_to_dict
@@ -15,7 +16,6 @@ from ...models.workload import workload_of
 from ...storage.verifications import save_verification
 from .. import api
 from ..calibration.local_gpu import local_device, needs_extra, why_busy
-from .model_config import transformers_config
 
 if TYPE_CHECKING:
     from ...kernels.verify.steps import RankResult
@@ -66,6 +66,7 @@ def rank_spec(job: Job, plan: Estimate) -> dict[str, Any]:
         "micro_batch_size": layout.micro_batch_size,
         "micro_batches": axes_of(layout).micro_batches(plan.global_batch_size),
         "reshard": layout.zero == 3,
+        "ddp": layout.zero == 0,
         "recompute": layout.recompute == "full",
         "precision": plan.precision,
         "fused_attention": job.software.attention == "flash",

@@ -50,6 +50,17 @@ def test_a_rank_trains_its_share_alone(built, shard_size, tied):
     assert not torch.distributed.is_initialized()
 
 
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_ddp_computes_in_16_bits_with_whole_fp32_weights(built, ranks):
+    logits = []
+    built.hook = lambda model: model.register_forward_hook(lambda *passed: logits.append(passed[-1].logits.dtype))
+    result = steps.run_rank(RankSpec(LLAMA, seq_len=16, ranks=ranks, shard_size=1, micro_batches=2, ddp=True), "cpu")
+    assert isinstance(built.model, torch.nn.parallel.DistributedDataParallel) == (ranks > 1)
+    assert {(type(it), it.grad.dtype) for it in built.model.parameters()} == {(torch.nn.Parameter, torch.float32)}
+    assert set(logits) == {torch.bfloat16}
+    assert result.loss == pytest.approx(math.log(256), rel=0.05)
+
+
 def test_every_expert_gets_tokens_though_rank_0_holds_one_router_row(built):
     chosen = []
     built.hook = lambda model: model.model.layers[1].mlp.experts.register_forward_pre_hook(

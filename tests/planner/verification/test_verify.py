@@ -6,11 +6,11 @@ import pytest
 
 import meshplan
 from meshplan.models.catalogue import builtin_models, load_model
+from meshplan.models.catalogue.huggingface.writer import transformers_config
 from meshplan.models.errors import InputError
 from meshplan.models.graph.totals import parameter_counts
 from meshplan.planner.calibration.local_gpu import LocalDevice
 from meshplan.planner.verification import run
-from meshplan.planner.verification.model_config import transformers_config
 
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 256}
 TINY_FAMILIES = ["phi3", "olmo2", "nemotron", "gemma2", "gpt_neox", "gpt2", "qwen2_moe", "olmoe"]
