@@ -7,7 +7,8 @@ import yaml
 
 from ...models.layout import Layout
 from ...models.workload import Workload
-from .common import Written, environment_note, fsdp_degrees, micro_batches, nodes
+from .common import Launch, Written, fsdp_degrees, micro_batches, nodes
+from .hugging_face import attention_implementation, model_notes, script_launch
 
 FILE_NAME = "accelerate.yaml"
 
@@ -21,14 +22,27 @@ def write(workload: Workload, layout: Layout) -> Written:
         "machine_rank": 0,
         "rdzv_backend": "static",
         "mixed_precision": "no" if precision == "fp32" else precision,
-        "dynamo_config": {"dynamo_backend": "INDUCTOR" if workload.software.compiled else "NO"},
+        "dynamo_config": _dynamo(workload),
         **_parallelism(layout),
     }
     if precision == "fp8":
         config["fp8_config"] = {"backend": "AO"}
     notes = list(_notes(workload, layout))
     comments = "".join(f"# {note}\n" for note in notes)
-    return Written(comments + yaml.safe_dump(config, sort_keys=False), notes)
+    # The model's notes may quote the user's text, so they stay out of the file.
+    return Written(comments + yaml.safe_dump(config, sort_keys=False), [*notes, *model_notes(workload)])
+
+
+def launch(workload: Workload, layout: Layout) -> Launch:
+    rendezvous = '--machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR" --main_process_port "$MASTER_PORT"'
+    command = f"accelerate launch --config_file {FILE_NAME} {rendezvous} train.py"
+    return script_launch(workload, layout, "train_accelerate.py", command)
+
+
+def _dynamo(workload: Workload) -> dict[str, Any]:
+    if not workload.software.compiled:
+        return {"dynamo_backend": "NO"}
+    return {"dynamo_backend": "INDUCTOR", "dynamo_use_regional_compilation": True}
 
 
 def _parallelism(layout: Layout) -> dict[str, Any]:
@@ -59,7 +73,7 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
     ranks = " --machine_rank RANK --main_process_ip HOST --main_process_port PORT"
     launch = f"accelerate launch --config_file {FILE_NAME}{ranks if nodes(workload, layout)[0] > 1 else ''} train.py"
     yield f"Launch on {layout.num_gpus} GPUs: {launch}"
-    yield from environment_note(workload)
+    yield "The train.py that `meshplan export --dir` writes does what follows. A script of your own must too."
     arguments = [
         f"--per_device_train_batch_size {layout.micro_batch_size}",
         f"--gradient_accumulation_steps {micro_batches(workload, layout)}",
@@ -70,10 +84,14 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
     if layout.recompute == "full" and fsdp_degrees(layout)[1] == 1:
         arguments.append("--gradient_checkpointing")
     yield f"Training arguments: {' '.join(arguments)}"
-    attention = "sdpa" if workload.software.attention == "flash" else "eager"
-    yield f'Load the model with attn_implementation="{attention}" and use_cache=False.'
+    attention = attention_implementation(workload)
+    yield f'Load the model in fp32, with attn_implementation="{attention}" and use_cache=False.'
+    if layout.zero:
+        yield "Call fully_shard on each layer and then on the model, with reduce_dtype=torch.float32, before prepare."
     yield f"Use sequences of {workload.train.seq_len} tokens."
     if micro_batches(workload, layout) > 1 and fsdp_degrees(layout)[1] > 1:
         yield "Set sync_each_batch=True in accelerator_config's gradient_accumulation_kwargs, or gradients stay whole."
     if workload.software.fused_loss:
         yield "Use a fused cross-entropy, such as Liger's."
+    if workload.model.experts and not layout.zero and workload.train.precision != "fp32":
+        yield "Without sharding, transformers runs the experts in fp32: they take more time and memory than estimated."

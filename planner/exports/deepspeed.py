@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ...models.frameworks.deepspeed import BUCKET_ELEMENTS
+from ...models.frameworks.deepspeed import AUTOEP_PRESETS, BUCKET_ELEMENTS
 from ...models.layout import Layout
 from ...models.workload import Workload
-from .common import Written, environment_note, micro_batches, nodes
+from .common import Launch, Written, micro_batches, nodes, torchrun
+from .hugging_face import attention_implementation, model_notes, script_launch
 
 FILE_NAME = "ds_config.json"
 
@@ -21,12 +22,20 @@ def write(workload: Workload, layout: Layout) -> Written:
         "bf16": {"enabled": precision == "bf16"},
         "fp16": {"enabled": precision == "fp16"},
         "data_types": {"grad_accum_dtype": precision},
+        # Only an optimizer that DeepSpeed builds gets its experts grouped. PyTorch's needs no compiler at launch.
+        "optimizer": {"type": "AdamW", "params": {"torch_adam": True, "fused": True}},
         "zero_optimization": _zero(workload, layout),
         **dict(_model_parallelism(workload, layout)),
     }
+    if layout.tp > 1:  # DeepSpeed checks it against all ranks, before it has made the tp groups
+        del config["train_batch_size"]
     if layout.recompute == "full" or any(layout.recompute_layers):
         config["activation_checkpointing"] = {"partition_activations": False, "cpu_checkpointing": False}
     return Written(json.dumps(config, indent=2) + "\n", list(_notes(workload, layout)))
+
+
+def launch(workload: Workload, layout: Layout) -> Launch:
+    return script_launch(workload, layout, "train_deepspeed.py", f"{torchrun(workload, layout)} train.py")
 
 
 def _zero(workload: Workload, layout: Layout) -> dict[str, Any]:
@@ -41,27 +50,42 @@ def _zero(workload: Workload, layout: Layout) -> dict[str, Any]:
 
 def _model_parallelism(workload: Workload, layout: Layout) -> Iterator[tuple[str, Any]]:
     if layout.tp > 1:
-        yield "tensor_parallel", {"autotp_size": layout.tp, "tp_overlap_comm": bool(workload.software.tp_overlap)}
+        yield "tensor_parallel", _autotp(workload, layout)
     if layout.ep > 1:
-        yield "expert_parallel", {"enabled": True, "autoep_size": layout.ep, "expert_tensor_parallel_size": 1}
+        autoep: dict[str, Any] = {"enabled": True, "autoep_size": layout.ep, "expert_tensor_parallel_size": 1}
+        preset = AUTOEP_PRESETS.get(workload.model.family)
+        yield "expert_parallel", autoep | ({"preset_model": preset} if preset else {})
     if layout.pp > 1:
         yield "pipeline", {"stages": layout.pp, "activation_checkpoint_interval": int(layout.recompute == "full")}
+
+
+def _autotp(workload: Workload, layout: Layout) -> dict[str, Any]:
+    """Left to itself, AutoTP keeps an untied embedding whole, and gathers the logits of an untied head."""
+    return {
+        "autotp_size": layout.tp,
+        "tp_overlap_comm": bool(workload.software.tp_overlap),
+        "vocab_parallel_embedding": True,
+        "vocab_parallel_lm_head": True,
+        "vocab_parallel_ce_backend": "fused_linear" if workload.software.fused_loss else "torch",
+    }
 
 
 def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
     hosts, per_host = nodes(workload, layout)
     software = workload.software
     yield f"Launch on {layout.num_gpus} GPUs: deepspeed --num_nodes {hosts} --num_gpus {per_host} train.py"
-    yield from environment_note(workload)
-    yield f"In train.py: pass {FILE_NAME} and an Adam optimizer to deepspeed.initialize."
-    yield f"In train.py: use sequences of {workload.train.seq_len} tokens and {software.attention} attention."
+    yield from model_notes(workload)
+    yield "The train.py that `meshplan export --dir` writes does what follows. A script of your own must too."
+    yield f"In train.py: set optimizer.params.lr, and pass {FILE_NAME} to deepspeed.initialize without an optimizer."
+    attention = attention_implementation(workload)
+    yield f'In train.py: use sequences of {workload.train.seq_len} tokens and attn_implementation="{attention}".'
     if layout.recompute == "full":
         yield "In train.py: checkpoint every layer. The config alone does not."
     if any(layout.recompute_layers):
         yield f"In train.py: checkpoint this many whole layers, by stage: {list(layout.recompute_layers)}."
     if layout.pp > 1:
-        yield f"In train.py: build a PipelineModule whose stages hold {list(layout.stage_layers)} layers."
-    if software.fused_loss:
+        yield f"In your own script: build a PipelineModule whose stages hold {list(layout.stage_layers)} layers."
+    if software.fused_loss and layout.tp == 1:
         yield "In train.py: use a fused cross-entropy."
     if software.compiled:
-        yield "In train.py: call engine.compile()."
+        yield "In train.py: compile each layer."
