@@ -9,11 +9,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .models.errors import InputError, MeshplanError
+    from .models.base.errors import InputError, MeshplanError
     from .models.inputs.jobs import load_job
-    from .models.job import Job
-    from .models.layout import Layout
-    from .models.results import Estimate, Plan, SearchResult
+    from .models.jobs.job import Job
+    from .models.jobs.results import Estimate, Plan, SearchResult
+    from .models.layout.layout import Layout
     from .planner.api import estimate, search
 
 __version__ = "0.1.0"

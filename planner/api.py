@@ -11,14 +11,14 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 from ..models.inputs.jobs import JobSource, load_job
-from ..models.job import Cluster, Job, LayoutPins
-from ..models.results import Estimate, SearchResult
+from ..models.jobs.job import Cluster, Job, LayoutPins
+from ..models.jobs.results import Estimate, SearchResult
 from ..storage.errors import StoreError
 from ..storage.location import is_absent, locate
 
 if TYPE_CHECKING:
-    from ..models.costs.table import CostTable
-    from ..models.workload import Workload
+    from ..models.hardware.table import CostTable
+    from ..models.workload.workload import Workload
     from ..storage.plans import StoredPlan
     from ..storage.store import Store
 
@@ -36,7 +36,7 @@ class UnstoredSearchError(StoreError):
 
 def estimate(job: JobSource, db: Database = None) -> Estimate:
     """Memory, time and cost of the job's one layout, by the database's active cost table. Stores nothing."""
-    from ..models.estimate import estimate_job
+    from ..models.estimates.estimate import estimate_job
 
     job = load_job(job)
     tables, caveats = _tables_for(job, db)
@@ -104,7 +104,7 @@ def active_tables(db: Database, gpus: Collection[str] | None = None) -> dict[str
 
 def active_workload(job: Job, db: Database) -> Workload:
     """The job on its first GPU, priced by the database's active cost table."""
-    from ..models.workload import workload_of
+    from ..models.workload.workload import workload_of
 
     name = job.cluster.gpus[0].name
     return workload_of(job, table=active_tables(db, [name]).get(name))

@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..models.costs.table import CostTable
-from ..models.errors import InputError, MeshplanError
-from ..models.estimate import estimate_job
-from ..models.inputs.documents import parse_json
+from ..models.base.errors import InputError, MeshplanError
+from ..models.base.scalars import with_key_names
+from ..models.estimates.estimate import estimate_job
+from ..models.files.documents import parse_json
+from ..models.hardware.table import CostTable
 from ..models.inputs.jobs import load_job
-from ..models.inputs.scalars import with_key_names
 
 LINES_A_WORKER = 100  # fewer do not repay a process
 LINES_A_TASK = 20

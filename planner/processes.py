@@ -18,7 +18,7 @@ from typing import Any
 
 from pebble import ProcessExpired, ProcessPool
 
-from ..models.errors import MeshplanError
+from ..models.base.errors import MeshplanError
 
 POLL_INTERVAL_S = 0.05  # how soon a stop takes effect, and how often progress is read
 FILES_A_WORKER = 8  # the ends of its pipes

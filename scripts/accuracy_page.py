@@ -7,8 +7,8 @@ import json
 import re
 from pathlib import Path
 
+from meshplan.models.estimates.validity import VALIDATED_PATH
 from meshplan.models.inputs.runs import read_runs
-from meshplan.models.validity import VALIDATED_PATH
 from meshplan.planner.validation import BUILTIN_RUNS_PATH
 from meshplan.planner.validation.plot import draw
 from meshplan.planner.validation.score import Prediction, by_source, predict, score, worst_misses

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from meshplan.models.errors import InputError
-from meshplan.models.estimate import estimate_job
-from meshplan.models.inputs import limits
+from meshplan.models.base import limits
+from meshplan.models.base.errors import InputError
+from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.jobs import load_job, load_sweep
 from meshplan.models.inputs.runs import read_runs
-from meshplan.models.job import LayoutPins
+from meshplan.models.jobs.job import LayoutPins
 from meshplan.planner.search.run import run_search
 
 Task = Callable[[], object]

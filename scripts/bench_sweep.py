@@ -23,7 +23,7 @@ import psutil
 from bench_store import best_times, fill
 
 from meshplan import Job, load_job
-from meshplan.models.values import MIB
+from meshplan.models.base.values import MIB
 from meshplan.planner.cli.main import ALLOCATIONS_BETWEEN_COLLECTIONS
 from meshplan.planner.search.run import run_search, spaces_of
 from meshplan.planner.search.size import counts_to_try, fewest_that_fit

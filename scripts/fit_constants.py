@@ -16,16 +16,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.models import validity
-from meshplan.models.axes import axes_of
-from meshplan.models.costs.constants import DEFAULT_CONSTANTS, FITTED_PATH, Constants
 from meshplan.models.costs.pieces import Pricer
 from meshplan.models.costs.step import LayoutPrices, StepCosts
-from meshplan.models.estimate import stage_estimates
+from meshplan.models.estimates import validity
+from meshplan.models.estimates.estimate import stage_estimates
 from meshplan.models.inputs.runs import MeasuredRun, read_runs
-from meshplan.models.layout import Layout
-from meshplan.models.resolve import resolve_layout
-from meshplan.models.workload import Workload, workload_of
+from meshplan.models.layout.axes import axes_of
+from meshplan.models.layout.layout import Layout
+from meshplan.models.workload.constants import DEFAULT_CONSTANTS, FITTED_PATH, Constants
+from meshplan.models.workload.resolve import resolve_layout
+from meshplan.models.workload.workload import Workload, workload_of
 from meshplan.planner.calibration.robust_fit import Loss, best_point, slopes_at
 from meshplan.planner.validation import BUILTIN_RUNS_PATH
 from meshplan.planner.validation.score import Prediction, by_source, score

@@ -18,15 +18,15 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # a mutated model name may look like a Hub i
 
 with atheris.instrument_imports(include=["meshplan"]):
     import meshplan.models.inputs.yaml_documents  # noqa: F401 (otherwise imported late, without instrumentation)
+    from meshplan.models.base.errors import InputError
+    from meshplan.models.base.scalars import parse_count, parse_real
     from meshplan.models.catalogue import load_model
     from meshplan.models.catalogue.huggingface.families import FAMILIES
-    from meshplan.models.errors import InputError
-    from meshplan.models.inputs.documents import parse_document
+    from meshplan.models.files.documents import parse_document
+    from meshplan.models.files.text import decode_text
     from meshplan.models.inputs.jobs import job_to_dict, load_job
     from meshplan.models.inputs.runs import read_runs
-    from meshplan.models.inputs.scalars import parse_count, parse_real
-    from meshplan.models.inputs.text import decode_text
-    from meshplan.models.job import Job
+    from meshplan.models.jobs.job import Job
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TOML_JOB = 'model = "gpt2"\ncluster.gpu = ["H100", {base = "A100", tdp_w = 3e2}]\n'

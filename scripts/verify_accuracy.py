@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from meshplan.models.estimate import estimate_job
+from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.runs import read_runs
 
 RUNS = Path(__file__).with_name("data") / "verify_runs.jsonl"

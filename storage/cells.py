@@ -7,8 +7,8 @@ from typing import NamedTuple
 from sqlalchemy import and_, delete, insert, select
 
 from ..models.inputs.jobs import job_to_dict
-from ..models.job import Job
-from ..models.results import Plan, SearchResult
+from ..models.jobs.job import Job
+from ..models.jobs.results import Plan, SearchResult
 from .schema import plan_details, plan_records, search_records, sweep_cells
 from .searches import save_search
 from .store import Store

@@ -8,7 +8,7 @@ from pathlib import Path
 from sqlalchemy import URL, Connection, Engine, QueuePool, StaticPool, create_engine, make_url
 from sqlalchemy.exc import ArgumentError, OperationalError
 
-from ..models.errors import InputError
+from ..models.base.errors import InputError
 from .errors import StoreError, sqlite_code
 from .location import Location
 

@@ -2,7 +2,7 @@
 
 import sqlite3
 
-from ..models.errors import InputError, MeshplanError
+from ..models.base.errors import InputError, MeshplanError
 
 ELSEWHERE = "choose another database with --db or MESHPLAN_DB"
 _NO_SPACE = f"Nothing was changed. Free some space, or {ELSEWHERE}."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from platformdirs import user_data_path
 
-from ..models.errors import InputError
+from ..models.base.errors import InputError
 
 Location = Path | str  # an SQLite file, or a PostgreSQL URL
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from sqlalchemy import Boolean, ColumnElement, column, false, func, insert, select, table
 
 from ..models.catalogue.gpus import known_gpu
-from ..models.results import Plan
+from ..models.jobs.results import Plan
 from .rows import LARGEST_ID, find_row
 from .schema import plan_details, plan_records
 from .store import Store

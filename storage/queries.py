@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from ..models.errors import InputError
+from ..models.base.errors import InputError
 from .errors import explain_fault, first_line, sqlite_code
 from .store import Store
 

@@ -9,8 +9,8 @@ from sqlalchemy import exists, func, insert, select
 
 from .. import __version__
 from ..models.inputs.jobs import job_to_dict, load_job
-from ..models.job import Job
-from ..models.results import SearchResult, Trial
+from ..models.jobs.job import Job
+from ..models.jobs.results import SearchResult, Trial
 from .plans import insert_plans, plans_of_search
 from .rows import find_row
 from .schema import active_cost_tables, search_cost_tables, search_records, search_trials

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from sqlalchemy import insert, update
 
 from ..models.inputs.jobs import job_to_dict
-from ..models.job import Job
+from ..models.jobs.job import Job
 from .rows import find_row
 from .schema import search_tasks
 from .store import Store

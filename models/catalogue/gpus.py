@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 
-from ..errors import InputError
-from ..hardware import Gpu
-from ..inputs.fields import Reading, as_name, validate
-from ..inputs.messages import located, nearest, shown
-from ..inputs.scalars import folded, is_blank, with_key_names
+from ..base.errors import InputError
+from ..base.fields import Reading, as_name, validate
+from ..base.messages import located, nearest, shown
+from ..base.scalars import folded, is_blank, with_key_names
+from ..hardware.gpu import Gpu
 
 MOST_GPUS_IN_A_HOST = 16  # a larger scale-up domain spans hosts
 _VENDOR = re.compile("^(nvidia|amd|huawei)?(instinct|tesla)?")

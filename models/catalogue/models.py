@@ -9,13 +9,13 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ..architecture import Architecture
-from ..errors import InputError
-from ..inputs.documents import read_document
-from ..inputs.fields import Reading, as_name
-from ..inputs.limits import MAX_CONFIG_BYTES
-from ..inputs.messages import located, nearest, shown
-from ..inputs.scalars import folded, with_key_names
+from ..architecture.model import Architecture
+from ..base.errors import InputError
+from ..base.fields import Reading, as_name
+from ..base.limits import MAX_CONFIG_BYTES
+from ..base.messages import located, nearest, shown
+from ..base.scalars import folded, with_key_names
+from ..files.documents import read_document
 from .huggingface.defaults import numerics_of
 from .huggingface.hub import CONFIG_FILE, download_config
 from .huggingface.reader import read_config

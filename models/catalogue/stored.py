@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ..architecture import Architecture, Layer
-from ..inputs.fields import Reading, validate
-from ..inputs.limits import MAX_LAYERS, check_limit
-from ..values import Frozen
+from ..architecture.model import Architecture, Layer
+from ..base.fields import Reading, validate
+from ..base.limits import MAX_LAYERS, check_limit
+from ..base.values import Frozen
 
 
 class _LayerRun(Layer):

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arithmetic import Value
-from ..axes import FULL_RECOMPUTE, NO_RECOMPUTE, SELECTIVE_RECOMPUTE, Axes
+from ..base.arithmetic import Value
 from ..frameworks.features import Features, Situation
+from ..hardware.kernels import Collective, Stream
+from ..layout.axes import FULL_RECOMPUTE, NO_RECOMPUTE, SELECTIVE_RECOMPUTE, Axes
+from ..layout.placement import Group, Placement
 from ..pipeline.shape import Piece, Pipeline
-from ..workload import Workload
+from ..workload.workload import Workload
 from . import work
-from .kernels import Collective, Stream
-from .placement import Group, Placement
 from .rows import RowCache
 from .slowdowns import Slowdowns
 from .sync import SyncWork, sync_work

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..axes import Axes, axes_of
-from ..layout import Layout
+from ..hardware.kernels import Kernel
+from ..layout.axes import Axes, axes_of
+from ..layout.layout import Layout
+from ..layout.placement import place
 from ..pipeline import timeline
 from ..pipeline.shape import Piece, Pipeline
-from ..workload import Workload
+from ..workload.workload import Workload
 from . import work
-from .kernels import Kernel
 from .pieces import Pricer, replay_phase, sync_of, work_of
-from .placement import place
 from .step import LayoutPrices, StepCosts, send_collective, vocabulary_collective
 
 PieceCalls = tuple[list[tuple[Kernel, float]], list[Kernel]]  # in each micro-batch, with counts; and once a step

@@ -2,10 +2,10 @@
 
 from math import log2
 
-from ..workload import Workload
+from ..hardware.rooflines import CHIPS
+from ..layout.placement import SCALEOUT, SCALEUP
+from ..workload.workload import Workload
 from . import work
-from .placement import SCALEOUT, SCALEUP
-from .rooflines import CHIPS
 from .work import CATEGORIES, CP, EP, ETP, HIDDEN_TP, TP, Split
 
 COMPILED_LAUNCH_SHARE = 0.5  # of eager Python's time for each kernel

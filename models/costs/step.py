@@ -8,16 +8,16 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..arithmetic import SCALARS, ceil_div
-from ..axes import Axes
-from ..errors import InputError
+from ..base.arithmetic import SCALARS, ceil_div
+from ..base.errors import InputError
+from ..hardware.kernels import Collective
+from ..layout.axes import Axes
+from ..layout.placement import Placement, place
 from ..memory.parameters import vocabulary_rows
 from ..pipeline import timeline
 from ..pipeline.shape import NO_SLOT, Pipeline
 from ..pipeline.timeline import Timeline
-from .kernels import Collective
 from .pieces import PieceCost, Pricer
-from .placement import Placement, place
 from .rows import RowCache
 
 MAX_TIMELINE_PASSES = 2**22  # chunks times micro-batches: some 100 times those of the largest published runs

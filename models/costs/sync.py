@@ -2,13 +2,13 @@
 
 from typing import Literal, NamedTuple
 
-from ..arithmetic import SCALARS
-from ..axes import Axes
+from ..base.arithmetic import SCALARS
+from ..hardware.kernels import Collective, CollectiveOp, Stream
+from ..layout.axes import Axes
+from ..layout.placement import Group, Placement
 from ..memory.parameters import piece_parameters
 from ..pipeline.shape import Piece
-from ..workload import Workload, per_workload
-from .kernels import Collective, CollectiveOp, Stream
-from .placement import Group, Placement
+from ..workload.workload import Workload, per_workload
 
 When = Literal["forward", "backward", "reduce", "gather"]  # the first two in each micro-batch, the others once a step
 _GATHERS: tuple[list[When], ...] = ["gather"], ["forward"], ["forward", "backward"]  # by gathers per micro-batch

@@ -4,14 +4,14 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from ..axes import Axes
+from ..hardware.kernels import Basis, Collective, Kernel
+from ..hardware.rooflines import hbm_bytes, link_bytes
+from ..jobs.results import Traffic
+from ..layout.axes import Axes
+from ..layout.placement import LINK_NAMES
 from ..pipeline.shape import Pipeline
 from ..pipeline.timeline import micro_batches_by_slot
-from ..results import Traffic
-from .kernels import Basis, Collective, Kernel
 from .pieces import Pricer
-from .placement import LINK_NAMES
-from .rooflines import hbm_bytes, link_bytes
 from .shapes import piece_calls, pipeline_calls
 
 _OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")

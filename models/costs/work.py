@@ -3,18 +3,18 @@
 from math import ceil, comb
 from typing import NamedTuple
 
-from ..architecture import Experts
-from ..arithmetic import SCALARS, ceil_div
-from ..axes import SELECTIVE_RECOMPUTE, Axes
+from ..architecture.blocks import Block
+from ..architecture.counts import visible_keys
+from ..architecture.model import Experts
+from ..base.arithmetic import SCALARS, ceil_div
+from ..base.values import Precision
 from ..frameworks.features import CpKind
-from ..graph.blocks import Block
 from ..graph.ops import CoreAttention, Elementwise, Exchange, Linear, Share, token_shares
-from ..graph.totals import visible_keys
+from ..hardware.kernels import CollectiveOp, FusedAttention, Gemm, GroupedGemm, Kernel, Stream, StreamOp
+from ..layout.axes import SELECTIVE_RECOMPUTE, Axes
+from ..layout.placement import Group
 from ..memory.parameters import vocabulary_rows
-from ..values import Precision
-from ..workload import Workload, per_workload
-from .kernels import CollectiveOp, FusedAttention, Gemm, GroupedGemm, Kernel, Stream, StreamOp
-from .placement import Group
+from ..workload.workload import Workload, per_workload
 
 Phase = int
 FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, SELECTIVE_REPLAY = range(4)

@@ -1,6 +1,6 @@
 """What each training framework stores, fuses, recomputes and refuses. One file each."""
 
-from ..values import FrameworkName
+from ..base.values import FrameworkName
 from .base import Framework
 from .deepspeed import DeepSpeed
 from .generic import Generic

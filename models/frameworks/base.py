@@ -4,16 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ..architecture import Architecture
-from ..arithmetic import Arithmetic, Value
+from ..architecture.model import Architecture
+from ..base.arithmetic import Arithmetic, Value
+from ..base.values import FrameworkName, Precision, Recompute, ScheduleName
 from ..graph.ops import BlockGraph, Style
 from ..graph.retention import Retention
-from ..hardware import Gpu
-from ..job import Software
+from ..hardware.gpu import Gpu
+from ..jobs.job import Software
 from ..pipeline.shape import Pipeline
-from ..rules import Candidate, Rule
-from ..values import FrameworkName, Precision, Recompute, ScheduleName
 from .features import Features, Situation, Stack
+from .rules import Candidate, Rule
 from .state import State
 
 ShardPadding = Literal["nothing", "dense", "all"]

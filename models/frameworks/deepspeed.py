@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from ..base.values import FrameworkName, Precision
 from ..graph.ops import Style
-from ..job import Software
-from ..rules import Candidate, Rule, divides_kv_heads, only_one
-from ..values import FrameworkName, Precision
+from ..jobs.job import Software
+from .rules import Candidate, Rule, divides_kv_heads, only_one
 from .state import Holding, State
 from .transformers import Transformers, fused_attention_exists
 

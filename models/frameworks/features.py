@@ -2,12 +2,12 @@
 
 from typing import Literal, NamedTuple
 
-from ..architecture import Architecture
-from ..costs.placement import Group
-from ..graph.blocks import Block
+from ..architecture.blocks import Block
+from ..architecture.model import Architecture
 from ..graph.ops import Style
-from ..hardware import Gpu
-from ..job import Software
+from ..hardware.gpu import Gpu
+from ..jobs.job import Software
+from ..layout.placement import Group
 
 Dispatcher = Literal["alltoall", "deepep", "hybridep"]
 CpKind = Literal["ring", "all_to_all", "all_gather"]

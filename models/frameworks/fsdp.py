@@ -1,6 +1,6 @@
 """PyTorch's FSDP2, which torchtitan and transformers share."""
 
-from ..values import Precision
+from ..base.values import Precision
 from .base import Framework, Practice
 from .state import Holding, State
 

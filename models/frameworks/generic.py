@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import get_args
 
+from ..base.values import FrameworkName, Precision, ScheduleName
 from ..graph.ops import Style
-from ..job import Software
+from ..jobs.job import Software
 from ..pipeline.shape import Pipeline
-from ..rules import Candidate, Rule
-from ..values import FrameworkName, Precision, ScheduleName
 from .megatron import MegatronCosts
+from .rules import Candidate, Rule
 
 
 class Generic(MegatronCosts):

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from ..architecture import Architecture, Attention
-from ..arithmetic import SCALARS
+from ..architecture.model import Architecture, Attention
+from ..base.arithmetic import SCALARS
+from ..base.values import FrameworkName, Precision
 from ..graph.ops import BlockGraph, Loss, Module, Style, cp_splits_heads
 from ..graph.retention import Retention, replay_modules
-from ..hardware import Gpu
-from ..job import Software
+from ..hardware.gpu import Gpu
+from ..jobs.job import Software
 from ..pipeline.shape import Pipeline
-from ..rules import Candidate, Rule, kv_heads_share_evenly, rounds_are_whole, sequence_splits_for_ring
-from ..values import FrameworkName, Precision
 from .base import Framework, Practice
 from .features import Dispatcher, Features, Situation, Stack
+from .rules import Candidate, Rule, kv_heads_share_evenly, rounds_are_whole, sequence_splits_for_ring
 from .state import Holding, State
 
 OVERLAP_YEAR = 2024  # overlapped collectives and the fused loss became usual

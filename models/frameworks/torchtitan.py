@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from math import gcd
 
-from ..architecture import Architecture
-from ..arithmetic import Arithmetic, Value
+from ..architecture.model import Architecture
+from ..base.arithmetic import Arithmetic, Value
+from ..base.values import FrameworkName, Precision
 from ..graph.build import LOSS_CHUNKS
 from ..graph.ops import BlockGraph, CoreAttention, Linear, Style
 from ..graph.retention import Retention, keep_outputs
-from ..job import Software
-from ..rules import Candidate, Rule, divides_kv_heads, only_one
-from ..values import FrameworkName, Precision
+from ..jobs.job import Software
 from .features import Features, Situation, Stack
 from .fsdp import Fsdp
+from .rules import Candidate, Rule, divides_kv_heads, only_one
 
 FUSED_NORM_YEAR = 2025  # torch.nn.RMSNorm became one kernel
 REMAT_YEAR = 2026  # release 0.4: `activation_remat` replaced per-op checkpointing, and MXFP8 replaced Float8

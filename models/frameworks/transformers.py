@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from ..architecture import Architecture
+from ..architecture.model import Architecture
+from ..base.values import FrameworkName, Precision
 from ..graph.ops import BlockGraph, Style
 from ..graph.retention import Retention, replay_modules
-from ..job import Software
-from ..rules import Candidate, Rule, only_one
-from ..values import FrameworkName, Precision
+from ..jobs.job import Software
 from .base import ShardPadding
 from .fsdp import Fsdp
+from .rules import Candidate, Rule, only_one
 from .state import State
 
 EAGER_ONLY_FAMILIES = ("mpt",)  # their model code has neither SDPA nor FlexAttention

@@ -1,6 +1,6 @@
 """The attention half of a layer, from its projections to its output."""
 
-from ..architecture import Architecture, LatentAttention
+from ..architecture.model import Architecture, LatentAttention
 from .common_ops import FP32, bias_gradient, enter_tp, leave_tp, linear, norm
 from .model_code import model_code
 from .ops import CoreAttention, Elementwise, Module, Op, Share, Style, Tensor

@@ -1,8 +1,8 @@
 """A block's graph: its ops in forward order."""
 
-from ..architecture import Architecture
+from ..architecture.blocks import Block
+from ..architecture.model import Architecture
 from .attention_ops import attention_ops
-from .blocks import Block
 from .common_ops import FP32, enter_tp, leave_tp, linear, norm, residual_add
 from .mlp_ops import dense_mlp_ops, moe_ops
 from .ops import BlockGraph, Elementwise, Exchange, Linear, Op, Share, Style, Tensor

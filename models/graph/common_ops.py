@@ -6,7 +6,7 @@ runs a kernel for every arithmetic step, and autograd saves what each step's own
 
 from typing import Literal
 
-from ..architecture import Architecture
+from ..architecture.model import Architecture
 from .ops import Elementwise, Exchange, Linear, Module, Op, Share, Style, Tensor
 
 FP32 = 4

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..architecture import Architecture, Experts
+from ..architecture.model import Architecture, Experts
 from .common_ops import FP32, bias_gradient, enter_tp, leave_tp, linear
 from .model_code import model_code
 from .ops import Elementwise, Exchange, Linear, Module, Op, Share, Style, Tensor

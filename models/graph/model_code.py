@@ -5,7 +5,7 @@ Read from the modeling files of transformers 5.17. Frameworks that have their ow
 
 from typing import NamedTuple
 
-from ..architecture import Architecture
+from ..architecture.model import Architecture
 from .ops import Style
 
 

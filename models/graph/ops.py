@@ -3,11 +3,11 @@
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
-from ..architecture import Architecture
-from ..arithmetic import Arithmetic, Truth, Value, ceil_div
-from ..axes import Axes
-from ..values import Precision
-from .blocks import Block
+from ..architecture.blocks import Block
+from ..architecture.model import Architecture
+from ..base.arithmetic import Arithmetic, Truth, Value, ceil_div
+from ..base.values import Precision
+from ..layout.axes import Axes
 
 
 class Share(IntEnum):

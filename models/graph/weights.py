@@ -4,8 +4,8 @@ from enum import Enum
 from math import prod
 from typing import NamedTuple
 
-from ..architecture import Architecture
-from .blocks import Block
+from ..architecture.blocks import Block
+from ..architecture.model import Architecture
 
 
 class WeightSplit(Enum):

@@ -1,1 +1,1 @@
-"""The one input layer: bytes to text, text to documents and tables, loose values to validated ones."""
+"""Job files and measured runs, read into jobs and workloads."""

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..base.errors import InputError
+from ..base.fields import Name, Reading, Section, listed, validate
+from ..base.messages import did_you_mean, located, shown
+from ..base.scalars import add_key, folded
 from ..catalogue import load_gpu
 from ..catalogue.gpus import known_gpu
-from ..errors import InputError
-from ..hardware import Gpu, GpusPerNode, ScaleoutGbps
-from ..job import Cluster, GpuCounts, LayoutPins, Price, Reliability, SearchSettings, Software, Train
-from .fields import Name, Reading, Section, listed, validate
-from .messages import did_you_mean, located, shown
-from .scalars import add_key, folded
+from ..hardware.gpu import Gpu, GpusPerNode, ScaleoutGbps
+from ..jobs.job import Cluster, GpuCounts, LayoutPins, Price, Reliability, SearchSettings, Software, Train
 
 
 class ClusterSection(Section):

@@ -7,20 +7,20 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..architecture import Architecture
+from ..architecture.model import Architecture
+from ..base.errors import InputError
+from ..base.fields import Reading, as_name, listed, validate
+from ..base.limits import MAX_SWEEP_CELLS, check_limit
+from ..base.messages import located, shown
+from ..base.scalars import add_key, is_blank, with_key_names
 from ..catalogue import load_model
 from ..catalogue.gpus import known_gpu
 from ..catalogue.stored import model_to_dict
-from ..errors import InputError
-from ..hardware import Gpu
-from ..job import Cluster, Job
-from .documents import read_document
-from .fields import Reading, as_name, listed, validate
+from ..files.documents import read_document
+from ..files.text import PathLike
+from ..hardware.gpu import Gpu
+from ..jobs.job import Cluster, Job
 from .job_file import NETWORK_FIELDS, JobFile, resolve_cluster
-from .limits import MAX_SWEEP_CELLS, check_limit
-from .messages import located, shown
-from .scalars import add_key, is_blank, with_key_names
-from .text import PathLike
 
 JobSource = PathLike | Mapping[str, Any] | Job
 

@@ -9,10 +9,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from ..errors import InputError
-from ..job import Job
-from .documents import json_lines, parse_json
-from .fields import (
+from ..base.errors import InputError
+from ..base.fields import (
     SEQUENCE,
     Flag,
     Name,
@@ -25,13 +23,15 @@ from .fields import (
     real,
     validate,
 )
+from ..base.limits import MAX_KEYS
+from ..base.messages import located, nearest, shown
+from ..base.scalars import DecimalMark, add_key, with_key_names
+from ..files.documents import json_lines, parse_json
+from ..files.tables import parse_table
+from ..files.text import PathLike, read_text
+from ..jobs.job import Job
 from .job_file import JobFile
 from .jobs import job_from_mapping
-from .limits import MAX_KEYS
-from .messages import located, nearest, shown
-from .scalars import DecimalMark, add_key, with_key_names
-from .tables import parse_table
-from .text import PathLike, read_text
 
 Seconds = Annotated[float, real(1e-6, 1e7)]
 Gibibytes = Annotated[float, real(1e-6, 1e4, fix="The unit is GiB.")]

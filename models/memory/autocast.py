@@ -1,7 +1,7 @@
 """What autocast saves beyond a model that computes in 16 bits throughout. Its residual stream is fp32."""
 
-from ..architecture import Architecture
-from ..graph.blocks import HEAD, Block
+from ..architecture.blocks import HEAD, Block
+from ..architecture.model import Architecture
 from ..graph.common_ops import FP32
 from ..graph.model_code import model_code
 from ..graph.ops import Style

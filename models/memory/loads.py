@@ -4,9 +4,9 @@ from collections import Counter
 from operator import le
 from typing import NamedTuple
 
-from ..graph.blocks import HEAD
+from ..architecture.blocks import HEAD
 from ..pipeline.shape import UNLIMITED, Piece, Pipeline
-from ..workload import Workload
+from ..workload.workload import Workload
 
 
 class Flight(NamedTuple):

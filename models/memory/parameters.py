@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import NamedTuple
 
-from ..arithmetic import Arithmetic, Value, ceil_div
-from ..axes import Axes
+from ..base.arithmetic import Arithmetic, Value, ceil_div
 from ..graph.weights import WeightSplit, block_weights
+from ..layout.axes import Axes
 from ..pipeline.shape import Piece
-from ..workload import Workload, per_workload
+from ..workload.workload import Workload, per_workload
 
 
 class Parameters(NamedTuple):

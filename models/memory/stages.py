@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from ..arithmetic import SCALARS, Arithmetic, Truth, Value, ceil_div
-from ..axes import FULL_RECOMPUTE, NO_RECOMPUTE, RECOMPUTE_MODES, ZERO_STAGES, Axes
+from ..architecture.blocks import EMBEDDING, HEAD, Block
+from ..base.arithmetic import SCALARS, Arithmetic, Truth, Value, ceil_div
+from ..base.values import GIB, MIB
 from ..frameworks.state import Holding, State
-from ..graph.blocks import EMBEDDING, HEAD, Block
 from ..graph.ops import Share, footprint_bytes, token_shares
 from ..graph.retention import WEIGHT_FRACTION_UNIT, BackwardPoint, backward_points
+from ..layout.axes import FULL_RECOMPUTE, NO_RECOMPUTE, RECOMPUTE_MODES, ZERO_STAGES, Axes
 from ..pipeline.shape import Piece, Pipeline
-from ..values import GIB, MIB
-from ..workload import Workload, per_workload
+from ..workload.workload import Workload, per_workload
 from .autocast import autocast_bytes_per_token
 from .loads import StageLoad, heaviest_loads, stage_load
 from .parameters import Parameters, piece_parameters

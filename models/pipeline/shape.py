@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..architecture import Architecture
-from ..graph.blocks import EMBEDDING, HEAD, Block, layer_blocks, mtp_block
-from ..values import ScheduleName
-from . import schedules
-from .schedules import CHUNK_LIMIT, SCHEDULES, Position, Schedule
+from ..architecture.blocks import EMBEDDING, HEAD, Block, layer_blocks, mtp_block
+from ..architecture.model import Architecture
+from ..base.values import ScheduleName
+from ..layout import schedules
+from ..layout.schedules import CHUNK_LIMIT, SCHEDULES, Position, Schedule
 
 UNLIMITED = 2**31  # in flight: every micro-batch there is
 NO_SLOT = -1

@@ -10,16 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import intp, njit, uintp
 
-from ..values import ScheduleName
-from .schedules import (
-    BACKWARD,
-    CHUNK_LIMIT,
-    FORWARD,
-    PAIRED_FORWARD,
-    SCHEDULES,
-    WEIGHT_GRADIENT,
-    Position,
-)
+from ..base.values import ScheduleName
+from ..layout.schedules import BACKWARD, CHUNK_LIMIT, FORWARD, PAIRED_FORWARD, SCHEDULES, WEIGHT_GRADIENT, Position
 from .shape import NO_SLOT, Pipeline
 
 # The columns of a slot's durations, in seconds. Pairs are (forward, backward); links are (scale-up, scale-out).

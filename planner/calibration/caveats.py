@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...models.costs.kernels import Collective
-from ...models.costs.table import CostTable
-from ...models.hardware import Gpu
+from ...models.hardware.gpu import Gpu
+from ...models.hardware.kernels import Collective
+from ...models.hardware.table import CostTable
 
 
 def table_caveats(gpus: Sequence[Gpu], tables: Mapping[str, CostTable]) -> Iterator[str]:

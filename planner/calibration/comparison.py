@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import exp, log
 
-from ...models.costs.kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, Timing
+from ...models.hardware.kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, Timing
 
 # A card drifts by a few percent and a fabric by ten. A datasheet can be far off without anything being amiss.
 FAR_FROM_MEASURED = 1.25

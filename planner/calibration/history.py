@@ -3,9 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
-from ...models.costs.kernels import Timing
-from ...models.costs.table import builtin_table
-from ...models.errors import InputError
+from ...models.base.errors import InputError
+from ...models.hardware.kernels import Timing
+from ...models.hardware.table import builtin_table
 from ...storage.cost_tables import list_tables, load_table
 from ...storage.store import Store
 from .comparison import kernel_changes

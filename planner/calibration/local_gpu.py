@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...models.costs.kernels import Kernel
-from ...models.costs.measurements import describe_kernel
-from ...models.errors import InputError, MeshplanError
-from ...models.job import Job
-from ...models.values import MIB
+from ...models.base.errors import InputError, MeshplanError
+from ...models.base.values import MIB
+from ...models.hardware.kernels import Kernel
+from ...models.hardware.measurements import describe_kernel
+from ...models.jobs.job import Job
 from .. import api
 
 if TYPE_CHECKING:
@@ -118,8 +118,8 @@ def profile_device(
 def kernels_of_job(job: Job, db: api.Database) -> list[Kernel]:
     """Those of the job's own layout; where it pins none, or several, those of its best plans."""
     from ...models.costs.shapes import job_kernels
-    from ...models.resolve import layout_of_job
-    from ...models.workload import workload_of
+    from ...models.workload.resolve import layout_of_job
+    from ...models.workload.workload import workload_of
 
     pins, cluster = [values for _, values in job.layout if values], job.cluster
     choices = [

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...models.errors import InputError
-from ...models.results import Plan
+from ...models.base.errors import InputError
+from ...models.jobs.results import Plan
 from ...storage.searches import load_search, stale_search_ids
 from ...storage.store import Store
 from .. import api

@@ -7,9 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from ...models.errors import InputError, MeshplanError
-from ...models.hardware import Gpu
-from ...models.job import Job
+from ...models.base.errors import InputError, MeshplanError
+from ...models.hardware.gpu import Gpu
+from ...models.jobs.job import Job
 from ...storage.cost_tables import TableRecord
 from ...storage.store import Store
 from .. import api

@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from ...models.errors import InputError, MeshplanError
-from ...models.inputs.messages import shown
+from ...models.base.errors import InputError, MeshplanError
+from ...models.base.messages import shown
 from ...storage.cost_tables import TableRecord, list_tables
 from ...storage.store import Store
 

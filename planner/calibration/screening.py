@@ -3,10 +3,10 @@
 from math import ceil
 
 from ...models.catalogue.gpus import MOST_GPUS_IN_A_HOST
-from ...models.costs.kernels import Collective, Kernel
-from ...models.costs.measurements import kernel_of
-from ...models.costs.rooflines import floor_time_s
-from ...models.hardware import Gpu
+from ...models.hardware.gpu import Gpu
+from ...models.hardware.kernels import Collective, Kernel
+from ...models.hardware.measurements import kernel_of
+from ...models.hardware.rooflines import floor_time_s
 from ...storage.measurements import Measurement
 
 MAX_SPREAD = 0.25  # of the median

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.costs.constants import DEFAULT_CONSTANTS, SITE_FACTORS, Constants
-from ...models.costs.table import CostTable
-from ...models.estimate import estimate_layout
+from ...models.estimates.estimate import estimate_layout
+from ...models.hardware.table import CostTable
 from ...models.inputs.jobs import load_job
-from ...models.job import Job
-from ...models.resolve import layout_of_job
-from ...models.workload import workload_of
+from ...models.jobs.job import Job
+from ...models.workload.constants import DEFAULT_CONSTANTS, SITE_FACTORS, Constants
+from ...models.workload.resolve import layout_of_job
+from ...models.workload.workload import workload_of
 from ...storage.measurements import Measurement
 from .robust_fit import Loss, best_point, slopes_at
 from .sources.training_runs import TIME_FIELDS

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from ...models.costs.kernels import Kernel
-from ...models.costs.measurements import mean_times_s
-from ...models.costs.table import CostTable, builtin_table
-from ...models.hardware import Gpu
+from ...models.hardware.gpu import Gpu
+from ...models.hardware.kernels import Kernel
+from ...models.hardware.measurements import mean_times_s
+from ...models.hardware.table import CostTable, builtin_table
 from ...storage.cost_tables import TableRecord, load_table
 from ...storage.measurements import Measurement, load_measurements
 from ...storage.store import Store

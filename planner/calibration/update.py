@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from ...models.costs.kernels import Timing
-from ...models.costs.measurements import COLLECTIVE_OPS
-from ...models.costs.table import CostTable
-from ...models.hardware import Gpu
+from ...models.hardware.gpu import Gpu
+from ...models.hardware.kernels import Timing
+from ...models.hardware.measurements import COLLECTIVE_OPS
+from ...models.hardware.table import CostTable
 from ...storage.cost_tables import TableRecord, list_tables, save_table, set_active_table
 from ...storage.measurements import Measurement, add_measurements
 from ...storage.plans import PlanFilter, count_plans

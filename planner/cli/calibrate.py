@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ...models.errors import InputError
+from ...models.base.errors import InputError
 from .common import DbOption, JsonOption, counted, percent, print_json, print_note, print_text, print_warning
 from .job_options import JobArguments
 from .measuring import DeviceOption, print_activation, print_changes, print_some, slow_progress
 
 if TYPE_CHECKING:
-    from ...models.hardware import Gpu
-    from ...models.job import Job
+    from ...models.hardware.gpu import Gpu
+    from ...models.jobs.job import Job
     from ..calibration.run import Calibration
     from ..calibration.update import TableUpdate
 
@@ -87,8 +87,8 @@ def command(
 
 
 def _gpu(name: str | None, job: "Job | None") -> "Gpu | None":
+    from ...models.base.messages import located
     from ...models.catalogue import find_gpu
-    from ...models.inputs.messages import located
 
     own = job.cluster.gpus if job else ()
     if name is None:

@@ -22,7 +22,7 @@ from rich.color import ColorSystem
 from rich.console import Console
 from rich.style import Style
 
-from ...models.errors import InputError
+from ...models.base.errors import InputError
 from ...storage.location import is_absent, locate
 
 EXIT_FAILED = 1

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ...models.errors import InputError
+from ...models.base.errors import InputError
 from .common import DbOption, JsonOption, print_json, print_warning, progress_bar
 from .job_options import JOB_FLAGS, LAYOUT_FLAGS, JobArguments, takes_job
 
@@ -44,9 +44,9 @@ def command(
 
 
 def _estimate_batch(file: str, db: str | None) -> None:
-    from ...models.inputs.documents import json_lines
-    from ...models.inputs.limits import MAX_DATA_BYTES, check_limit
-    from ...models.inputs.text import decode_text, read_text
+    from ...models.base.limits import MAX_DATA_BYTES, check_limit
+    from ...models.files.documents import json_lines
+    from ...models.files.text import decode_text, read_text
 
     if file == "-":
         data = sys.stdin.buffer.read(MAX_DATA_BYTES + 1)

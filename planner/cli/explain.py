@@ -2,9 +2,9 @@
 
 from itertools import groupby, zip_longest
 
-from ...models.axes import axes_of
-from ...models.results import Estimate, StageEstimate
-from ...models.values import GIB, SECONDS_PER_HOUR
+from ...models.base.values import GIB, SECONDS_PER_HOUR
+from ...models.jobs.results import Estimate, StageEstimate
+from ...models.layout.axes import axes_of
 from .common import number, percent, print_facts, print_heading, print_table, print_text
 from .plan_table import cluster_text, plan_row, settings_text
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from ...models.errors import InputError
+from ...models.base.errors import InputError
 from .common import print_note
 
 if TYPE_CHECKING:
-    from ...models.job import Job
+    from ...models.jobs.job import Job
 
 Command = Callable[..., None]
 
@@ -155,8 +155,8 @@ def _value(flag: Flag, texts: list[str]) -> Any:
 
 def _setting(text: str) -> tuple[str, Any]:
     """A value in brackets or braces is read as YAML."""
-    from ...models.inputs.documents import parse_document
-    from ...models.inputs.messages import located, shown
+    from ...models.base.messages import located, shown
+    from ...models.files.documents import parse_document
 
     field, _, value = (part.strip() for part in text.partition("="))
     with located(within="--set"):

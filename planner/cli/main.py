@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from ... import __version__
-from ...models.errors import InputError, MeshplanError
+from ...models.base.errors import InputError, MeshplanError
 from .common import EXIT_BAD_INPUT, EXIT_FAILED, print_error, write
 
 ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting takes a good part of each import

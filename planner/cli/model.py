@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ...models.architecture import Architecture
-from ...models.summary import DEFAULT_SEQ_LEN, ModelSummary, model_summary
+from ...models.architecture.model import Architecture
+from ...models.architecture.summary import DEFAULT_SEQ_LEN, ModelSummary, model_summary
 from .common import JsonOption, number, print_facts, print_heading, print_json, print_note
 
 
@@ -25,9 +25,9 @@ def command(
 
     Parameters are counted as transformers counts them, with multi-token prediction (MTP) apart. FLOPs are causal.
     """
+    from ...models.base.fields import Reading, validate
     from ...models.catalogue import load_model
-    from ...models.inputs.fields import Reading, validate
-    from ...models.job import Train
+    from ...models.jobs.job import Train
 
     reading = Reading()
     tokens = validate(Train, {"seq_len": seq_len, "global_batch_size": 1}, reading).seq_len

@@ -5,8 +5,8 @@ from .common import MISSING, JsonOption, number, print_json, print_table
 
 def command(as_json: JsonOption = False) -> None:
     """List the built-in models. A job also takes a Hugging Face config.json, its folder, or a Hub id."""
+    from ...models.architecture.summary import model_summary
     from ...models.catalogue import builtin_models
-    from ...models.summary import model_summary
 
     models = builtin_models()
     summaries = [model_summary(model) for model in models]

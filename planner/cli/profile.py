@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ...models.errors import MeshplanError
+from ...models.base.errors import MeshplanError
 from .common import DbOption, JsonOption, print_json, print_text, print_warning
 from .job_options import JobArguments
 from .measuring import DeviceOption, JobOption, print_some, slow_progress

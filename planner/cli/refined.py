@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from .common import print_table, print_text
 
 if TYPE_CHECKING:
-    from ...models.results import Plan
+    from ...models.jobs.results import Plan
 
 
 def print_refinements(plans: Sequence["Plan"]) -> None:

@@ -21,7 +21,7 @@ from .plan_table import plan_row, print_plan_table, settings_text
 from .refined import print_refinements
 
 if TYPE_CHECKING:
-    from ...models.results import Plan, SearchResult
+    from ...models.jobs.results import Plan, SearchResult
 
 _OBJECTIVES = {"time": "step time", "gpu_hours": "GPU-hours", "cost": "cost", "balanced": "time x GPU-hours"}
 

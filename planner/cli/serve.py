@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ...models.errors import InputError
+from ...models.base.errors import InputError
 from ..service.settings import DEFAULT_QUEUE_SIZE, Settings
 from .common import DbOption, JsonOption, print_json, print_note
 

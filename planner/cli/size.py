@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from ...models.errors import InputError
+from ...models.base.errors import InputError
 from .common import (
     EXIT_NOTHING_FITS,
     MISSING,
@@ -25,8 +25,8 @@ from .job_options import JOB_FLAGS, LAYOUT_FLAGS, SEARCH_FLAGS, JobArguments, ta
 from .plan_table import layout_text, plan_row, settings_text
 
 if TYPE_CHECKING:
-    from ...models.job import Job
-    from ...models.results import Plan
+    from ...models.jobs.job import Job
+    from ...models.jobs.results import Plan
     from ...storage.store import Store
     from ..search.space import Space
 

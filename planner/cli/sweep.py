@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...models.errors import InputError, MeshplanError
+from ...models.base.errors import InputError, MeshplanError
 from ...storage.location import locate
 from .common import (
     EXIT_FAILED,

@@ -16,7 +16,7 @@ command = typer.Typer(help="List the cost tables that `calibrate` has stored; co
 
 @command.callback(invoke_without_command=True)
 def list_(context: typer.Context, gpu: GpuOption = None, db: DbOption = None, as_json: JsonOption = False) -> None:
-    from ...models.errors import InputError
+    from ...models.base.errors import InputError
     from ..api import opened
     from ..calibration.history import describe_tables
 

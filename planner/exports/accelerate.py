@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
-from ...models.layout import Layout
-from ...models.workload import Workload
+from ...models.layout.layout import Layout
+from ...models.workload.workload import Workload
 from .common import Launch, Written, fsdp_degrees, micro_batches, nodes
 from .hugging_face import attention_implementation, model_notes, script_launch
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from ...models.architecture import Architecture
-from ...models.axes import axes_of
+from ...models.architecture.model import Architecture
 from ...models.catalogue.gpus import MOST_GPUS_IN_A_HOST
-from ...models.layout import Layout
-from ...models.workload import Workload
+from ...models.layout.axes import axes_of
+from ...models.layout.layout import Layout
+from ...models.workload.workload import Workload
 
 Target = Literal["megatron", "torchtitan", "deepspeed", "accelerate", "trace"]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...models.frameworks.deepspeed import AUTOEP_PRESETS, BUCKET_ELEMENTS
-from ...models.layout import Layout
-from ...models.workload import Workload
+from ...models.layout.layout import Layout
+from ...models.workload.workload import Workload
 from .common import Launch, Written, micro_batches, nodes, torchrun
 from .hugging_face import attention_implementation, model_notes, script_launch
 

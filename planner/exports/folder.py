@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...models.errors import InputError
+from ...models.base.errors import InputError
 from .common import Launch
 
 SETTINGS_FILE = "your_settings.sh"

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any
 
+from ...models.base.errors import InputError
 from ...models.catalogue.huggingface.writer import transformers_config, transformers_notes
-from ...models.errors import InputError
-from ...models.layout import Layout
-from ...models.workload import Workload
+from ...models.layout.layout import Layout
+from ...models.workload.workload import Workload
 from .common import Launch, Setting, micro_batches
 
 SETTINGS = (

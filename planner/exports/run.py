@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import NamedTuple, TypeVar
 
-from ...models.errors import InputError
-from ...models.estimate import estimate_layout
-from ...models.layout import Layout
-from ...models.values import CURRENT_YEAR, FrameworkName, Frozen
-from ...models.workload import Workload
+from ...models.base.errors import InputError
+from ...models.base.values import CURRENT_YEAR, FrameworkName, Frozen
+from ...models.estimates.estimate import estimate_layout
+from ...models.layout.layout import Layout
+from ...models.workload.workload import Workload
 from .. import api
 from . import accelerate, deepspeed, megatron, torchtitan, trace
 from .common import Target, allocator_environment, nodes

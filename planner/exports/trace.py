@@ -4,10 +4,10 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from ...models.errors import InputError
-from ...models.layout import Layout
-from ...models.pipeline.trace import TraceEvent, trace_step
-from ...models.workload import Workload
+from ...models.base.errors import InputError
+from ...models.estimates.trace import TraceEvent, trace_step
+from ...models.layout.layout import Layout
+from ...models.workload.workload import Workload
 from .common import Written, micro_batches
 
 MAX_FORWARD_PASSES = 150_000  # about 100 MB of trace

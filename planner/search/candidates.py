@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.axes import layout_of
+from ...models.base.errors import InputError
+from ...models.base.values import Objective
 from ...models.costs.bound import lower_bound
 from ...models.costs.step import LayoutPrices, StepCosts
-from ...models.errors import InputError
-from ...models.layout import Layout
-from ...models.reliability import workload_goodput
-from ...models.values import Objective
-from ...models.workload import Workload
+from ...models.estimates.reliability import workload_goodput
+from ...models.layout.axes import layout_of
+from ...models.layout.layout import Layout
+from ...models.workload.workload import Workload
 from .solve import Feasible
 
 # Each is a share of the bound, or lies between 0 and 1, and stands for time that the bound cannot see.

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.arithmetic import ARRAYS, SCALARS
-from ...models.axes import Axes, layout_of
-from ...models.layout import Layout
+from ...models.base.arithmetic import ARRAYS, SCALARS
+from ...models.base.values import GIB
+from ...models.layout.axes import Axes, layout_of
+from ...models.layout.layout import Layout
 from ...models.pipeline.shape import Pipeline
-from ...models.values import GIB
 from .solve import expand, fewest_gpus, peak_memory_bytes
 from .space import Space, odd_factor
 

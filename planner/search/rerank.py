@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import optuna
 
-from ...models.results import Trial
+from ...models.jobs.results import Trial
 from .candidates import FEATURES, Candidates
 
 DEFAULT_WEIGHTS_FILE = Path(__file__).with_name("rank_weights.json")  # written by scripts/tune_defaults.py

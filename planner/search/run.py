@@ -7,15 +7,15 @@ from itertools import zip_longest
 
 import numpy as np
 
+from ...models.base.limits import check_limit
 from ...models.costs.pieces import Pricer
 from ...models.costs.step import LayoutPrices
-from ...models.costs.table import CostTable
-from ...models.estimate import estimate_layout
+from ...models.estimates.estimate import estimate_layout
+from ...models.hardware.table import CostTable
 from ...models.inputs.jobs import gpu_counts
-from ...models.inputs.limits import check_limit
-from ...models.job import Job
-from ...models.results import Origin, Plan, SearchResult
-from ...models.workload import workload_of
+from ...models.jobs.job import Job
+from ...models.jobs.results import Origin, Plan, SearchResult
+from ...models.workload.workload import workload_of
 from .best_first import Best, Progress, best_first
 from .candidates import Batch, Candidates, bounded, checked_price, objective_value, peak_step_s
 from .explain import why_infeasible

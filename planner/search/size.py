@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...models.base.errors import InputError
+from ...models.base.values import SECONDS_PER_DAY, Objective
 from ...models.costs.pieces import Pricer
 from ...models.costs.step import LayoutPrices
-from ...models.errors import InputError
-from ...models.job import Cluster, Job, SearchSettings
-from ...models.values import SECONDS_PER_DAY, Objective
+from ...models.jobs.job import Cluster, Job, SearchSettings
 from .best_first import best_first
 from .candidates import Candidates, bounded, peak_step_s
 from .solve import feasible_for, fewest_gpus

@@ -14,15 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from ortools.sat.python import cp_model
 
-from ...models.arithmetic import ARRAYS, SCALARS, Value
-from ...models.axes import FULL_RECOMPUTE, Axes
-from ...models.errors import InputError
-from ...models.graph.totals import parameter_counts
+from ...models.architecture.counts import parameter_counts
+from ...models.base.arithmetic import ARRAYS, SCALARS, Value
+from ...models.base.errors import InputError
+from ...models.base.values import GIB
+from ...models.layout.axes import FULL_RECOMPUTE, Axes
+from ...models.memory.loads import heaviest_loads
 from ...models.memory.parameters import piece_parameters
-from ...models.memory.stages import MemoryTerms, heaviest_loads
+from ...models.memory.stages import MemoryTerms
 from ...models.pipeline.shape import Pipeline
-from ...models.values import GIB
-from ...models.workload import Workload
+from ...models.workload.workload import Workload
 from .space import Domains, Space
 from .terms import Solver
 

@@ -6,17 +6,17 @@ from functools import cached_property, lru_cache
 from math import isqrt
 from typing import NamedTuple
 
-from ...models.arithmetic import Arithmetic, Value, ceil_div
-from ...models.axes import RECOMPUTE_MODES, Axes
+from ...models.base.arithmetic import Arithmetic, Value, ceil_div
+from ...models.base.errors import InputError
+from ...models.base.values import GIB
 from ...models.costs.step import MAX_TIMELINE_PASSES
-from ...models.errors import InputError
-from ...models.job import LayoutPins, SearchSettings
-from ...models.pipeline.schedules import SCHEDULES
+from ...models.frameworks.rules import Rule
+from ...models.jobs.job import LayoutPins, SearchSettings
+from ...models.layout.axes import RECOMPUTE_MODES, Axes
+from ...models.layout.schedules import SCHEDULES
 from ...models.pipeline.shape import Pipeline
-from ...models.resolve import checked_pipeline
-from ...models.rules import Rule
-from ...models.values import GIB
-from ...models.workload import Workload
+from ...models.workload.resolve import checked_pipeline
+from ...models.workload.workload import Workload
 
 MAX_TP = 16
 MAX_PP = 64

@@ -13,7 +13,7 @@ from typing import Any
 
 from ortools.sat.python import cp_model
 
-from ...models.arithmetic import Value
+from ...models.base.arithmetic import Value
 
 FEW_VALUES = 64
 LARGEST = 2**50  # a petabyte. CP-SAT needs every variable bounded, and the bounds' sums and products within 64 bits

@@ -13,7 +13,7 @@ from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 
 from ... import __version__
-from ...models.values import Frozen
+from ...models.base.values import Frozen
 from .context import Context
 from .errors import add_error_handlers, documented
 from .guard import Guard, refuse_doubtful_json

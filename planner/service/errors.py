@@ -8,8 +8,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ...models.errors import InputError, MeshplanError
-from ...models.values import Frozen
+from ...models.base.errors import InputError, MeshplanError
+from ...models.base.values import Frozen
 from ...storage.errors import NotFoundError
 from .workers import QueueFullError
 

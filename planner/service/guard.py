@@ -6,8 +6,8 @@ from fastapi import HTTPException, Request, Response
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...models.inputs.documents import parse_json
-from ...models.inputs.text import decode_text
+from ...models.files.documents import parse_json
+from ...models.files.text import decode_text
 from .errors import refusal
 from .settings import MAX_BODY_BYTES, is_loopback
 

@@ -4,7 +4,7 @@ import ipaddress
 import re
 from dataclasses import dataclass
 
-from ...models.errors import InputError
+from ...models.base.errors import InputError
 
 MAX_BODY_BYTES = 2**20
 DEFAULT_QUEUE_SIZE = 16

@@ -4,9 +4,9 @@ import threading
 from concurrent.futures import wait
 from typing import Literal
 
-from ...models.job import Job
-from ...models.results import SearchResult
-from ...models.values import Frozen
+from ...models.base.values import Frozen
+from ...models.jobs.job import Job
+from ...models.jobs.results import SearchResult
 from ...storage.errors import NotFoundError
 from ...storage.location import Location
 from ...storage.searches import load_search

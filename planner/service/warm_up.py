@@ -1,6 +1,6 @@
 """What the server and its workers do first. Workers import this, so it does without FastAPI."""
 
-from ...models.estimate import estimate_job
+from ...models.estimates.estimate import estimate_job
 from ...models.inputs.jobs import load_job
 
 _WARM_UP_JOB = {

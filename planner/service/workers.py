@@ -8,7 +8,7 @@ from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
-from ...models.errors import MeshplanError
+from ...models.base.errors import MeshplanError
 from ..processes import Call, Pool, report_progress
 
 NICENESS = 3  # requests come first when cores are few, but other programs cannot starve a search

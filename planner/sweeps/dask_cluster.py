@@ -8,7 +8,7 @@ from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ...models.errors import InputError, MeshplanError
+from ...models.base.errors import InputError, MeshplanError
 from .tasks import POLL_INTERVAL_S, Failure, Finished, Outcome, Task, run_task
 
 CONNECT_WAIT_S = 10

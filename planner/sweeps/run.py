@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ... import __version__
 from ...models.inputs.jobs import job_to_dict
-from ...models.job import Job
+from ...models.jobs.job import Job
 from ...storage.cells import finished_keys, save_cell
 from ...storage.settings import latest_rank_weights
 from ...storage.store import Store

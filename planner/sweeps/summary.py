@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...models.job import Job, Software, Train
-from ...models.layout import Layout
-from ...models.results import CalendarTime
-from ...models.values import SECONDS_PER_DAY, SECONDS_PER_HOUR
+from ...models.base.values import SECONDS_PER_DAY, SECONDS_PER_HOUR
+from ...models.jobs.job import Job, Software, Train
+from ...models.jobs.results import CalendarTime
+from ...models.layout.layout import Layout
 from ...storage.cells import StoredCell, load_cells
 from ...storage.store import Store
 

@@ -5,13 +5,13 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from ... import __version__
-from ...models.errors import InputError, MeshplanError
+from ...models.base.errors import InputError, MeshplanError
 from ...models.inputs.jobs import load_job
-from ...models.job import Job
-from ...models.results import SearchResult
+from ...models.jobs.job import Job
+from ...models.jobs.results import SearchResult
 
 if TYPE_CHECKING:
-    from ...models.costs.table import CostTable
+    from ...models.hardware.table import CostTable
 
 POLL_INTERVAL_S = 0.1  # how soon a waiting coordinator notices Ctrl-C
 

@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, NullFormatter
 
-from ...models.errors import InputError
+from ...models.base.errors import InputError
 from .score import Prediction, Quantity, by_source
 
 FORMATS = ("svg", "png", "pdf")

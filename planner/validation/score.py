@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean, median
 from typing import Literal, NamedTuple
 
-from ...models.costs.table import CostTable
-from ...models.errors import InputError
-from ...models.estimate import estimate_job
+from ...models.base.errors import InputError
+from ...models.base.values import Frozen
+from ...models.estimates.estimate import estimate_job
+from ...models.hardware.table import CostTable
 from ...models.inputs.runs import MeasuredRun
-from ...models.values import Frozen
 
 Quantity = Literal["step_time_s", "compute_time_s", "peak_allocated_gib"]
 QUANTITIES: tuple[Quantity, ...] = ("step_time_s", "compute_time_s", "peak_allocated_gib")

@@ -3,16 +3,16 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from ...models.axes import axes_of
+from ...models.base.errors import InputError, MeshplanError
+from ...models.base.values import GIB
 from ...models.catalogue.gpus import known_gpu
 from ...models.catalogue.huggingface.writer import transformers_config
-from ...models.errors import InputError, MeshplanError
 from ...models.frameworks.transformers import Transformers
 from ...models.inputs.jobs import job_to_dict
-from ...models.job import Job
-from ...models.results import Estimate
-from ...models.values import GIB
-from ...models.workload import workload_of
+from ...models.jobs.job import Job
+from ...models.jobs.results import Estimate
+from ...models.layout.axes import axes_of
+from ...models.workload.workload import workload_of
 from ...storage.verifications import save_verification
 from .. import api
 from ..calibration.local_gpu import local_device, needs_extra, why_busy

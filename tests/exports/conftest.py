@@ -9,9 +9,9 @@ from typing import NamedTuple
 import pytest
 
 import meshplan
-from meshplan.models.layout import Layout
-from meshplan.models.resolve import resolve_layout
-from meshplan.models.workload import Workload, workload_of
+from meshplan.models.layout.layout import Layout
+from meshplan.models.workload.resolve import resolve_layout
+from meshplan.models.workload.workload import Workload, workload_of
 from meshplan.planner.exports.run import Export, export_layout
 
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 import meshplan
+from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import load_model
-from meshplan.models.errors import InputError
 from meshplan.planner.exports.run import export_plan
 
 TARGETS = {"megatron": "megatron", "torchtitan": "torchtitan", "deepspeed": "deepspeed", "transformers": "accelerate"}

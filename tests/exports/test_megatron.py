@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
+from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_models
-from meshplan.models.errors import InputError
-from meshplan.models.layout import Layout
+from meshplan.models.layout.layout import Layout
 from meshplan.planner.exports.folder import save_folder
 from meshplan.planner.exports.run import launch_folder
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_models
-from meshplan.models.errors import InputError
-from meshplan.models.estimate import estimate_layout
+from meshplan.models.estimates.estimate import estimate_layout
 
 CASES = {
     "hsdp": ("qwen2.5-7b", 64, {"tp": 2, "cp": 2, "shard_size": 8, "recompute": "selective"}, {"tp_overlap": True}),

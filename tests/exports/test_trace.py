@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from meshplan.models.errors import InputError
-from meshplan.models.estimate import estimate_layout
+from meshplan.models.base.errors import InputError
+from meshplan.models.estimates.estimate import estimate_layout
 
 LAYOUTS = [{"tp": 2}, {"pp": 4, "tp": 4}, {"pp": 4, "vpp": 2}, {"pp": 4, "schedule": "zbv"}]
 

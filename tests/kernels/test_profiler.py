@@ -14,7 +14,7 @@ from meshplan.kernels.profiler.attention import attention_case  # noqa: E402
 from meshplan.kernels.profiler.cases import Call, Case, Inputs, WrongResult  # noqa: E402
 from meshplan.kernels.profiler.matmuls import PASSES, gemm_case, grouped_gemm_case  # noqa: E402
 from meshplan.kernels.profiler.records import Timed, record  # noqa: E402
-from meshplan.models.costs.measurements import kernel_of  # noqa: E402
+from meshplan.models.hardware.measurements import kernel_of  # noqa: E402
 
 SOURCE = Path(__file__).parents[2] / "src"
 CASES = [

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import pytest
 
 import meshplan
-from meshplan.models.estimate import estimate_layout
-from meshplan.models.resolve import layout_of_job
-from meshplan.models.workload import Workload, workload_of
+from meshplan.models.estimates.estimate import estimate_layout
+from meshplan.models.workload.resolve import layout_of_job
+from meshplan.models.workload.workload import Workload, workload_of
 from meshplan.planner.exports.folder import save_folder
 from meshplan.planner.exports.run import launch_folder
 

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import meshplan
-from meshplan.models.axes import axes_of
+from meshplan.models.architecture.counts import parameter_counts
+from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_models, load_model, numerics_of
 from meshplan.models.catalogue.huggingface.families import FAMILIES
-from meshplan.models.errors import InputError
-from meshplan.models.graph.totals import parameter_counts
+from meshplan.models.layout.axes import axes_of
 from meshplan.planner.exports import megatron
 from meshplan.planner.search.run import run_search
 

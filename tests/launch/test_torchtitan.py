@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from meshplan.models.graph.totals import parameter_counts
-from meshplan.models.layout import Layout
+from meshplan.models.architecture.counts import parameter_counts
+from meshplan.models.layout.layout import Layout
 
 TOOLS = Path(sys.prefix) / "torchtitan" / "bin"
 SUPPORT = Path(__file__).parent / "torchtitan_cpu"

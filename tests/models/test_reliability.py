@@ -6,8 +6,8 @@ from math import sqrt
 import pytest
 
 import meshplan
-from meshplan.models.job import Reliability
-from meshplan.models.reliability import best_goodput
+from meshplan.models.estimates.reliability import best_goodput
+from meshplan.models.jobs.job import Reliability
 
 YEAR_S = 365.25 * 86400
 PARAMETERS = 10**11  # a checkpoint of 1,200 GB

@@ -9,7 +9,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from meshplan.models.errors import MeshplanError
+from meshplan.models.base.errors import MeshplanError
 from meshplan.planner.processes import Call, Pool, report_progress
 
 PATIENCE_S = 180

@@ -2,7 +2,7 @@ import pytest
 from sqlalchemy import delete, insert
 
 from meshplan import Layout, Plan, SearchResult, load_job
-from meshplan.models.results import StageEstimate, Traffic, Trial
+from meshplan.models.jobs.results import StageEstimate, Traffic, Trial
 from meshplan.storage import schema
 from meshplan.storage.store import open_store
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...errors import InputError
-from ...inputs import limits
-from ...inputs.fields import Reading, as_name, check_range
-from ...inputs.messages import located, nearest, shown
-from ...inputs.scalars import folded, parse_bool, parse_count, parse_real, with_key_names
+from ...base import limits
+from ...base.errors import InputError
+from ...base.fields import Reading, as_name, check_range
+from ...base.messages import located, nearest, shown
+from ...base.scalars import folded, parse_bool, parse_count, parse_real, with_key_names
 
 # Each whole-number key with its limit. A default taken for one of these changes the model's size, and is noted.
 SIZE_KEYS = {

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ...architecture import Architecture
-from ...inputs.fields import Reading
-from ...numerics import Numerics, Rope, Router
+from ...architecture.model import Architecture
+from ...architecture.numerics import Numerics, Rope, Router
+from ...base.fields import Reading
 from .families import FAMILIES
 from .numerics import read_numerics
 

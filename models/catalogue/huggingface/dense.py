@@ -1,9 +1,9 @@
 """Dense families. Each function follows the family's modeling file in transformers."""
 
-from ...architecture import Layer
-from ...inputs.fields import check_range
-from ...inputs.limits import MAX_WIDTH
-from ...inputs.messages import located
+from ...architecture.model import Layer
+from ...base.fields import check_range
+from ...base.limits import MAX_WIDTH
+from ...base.messages import located
 from .config import Config
 from .parts import Traits, activation, decoder, fused_attention, grouped_attention, layer_stack, llama_attention
 

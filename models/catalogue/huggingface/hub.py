@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from ...errors import InputError
+from ...base.errors import InputError
 
 CONFIG_FILE = "config.json"
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...architecture import Architecture
-from ...inputs.fields import Reading, validate
-from ...inputs.messages import located
-from ...numerics import Numerics
+from ...architecture.model import Architecture
+from ...architecture.numerics import Numerics
+from ...base.fields import Reading, validate
+from ...base.messages import located
 from .config import Config
 from .parts import Traits
 from .rope import rope, rope_by_layer_type

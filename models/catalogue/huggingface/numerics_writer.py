@@ -6,8 +6,8 @@ RoPE is written as `rope_theta` and `rope_scaling`, since transformers 4 would i
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...architecture import Architecture
-from ...numerics import Numerics, Rope, Router
+from ...architecture.model import Architecture
+from ...architecture.numerics import Numerics, Rope, Router
 from .rope import SCALING_KEYS
 
 Keys = dict[str, Any]

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from ...architecture import Layer
-from ...errors import InputError
-from ...inputs.messages import located, shown
-from ...inputs.scalars import parse_choice
+from ...architecture.model import Layer
+from ...base.errors import InputError
+from ...base.messages import located, shown
+from ...base.scalars import parse_choice
 from .config import Config
 
 Traits = dict[str, Any]  # fields of Architecture, or of one of its parts

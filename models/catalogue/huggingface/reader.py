@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...architecture import Architecture
-from ...errors import InputError
-from ...inputs.fields import Reading, as_name, validate
-from ...inputs.messages import located, nearest, shown
-from ...inputs.scalars import folded, is_blank, with_key_names
+from ...architecture.model import Architecture
+from ...base.errors import InputError
+from ...base.fields import Reading, as_name, validate
+from ...base.messages import located, nearest, shown
+from ...base.scalars import folded, is_blank, with_key_names
 from .config import SIZE_KEYS, Config
 from .families import FAMILIES
 from .numerics import read_numerics

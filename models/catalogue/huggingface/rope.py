@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...architecture import Architecture
-from ...errors import InputError
-from ...inputs.messages import located
-from ...inputs.scalars import folded
-from ...numerics import Rope, RopeScaling
+from ...architecture.model import Architecture
+from ...architecture.numerics import Rope, RopeScaling
+from ...base.errors import InputError
+from ...base.messages import located
+from ...base.scalars import folded
 from .config import Config
 from .parts import Traits
 

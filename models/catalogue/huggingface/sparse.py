@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...architecture import Layer
-from ...errors import InputError
+from ...architecture.model import Layer
+from ...base.errors import InputError
 from .config import Config
 from .dense import qwen_window
 from .parts import (

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from ...architecture import Architecture
-from ...errors import InputError
-from ...inputs.fields import Reading
+from ...architecture.model import Architecture
+from ...base.errors import InputError
+from ...base.fields import Reading
 from .defaults import numerics_notes, numerics_of
 from .numerics_writer import Keys, ignored_by_transformers, numerics_keys
 from .reader import read_config

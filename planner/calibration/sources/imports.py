@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ....models.hardware import Gpu
+from ....models.hardware.gpu import Gpu
 from ....storage.measurements import Measurement
 
 

@@ -7,13 +7,13 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NoReturn
 
+from ....models.base.errors import InputError
+from ....models.base.fields import as_name
+from ....models.base.messages import located
 from ....models.catalogue.gpus import known_gpu
-from ....models.costs.measurements import COLLECTIVE_OPS
-from ....models.errors import InputError
-from ....models.hardware import Gpu
-from ....models.inputs.fields import as_name
-from ....models.inputs.messages import located
-from ....models.inputs.text import read_text
+from ....models.files.text import read_text
+from ....models.hardware.gpu import Gpu
+from ....models.hardware.measurements import COLLECTIVE_OPS
 from ....storage.measurements import Measurement
 from .imports import Import
 from .nccl_log import NcclTest, Row, parse_nccl_log

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ....models.errors import InputError
+from ....models.base.errors import InputError
 
 # What mpirun --tag-output, srun --label, pdsh and kubectl --timestamps put before each line.
 _PREFIX = re.compile(

@@ -8,17 +8,17 @@ from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, create_model
 
+from ....models.base.errors import InputError
+from ....models.base.fields import Name, Reading, as_name, validate
+from ....models.base.messages import located
+from ....models.base.values import Precision
 from ....models.catalogue.gpus import known_gpu
-from ....models.costs.kernels import Collective, FusedAttention, Gemm, GroupedGemm, Stream
-from ....models.costs.measurements import COLLECTIVE_OPS, STREAM_OPS
-from ....models.costs.table import same_die
-from ....models.errors import InputError
-from ....models.hardware import Gpu
-from ....models.inputs.documents import json_lines, parse_json
-from ....models.inputs.fields import Name, Reading, as_name, validate
-from ....models.inputs.messages import located
-from ....models.inputs.text import read_text
-from ....models.values import Precision
+from ....models.files.documents import json_lines, parse_json
+from ....models.files.text import read_text
+from ....models.hardware.gpu import Gpu
+from ....models.hardware.kernels import Collective, FusedAttention, Gemm, GroupedGemm, Stream
+from ....models.hardware.measurements import COLLECTIVE_OPS, STREAM_OPS
+from ....models.hardware.table import same_die
 from ....storage.measurements import Measurement
 from .imports import Import
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from ....models.errors import InputError
-from ....models.estimate import estimate_job
-from ....models.inputs.fields import as_name
+from ....models.base.errors import InputError
+from ....models.base.fields import as_name
+from ....models.base.messages import located
+from ....models.estimates.estimate import estimate_job
 from ....models.inputs.jobs import job_to_dict
-from ....models.inputs.messages import located
 from ....models.inputs.runs import MeasuredRun, read_runs
 from ....storage.measurements import Measurement
 from .imports import Import

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from ....models.axes import axes_of
 from ....models.catalogue import numerics_notes, numerics_of
 from ....models.frameworks.features import Features
-from ....models.layout import Layout
+from ....models.layout.axes import axes_of
+from ....models.layout.layout import Layout
 from ....models.memory.parameters import vocabulary_rows
-from ....models.workload import Workload
+from ....models.workload.workload import Workload
 from ..common import Launch, Setting, Written, torchrun
 from .limits import differences, refuse_unbuildable
 from .model_flags import model_flags

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from math import log
 
-from ....models.architecture import Architecture, Experts
-from ....models.numerics import Numerics, RopeScaling, Router
+from ....models.architecture.model import Architecture, Experts
+from ....models.architecture.numerics import Numerics, RopeScaling, Router
 from .words import Flag, layer_pattern
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from itertools import count
 
-from ....models.architecture import Architecture
+from ....models.architecture.blocks import layer_blocks
+from ....models.architecture.model import Architecture
 from ....models.frameworks.features import Features
 from ....models.frameworks.megatron import Megatron
-from ....models.graph.blocks import layer_blocks
-from ....models.layout import Layout
-from ....models.workload import Workload
+from ....models.layout.layout import Layout
+from ....models.workload.workload import Workload
 from .words import Flag
 
 RECOMPUTE_MODULES = {

@@ -8,12 +8,12 @@ from pathlib import Path
 from mako.lookup import TemplateLookup
 from mako.template import Template
 
-from ....models.axes import axes_of
+from ....models.base.errors import InputError
 from ....models.catalogue import numerics_notes, numerics_of
-from ....models.errors import InputError
 from ....models.graph.build import LOSS_CHUNKS
-from ....models.layout import Layout
-from ....models.workload import Workload
+from ....models.layout.axes import axes_of
+from ....models.layout.layout import Layout
+from ....models.workload.workload import Workload
 from ..common import Launch, Setting, Written, fsdp_degrees, micro_batches, torchrun
 from .blocks import PACKAGES, family_of, refuse_missing_features, rope_block
 

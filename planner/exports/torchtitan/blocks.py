@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from ....models.architecture import Architecture
-from ....models.errors import InputError
-from ....models.numerics import Numerics, Rope, RopeScaling
+from ....models.architecture.model import Architecture
+from ....models.architecture.numerics import Numerics, Rope, RopeScaling
+from ....models.base.errors import InputError
 
 PACKAGES = {"DeepSeekV3": "deepseek_v3", "GptOss": "gpt_oss", "Llama3": "llama3", "Qwen3": "qwen3"}
 

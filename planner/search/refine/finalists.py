@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....models.axes import axes_of, layout_of
 from ....models.costs.pieces import Pricer
 from ....models.costs.step import LayoutPrices
-from ....models.layout import Layout
-from ....models.workload import Workload
+from ....models.layout.axes import axes_of, layout_of
+from ....models.layout.layout import Layout
+from ....models.workload.workload import Workload
 from ..candidates import FEATURES, Candidates, bounded, objective_value
 from ..solve import Feasible, feasible_layouts
 from ..space import Space

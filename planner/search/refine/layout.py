@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import permutations
 from typing import NamedTuple
 
-from ....models.arithmetic import SCALARS
-from ....models.axes import FULL_RECOMPUTE, Axes
+from ....models.base.arithmetic import SCALARS
 from ....models.costs.pieces import Pricer
 from ....models.costs.step import LayoutPrices, StepCosts
+from ....models.layout.axes import FULL_RECOMPUTE, Axes
 from ....models.pipeline.shape import Pipeline
 from ..space import Space
 from .slopes import MemorySlopes, layer_pieces, piece_seconds, stage_peak_bytes

@@ -4,13 +4,14 @@ from collections import Counter
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
-from ....models.arithmetic import SCALARS
-from ....models.axes import Axes
+from ....models.architecture.blocks import layer_blocks
+from ....models.base.arithmetic import SCALARS
 from ....models.costs.step import COST, LayoutPrices, StepCosts
-from ....models.graph.blocks import layer_blocks
-from ....models.memory.stages import MemoryTerms, stage_load
+from ....models.layout.axes import Axes
+from ....models.memory.loads import stage_load
+from ....models.memory.stages import MemoryTerms
 from ....models.pipeline.shape import Piece, Pipeline
-from ....models.workload import Workload
+from ....models.workload.workload import Workload
 
 
 class PieceSeconds(NamedTuple):

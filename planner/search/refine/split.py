@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from ortools.sat.python import cp_model
 
-from ....models.arithmetic import ceil_div
-from ....models.graph.blocks import Block, layer_blocks
-from ....models.job import LayoutPins
+from ....models.architecture.blocks import Block, layer_blocks
+from ....models.base.arithmetic import ceil_div
+from ....models.base.values import MIB
+from ....models.jobs.job import LayoutPins
 from ....models.pipeline.shape import Piece, Pipeline
 from ....models.pipeline.timeline import micro_batches_by_slot
-from ....models.values import MIB
 from .slopes import PieceSeconds
 
 TIME_UNITS = 10**6  # in a mean stage's work

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ....models.architecture.counts import parameter_counts
+from ....models.base.errors import InputError
 from ....models.catalogue import builtin_models
-from ....models.costs.table import CostTable
-from ....models.errors import InputError
-from ....models.graph.totals import parameter_counts
+from ....models.hardware.table import CostTable
 from ....models.inputs.jobs import load_job
-from ....models.job import Job
+from ....models.jobs.job import Job
 from ..candidates import Candidates
 from ..rerank import shortlist
 from ..run import Progress, bounded_candidates, prove, spaces_of

@@ -3,11 +3,11 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from ....models.axes import axes_of
-from ....models.job import LayoutPins
-from ....models.layout import Layout
-from ....models.resolve import resolve_layout
-from ....models.workload import Workload
+from ....models.jobs.job import LayoutPins
+from ....models.layout.axes import axes_of
+from ....models.layout.layout import Layout
+from ....models.workload.resolve import resolve_layout
+from ....models.workload.workload import Workload
 from ...search.space import divisors
 from .requests import SimTrain
 

@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from ....models.architecture import Architecture
+from ....models.architecture.model import Architecture
+from ....models.base.errors import InputError
+from ....models.base.limits import MAX_GLOBAL_BATCH_SIZE, MAX_GPUS, MAX_SEQ_LEN, MAX_TOTAL_TOKENS
+from ....models.base.messages import located, shown
 from ....models.catalogue import find_gpu, load_model
-from ....models.errors import InputError
-from ....models.hardware import Gpu
+from ....models.hardware.gpu import Gpu
 from ....models.inputs.jobs import load_job
-from ....models.inputs.limits import MAX_GLOBAL_BATCH_SIZE, MAX_GPUS, MAX_SEQ_LEN, MAX_TOTAL_TOKENS
-from ....models.inputs.messages import located, shown
-from ....models.job import Job
+from ....models.jobs.job import Job
 
 DEFAULT_GPUS = ("A100 80G", "H100 80G", "H800 80G", "H20 96G", "Ascend 910C")
 DEFAULT_MARGIN = 0.10

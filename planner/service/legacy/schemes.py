@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....models.arithmetic import ARRAYS
-from ....models.axes import Axes, axes_of
+from ....models.base.arithmetic import ARRAYS
+from ....models.base.values import GIB
 from ....models.costs.pieces import Pricer
 from ....models.costs.step import MAX_TIMELINE_PASSES, LayoutPrices
-from ....models.estimate import estimate_layout
-from ....models.job import Job
-from ....models.layout import Layout
-from ....models.memory.stages import MemoryTerms, heaviest_loads
-from ....models.results import Estimate
-from ....models.values import GIB
-from ....models.workload import Workload
+from ....models.estimates.estimate import estimate_layout
+from ....models.jobs.job import Job
+from ....models.jobs.results import Estimate
+from ....models.layout.axes import Axes, axes_of
+from ....models.layout.layout import Layout
+from ....models.memory.loads import heaviest_loads
+from ....models.memory.stages import MemoryTerms
+from ....models.workload.workload import Workload
 from ...api import Database, Progress, active_workload
 from ...search.best_first import Rank, best_first
 from ...search.candidates import Candidates, bounded

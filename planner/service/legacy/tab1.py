@@ -3,14 +3,14 @@
 import asyncio
 from typing import NamedTuple
 
-from ....models.arithmetic import ceil_div
-from ....models.errors import InputError
-from ....models.estimate import estimate_layout
-from ....models.graph.totals import parameter_counts
-from ....models.hardware import Gpu
-from ....models.job import Job
-from ....models.results import Estimate
-from ....models.values import GIB, SECONDS_PER_HOUR, Frozen
+from ....models.architecture.counts import parameter_counts
+from ....models.base.arithmetic import ceil_div
+from ....models.base.errors import InputError
+from ....models.base.values import GIB, SECONDS_PER_HOUR, Frozen
+from ....models.estimates.estimate import estimate_layout
+from ....models.hardware.gpu import Gpu
+from ....models.jobs.job import Job
+from ....models.jobs.results import Estimate
 from ...api import active_workload
 from ..context import Context
 from ..workers import CallCancelledError, search_call

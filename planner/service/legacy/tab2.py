@@ -3,10 +3,10 @@
 from math import prod
 from typing import Literal
 
-from ....models.errors import InputError
-from ....models.estimate import estimate_layout
-from ....models.results import Estimate
-from ....models.values import SECONDS_PER_DAY, SECONDS_PER_HOUR, Frozen
+from ....models.base.errors import InputError
+from ....models.base.values import SECONDS_PER_DAY, SECONDS_PER_HOUR, Frozen
+from ....models.estimates.estimate import estimate_layout
+from ....models.jobs.results import Estimate
 from ...api import active_workload
 from ..context import Context
 from .layouts import Parallel, layout_of, micro_batch_notes

@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
+from ....models.architecture.summary import DEFAULT_SEQ_LEN, ModelSummary, model_summary
+from ....models.base.errors import InputError
+from ....models.base.limits import MAX_SEQ_LEN
 from ....models.catalogue import builtin_gpus, builtin_models, load_model
-from ....models.errors import InputError
-from ....models.hardware import Gpu
-from ....models.inputs.limits import MAX_SEQ_LEN
-from ....models.summary import DEFAULT_SEQ_LEN, ModelSummary, model_summary
+from ....models.hardware.gpu import Gpu
 from ....storage.errors import NotFoundError
 from ..errors import documented
 

@@ -2,12 +2,12 @@
 
 from fastapi import APIRouter, Response
 
-from ....models.job import Job
-from ....models.layout import Layout
-from ....models.resolve import layout_of_job
-from ....models.results import Estimate
-from ....models.values import Frozen
-from ....models.workload import Workload
+from ....models.base.values import Frozen
+from ....models.jobs.job import Job
+from ....models.jobs.results import Estimate
+from ....models.layout.layout import Layout
+from ....models.workload.resolve import layout_of_job
+from ....models.workload.workload import Workload
 from ... import api
 from ...exports.common import Target
 from ...exports.run import Export, export_layout

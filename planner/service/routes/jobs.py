@@ -7,7 +7,7 @@ from fastapi import Body, Response
 from pydantic import BaseModel, WithJsonSchema
 
 from ....models.inputs.jobs import load_job
-from ....models.job import Job, LayoutPins, Reliability, SearchSettings, Software, Train
+from ....models.jobs.job import Job, LayoutPins, Reliability, SearchSettings, Software, Train
 
 NOTES_HEADER = "Meshplan-Notes"
 MAX_NOTES = 10  # proxies limit a header's size

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
+from ....models.base.values import FrameworkName, Frozen, Precision, Recompute, ScheduleName
 from ....models.inputs.jobs import job_to_dict
-from ....models.results import Plan
-from ....models.values import FrameworkName, Frozen, Precision, Recompute, ScheduleName
+from ....models.jobs.results import Plan
 from ....storage.plans import PlanFilter, PlanOrder, count_plans, list_plans, with_stored_names
 from ... import api
 from ...exports.common import Target

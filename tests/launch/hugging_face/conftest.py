@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import pytest
 
-from meshplan.models.values import GIB
+from meshplan.models.base.values import GIB
 
 RANK_FILES = Path(__file__).parent / "rank"
 STEPS, MICRO_BATCHES, MICRO_BATCH_SIZE, SEQ_LEN, VOCABULARY = 2, 2, 2, 16, 256

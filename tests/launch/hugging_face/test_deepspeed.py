@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from meshplan.models.graph.totals import parameter_counts
+from meshplan.models.architecture.counts import parameter_counts
 
 # model, ranks, settings
 TRAINED = [

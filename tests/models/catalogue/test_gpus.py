@@ -1,7 +1,7 @@
 import pytest
 
+from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_gpus, find_gpu, load_gpu
-from meshplan.models.errors import InputError
 
 WHOLE = {"name": "X1", "memory_gib": 64, "hbm_gb_per_s": "2,000", "bf16_tflops": 400}
 WHOLE |= {"scaleup_gb_per_s": 200, "scaleout_gbps": 200}

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from meshplan.models.architecture.counts import parameter_counts, visible_keys
+from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_models, load_model, model_credit
 from meshplan.models.catalogue.stored import model_to_dict
-from meshplan.models.errors import InputError
-from meshplan.models.graph.totals import parameter_counts, visible_keys
 
 SHAPE = {
     "hidden_size": 64,

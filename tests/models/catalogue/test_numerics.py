@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_models, load_model, numerics_notes, numerics_of
 from meshplan.models.catalogue.huggingface.writer import transformers_config, transformers_notes
 from meshplan.models.catalogue.stored import model_to_dict
-from meshplan.models.errors import InputError
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 8}
 LLAMA |= {"intermediate_size": 96, "vocab_size": 100}

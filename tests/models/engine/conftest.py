@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from meshplan.models.architecture import Architecture
-from meshplan.models.estimate import estimate_job
+from meshplan.models.architecture.model import Architecture
+from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.jobs import load_job
+from meshplan.models.layout.schedules import SCHEDULES
 from meshplan.models.pipeline import timeline
-from meshplan.models.pipeline.schedules import SCHEDULES
 from meshplan.models.pipeline.shape import Pipeline
 
 

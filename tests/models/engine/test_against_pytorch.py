@@ -9,13 +9,13 @@ from contextlib import contextmanager
 
 import pytest
 
+from meshplan.models.architecture.blocks import EMBEDDING, HEAD, layer_blocks
+from meshplan.models.base.values import GIB
 from meshplan.models.catalogue.huggingface.families import FAMILIES
-from meshplan.models.estimate import estimate_job
-from meshplan.models.graph.blocks import EMBEDDING, HEAD, layer_blocks
+from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.graph.ops import Share
 from meshplan.models.memory.stages import WORKSPACE_BYTES
-from meshplan.models.values import GIB
-from meshplan.models.workload import workload_of
+from meshplan.models.workload.workload import workload_of
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

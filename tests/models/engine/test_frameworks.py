@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshplan.models.values import GIB
+from meshplan.models.base.values import GIB
 
 DP = 8
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from meshplan.models.axes import axes_of
-from meshplan.models.costs.kernels import Collective
+from meshplan.models.base.values import GIB
 from meshplan.models.costs.shapes import job_kernels
-from meshplan.models.resolve import layout_of_job
-from meshplan.models.values import GIB
-from meshplan.models.workload import workload_of
+from meshplan.models.hardware.kernels import Collective
+from meshplan.models.layout.axes import axes_of
+from meshplan.models.workload.resolve import layout_of_job
+from meshplan.models.workload.workload import workload_of
 
 LONG = {"seq_len": 131072, "recompute": "full"}
 

@@ -2,20 +2,20 @@
 
 import pytest
 
-from meshplan.models.arithmetic import SCALARS
-from meshplan.models.axes import axes_of
+from meshplan.models.architecture.blocks import EMBEDDING, HEAD, layer_blocks
+from meshplan.models.architecture.counts import block_forward_flops_per_token, parameter_counts
+from meshplan.models.base.arithmetic import SCALARS
+from meshplan.models.base.values import GIB
 from meshplan.models.catalogue import load_model
-from meshplan.models.costs.kernels import Gemm, GroupedGemm
 from meshplan.models.costs.shapes import job_kernels
-from meshplan.models.estimate import estimate_job, model_flops_utilisation
-from meshplan.models.graph.blocks import EMBEDDING, HEAD, layer_blocks
-from meshplan.models.graph.totals import block_forward_flops_per_token, parameter_counts
+from meshplan.models.estimates.estimate import estimate_job, model_flops_utilisation
 from meshplan.models.graph.weights import block_weights
+from meshplan.models.hardware.kernels import Gemm, GroupedGemm
+from meshplan.models.layout.axes import axes_of
 from meshplan.models.memory.parameters import piece_parameters
 from meshplan.models.pipeline.shape import Piece
-from meshplan.models.resolve import resolve_layout
-from meshplan.models.values import GIB
-from meshplan.models.workload import workload_of
+from meshplan.models.workload.resolve import resolve_layout
+from meshplan.models.workload.workload import workload_of
 
 
 def resolved(job):

@@ -9,8 +9,9 @@ from itertools import product
 
 import pytest
 
-from meshplan.models.pipeline import schedules, timeline
-from meshplan.models.pipeline.schedules import SCHEDULES
+from meshplan.models.layout import schedules
+from meshplan.models.layout.schedules import SCHEDULES
+from meshplan.models.pipeline import timeline
 from meshplan.models.pipeline.shape import balanced_split
 
 BUBBLES = {

@@ -7,9 +7,9 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 
-from meshplan.models.estimate import estimate_layout
-from meshplan.models.pipeline import timeline
-from meshplan.models.pipeline.schedules import (
+from meshplan.models.estimates.estimate import estimate_layout
+from meshplan.models.estimates.trace import trace_step
+from meshplan.models.layout.schedules import (
     BACKWARD,
     CHUNK_LIMIT,
     FORWARD,
@@ -19,9 +19,9 @@ from meshplan.models.pipeline.schedules import (
     WEIGHT_GRADIENT,
     Position,
 )
-from meshplan.models.pipeline.trace import trace_step
-from meshplan.models.resolve import resolve_layout
-from meshplan.models.workload import workload_of
+from meshplan.models.pipeline import timeline
+from meshplan.models.workload.resolve import resolve_layout
+from meshplan.models.workload.workload import workload_of
 
 
 def units_of(pipeline, stage, counts):

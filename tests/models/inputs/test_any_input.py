@@ -8,12 +8,12 @@ from pathlib import Path
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from meshplan.models.architecture.counts import forward_flops_per_token, parameter_counts
+from meshplan.models.base.errors import InputError
+from meshplan.models.base.fields import key_paths
 from meshplan.models.catalogue import load_model
 from meshplan.models.catalogue.huggingface.config import SIZE_KEYS
 from meshplan.models.catalogue.huggingface.families import FAMILIES
-from meshplan.models.errors import InputError
-from meshplan.models.graph.totals import forward_flops_per_token, parameter_counts
-from meshplan.models.inputs.fields import key_paths
 from meshplan.models.inputs.job_file import JobFile
 from meshplan.models.inputs.jobs import job_to_dict, load_job
 from meshplan.models.inputs.runs import read_runs

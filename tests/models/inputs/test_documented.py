@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
+from meshplan.models.base import limits
+from meshplan.models.base.fields import key_paths
 from meshplan.models.catalogue.huggingface.families import FAMILIES
-from meshplan.models.hardware import Gpu
-from meshplan.models.inputs import limits
-from meshplan.models.inputs.documents import parse_document
-from meshplan.models.inputs.fields import key_paths
+from meshplan.models.files.documents import parse_document
+from meshplan.models.hardware.gpu import Gpu
 from meshplan.models.inputs.job_file import JobFile
 from meshplan.models.inputs.jobs import load_job
 from meshplan.models.inputs.runs import read_runs

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from meshplan.models.errors import InputError
+from meshplan.models.base.errors import InputError
 from meshplan.models.inputs.jobs import job_to_dict, load_job, load_sweep
 
 EXAMPLES = Path(__file__).parents[3] / "examples"

@@ -1,8 +1,8 @@
 import pytest
 
-from meshplan.models.errors import InputError
-from meshplan.models.inputs import limits
-from meshplan.models.inputs.documents import parse_document
+from meshplan.models.base import limits
+from meshplan.models.base.errors import InputError
+from meshplan.models.files.documents import parse_document
 from meshplan.models.inputs.jobs import load_job, load_sweep
 from meshplan.models.inputs.runs import read_runs
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from meshplan.models.errors import InputError
+from meshplan.models.base.errors import InputError
 from meshplan.models.inputs.runs import read_runs
 
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshplan.models.errors import InputError
-from meshplan.models.inputs.scalars import parse_bool, parse_count, parse_real
+from meshplan.models.base.errors import InputError
+from meshplan.models.base.scalars import parse_bool, parse_count, parse_real
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import meshplan
-from meshplan.models.errors import InputError
+from meshplan.models.base.errors import InputError
 from meshplan.planner.calibration.sources.nccl import read_nccl_logs
 
 INFO = "gpu0:77:77 [0] NCCL INFO Channel 00/16 :    0   3   1   2"

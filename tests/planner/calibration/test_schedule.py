@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from meshplan.models.errors import InputError
+from meshplan.models.base.errors import InputError
 from meshplan.planner.calibration import local_gpu, run
 from meshplan.planner.calibration.schedule import calibration_lock, parse_age
 from meshplan.storage.store import open_store

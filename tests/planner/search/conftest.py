@@ -5,13 +5,13 @@ import random
 import numpy as np
 import pytest
 
-from meshplan.models.architecture import Architecture
-from meshplan.models.arithmetic import ARRAYS
-from meshplan.models.axes import Axes
+from meshplan.models.architecture.model import Architecture
+from meshplan.models.base.arithmetic import ARRAYS
+from meshplan.models.base.values import GIB
 from meshplan.models.catalogue import find_gpu
 from meshplan.models.frameworks import FRAMEWORKS
-from meshplan.models.job import Cluster, Job
-from meshplan.models.values import GIB
+from meshplan.models.jobs.job import Cluster, Job
+from meshplan.models.layout.axes import Axes
 from meshplan.planner.search.explain import every_layout
 from meshplan.planner.search.run import spaces_of
 from meshplan.planner.search.solve import peak_memory_bytes

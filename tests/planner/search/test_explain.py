@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from meshplan.models.arithmetic import ARRAYS
-from meshplan.models.axes import Axes
-from meshplan.models.estimate import estimate_job
+from meshplan.models.base.arithmetic import ARRAYS
+from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.jobs import job_to_dict, load_job
+from meshplan.models.layout.axes import Axes
 from meshplan.planner.search.run import run_search, spaces_of
 from meshplan.planner.search.solve import fewest_gpus
 

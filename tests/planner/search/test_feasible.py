@@ -6,12 +6,13 @@ from itertools import product
 
 import pytest
 
-from meshplan.models.arithmetic import ARRAYS
-from meshplan.models.axes import Axes, layout_of
-from meshplan.models.estimate import estimate_layout
-from meshplan.models.job import LayoutPins
-from meshplan.models.memory.stages import MemoryTerms, stage_load
-from meshplan.models.values import GIB
+from meshplan.models.base.arithmetic import ARRAYS
+from meshplan.models.base.values import GIB
+from meshplan.models.estimates.estimate import estimate_layout
+from meshplan.models.jobs.job import LayoutPins
+from meshplan.models.layout.axes import Axes, layout_of
+from meshplan.models.memory.loads import stage_load
+from meshplan.models.memory.stages import MemoryTerms
 from meshplan.planner.search.run import spaces_of
 from meshplan.planner.search.solve import feasible_layouts
 

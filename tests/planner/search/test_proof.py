@@ -5,13 +5,13 @@ import random
 
 import pytest
 
-from meshplan.models.axes import Axes
 from meshplan.models.costs.bound import lower_bound
 from meshplan.models.costs.pieces import Pricer
 from meshplan.models.costs.step import LayoutPrices, StepCosts
-from meshplan.models.estimate import estimate_job
+from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.jobs import job_to_dict, load_job
-from meshplan.models.pipeline.schedules import SCHEDULES
+from meshplan.models.layout.axes import Axes
+from meshplan.models.layout.schedules import SCHEDULES
 from meshplan.planner.search.run import run_search, spaces_of
 from meshplan.planner.search.solve import feasible_layouts
 

@@ -6,12 +6,12 @@ from itertools import product
 
 import pytest
 
-from meshplan.models.arithmetic import SCALARS
-from meshplan.models.axes import axes_of
+from meshplan.models.base.arithmetic import SCALARS
 from meshplan.models.costs.pieces import Pricer
 from meshplan.models.costs.step import LayoutPrices, StepCosts
-from meshplan.models.estimate import estimate_job
+from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.jobs import load_job
+from meshplan.models.layout.axes import axes_of
 from meshplan.planner.api import job_of_plan
 from meshplan.planner.search.refine.slopes import stage_peak_bytes
 from meshplan.planner.search.run import run_search, spaces_of

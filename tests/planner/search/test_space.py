@@ -4,8 +4,8 @@ from itertools import product
 
 import pytest
 
-from meshplan.models.axes import RECOMPUTE_MODES, Axes
 from meshplan.models.inputs.jobs import load_job
+from meshplan.models.layout.axes import RECOMPUTE_MODES, Axes
 from meshplan.planner.search.explain import every_layout
 from meshplan.planner.search.run import spaces_of
 

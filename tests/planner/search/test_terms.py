@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 from ortools.sat.python import cp_model
 
-from meshplan.models.arithmetic import SCALARS, ceil_div
+from meshplan.models.base.arithmetic import SCALARS, ceil_div
 from meshplan.planner.search.terms import Solver
 
 DOMAINS = [(1, 2, 4, 8), (1, 3, 6), (0, 1), (2, 3, 96, 1000)]

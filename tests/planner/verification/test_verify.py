@@ -5,10 +5,10 @@ from contextlib import closing
 import pytest
 
 import meshplan
+from meshplan.models.architecture.counts import parameter_counts
+from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_models, load_model
 from meshplan.models.catalogue.huggingface.writer import transformers_config
-from meshplan.models.errors import InputError
-from meshplan.models.graph.totals import parameter_counts
 from meshplan.planner.calibration.local_gpu import LocalDevice
 from meshplan.planner.verification import run
 

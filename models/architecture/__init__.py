@@ -1,0 +1,1 @@
+"""A whole model: its description, its blocks and its counts."""

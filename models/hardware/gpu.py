@@ -1,0 +1,45 @@
+"""An accelerator and the network around it."""
+
+from typing import Annotated, Literal
+
+from ..base.fields import ONE_OR_SEVERAL, Name, Section, choice, count, real
+from ..base.limits import MAX_GPUS
+from ..base.values import Precision
+
+Generation = Literal["ampere", "ada", "hopper", "blackwell", "cdna3", "cdna4", "ascend", "other"]
+Topology = Literal["switched", "mesh", "pcie"]
+
+# The ranges are wide enough for any accelerator, and narrow enough to catch a figure in the wrong unit.
+Tflops = Annotated[float, real(0.1, 1e6, thousands=True, fix="The unit is TFLOP/s.")]
+GbPerS = Annotated[float, real(0.1, 1e6, thousands=True, fix="The unit is GB/s.")]
+ScaleoutGbps = Annotated[float, real(0.1, 1e5, thousands=True, fix="The unit is gigabits a second, per GPU.")]
+GpusPerNode = Annotated[int, count(1, MAX_GPUS)]
+
+
+class Gpu(Section):
+    """Rates are dense datasheet peaks; bandwidths are per GPU, in one direction."""
+
+    name: Name
+    base: Name | None = None  # the catalogue entry that a custom GPU started from
+    aliases: Annotated[tuple[Name, ...], ONE_OR_SEVERAL] = ()
+    generation: Annotated[Generation, choice(Generation)] = "other"
+    memory_gib: Annotated[float, real(0.1, 8192, fix="The unit is GiB.")]  # what the driver offers
+    hbm_gb_per_s: GbPerS
+    bf16_tflops: Tflops
+    fp8_tflops: Tflops | None = None
+    tf32_tflops: Tflops | None = None
+    fp32_tflops: Tflops | None = None
+    burst_matmul_tflops: Annotated[float, real(0.01, 1e6, thousands=True)] | None = None  # the best measured bf16 GEMM
+    scaleup_gb_per_s: GbPerS
+    scaleup_topology: Annotated[Topology, choice(Topology, {"fullmesh": "mesh"})] = "switched"
+    gpus_per_node: GpusPerNode = 8  # the scale-up domain
+    scaleout_gbps: ScaleoutGbps
+    tdp_w: Annotated[float, real(1, 1e5, thousands=True)] | None = None
+    sources: tuple[str, ...] = ()  # where the figures were read
+    doubts: tuple[str, ...] = ()
+
+    def peak_tflops(self, precision: Precision) -> float | None:
+        """The matmul peak, or None where the GPU lacks the precision. fp32 matmuls run as TF32 where they can."""
+        if precision == "fp32":
+            return self.tf32_tflops or self.fp32_tflops
+        return self.fp8_tflops if precision == "fp8" else self.bf16_tflops

@@ -1,0 +1,67 @@
+"""The units that a cost table prices. Their fields are the `shape` of a measurement."""
+
+from typing import Literal, NamedTuple
+
+from ..base.values import Precision
+
+CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv", "broadcast"]
+StreamOp = Literal["copy", "rmsnorm", "swiglu", "cross_entropy", "permute", "router", "adamw"]
+Basis = Literal["measured", "interpolated", "datasheet"]
+
+
+class Gemm(NamedTuple):
+    """[m, k] @ [k, n]."""
+
+    dtype: Precision
+    m: int
+    n: int
+    k: int
+
+
+class GroupedGemm(NamedTuple):
+    """One [m, k] @ [k, n] for each of `groups` experts, in one launch."""
+
+    dtype: Precision
+    groups: int
+    m: int
+    n: int
+    k: int
+
+
+class FusedAttention(NamedTuple):
+    """Causal attention that never stores its scores."""
+
+    # flash1: the 2022 kernels; flash2: PyTorch's SDPA flash; vendor: cuDNN, or FlashAttention 3 and later
+    kernel: Literal["flash1", "flash2", "vendor"]
+    backward: bool
+    batch: int
+    heads: int
+    kv_heads: int
+    seq_len: int
+    head_dim: int
+    value_dim: int
+    window: int  # seq_len when there is none
+
+
+class Stream(NamedTuple):
+    """A memory-bound kernel. `bytes` is the least that it must read and write; a table without `op` prices a copy."""
+
+    op: StreamOp
+    bytes: int
+
+
+class Collective(NamedTuple):
+    """`size_bytes` as nccl-tests counts it: the whole buffer on one rank, not a rank's share of it."""
+
+    op: CollectiveOp
+    size_bytes: int
+    ranks: int
+    nodes: int
+
+
+Kernel = Gemm | GroupedGemm | FusedAttention | Stream | Collective
+
+
+class Timing(NamedTuple):
+    time_s: float
+    basis: Basis

@@ -1,0 +1,192 @@
+"""What a kernel takes in a benchmark of its own, from the datasheet alone.
+
+A cost table corrects these times by measurements. What a whole training step adds is in `constants`.
+"""
+
+from math import ceil, hypot, log2
+from typing import NamedTuple
+
+from ..architecture.counts import visible_keys
+from ..base.values import Precision
+from .gpu import Generation, Gpu
+from .kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, Stream
+
+ELEMENT_BYTES: dict[Precision, int] = {"fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
+ATTENTION_BACKWARD_FLOPS = 2.5  # five matmuls, the scores recomputed among them, against forward's two
+
+
+class Chip(NamedTuple):
+    processors: int
+    burst_of_peak: float  # the best GEMM, where the catalogue has no measurement
+    sustained_of_burst: float  # after the power limit has lowered the clock
+    attention_of_gemm: dict[str, tuple[float, float]]  # forward and backward rates on long sequences, by kernel
+
+
+_PORTABLE_ATTENTION = {"flash1": (0.3, 0.25), "flash2": (0.55, 0.42), "vendor": (0.65, 0.5)}
+_AMPERE_ATTENTION = {"flash1": (0.58, 0.42), "flash2": (0.88, 0.78), "vendor": (0.88, 0.78)}
+CHIPS: dict[Generation, Chip] = {
+    "ampere": Chip(108, 0.87, 0.95, _AMPERE_ATTENTION),
+    "ada": Chip(142, 0.7, 0.85, _AMPERE_ATTENTION),
+    "hopper": Chip(132, 0.8, 0.85, {"flash1": (0.34, 0.26), "flash2": (0.48, 0.43), "vendor": (0.93, 0.76)}),
+    "blackwell": Chip(148, 0.77, 0.85, {"flash1": (0.2, 0.16), "flash2": (0.27, 0.24), "vendor": (0.9, 0.75)}),
+    "cdna3": Chip(304, 0.51, 0.9, _PORTABLE_ATTENTION),
+    "cdna4": Chip(256, 0.62, 0.9, _PORTABLE_ATTENTION),
+    "ascend": Chip(24, 0.75, 0.95, _PORTABLE_ATTENTION),
+    "other": Chip(128, 0.75, 0.85, _PORTABLE_ATTENTION),
+}
+UNTHROTTLED_TFLOPS_PER_W = 0.5  # a part cut down this far, such as the H20, never reaches its power limit
+UNTHROTTLED_OF_PEAK = 0.92
+FP8_OF_BF16_EFFICIENCY = 0.87
+COPY_OF_PEAK = 0.89
+KERNEL_START_S = 2.5e-6
+TILE = 128
+PROLOGUE_DEPTH = 160  # a tile's set-up and write-out cost as much as this much more of k
+ATTENTION_RAMP_KEYS = 300  # likewise for a block of queries, with the masked half of its diagonal block
+
+SCALEUP_OF_PEAK = 0.78
+SCALEOUT_OF_PEAK = 0.9
+COLLECTIVE_START_S = 12e-6
+SCALEUP_HOP_S = 1.5e-6
+SCALEOUT_HOP_S = 6e-6
+
+
+def analytic_time_s(gpu: Gpu, kernel: Kernel) -> float:
+    if isinstance(kernel, Stream):
+        return KERNEL_START_S + _copy_time_s(gpu, kernel)
+    if isinstance(kernel, Collective):
+        return _collective_time_s(gpu, kernel)
+    if isinstance(kernel, FusedAttention):
+        return _attention_time_s(gpu, kernel)
+    return _gemm_time_s(gpu, kernel)
+
+
+def floor_time_s(gpu: Gpu, kernel: Kernel) -> float:
+    """The datasheet roofline, which no measurement can beat."""
+    if isinstance(kernel, Collective):
+        # Reduction in the switch moves each byte once, where a ring moves it twice.
+        saving = 2 if kernel.op == "all_reduce" else 1
+        return max(_wire_times_s(gpu, kernel)) / saving
+    memory_s = hbm_bytes(kernel) / (gpu.hbm_gb_per_s * 1e9)
+    if isinstance(kernel, Stream):
+        return memory_s
+    dtype = "bf16" if isinstance(kernel, FusedAttention) else kernel.dtype
+    return max(memory_s, flops(kernel) / _peak_flops_per_s(gpu, dtype))
+
+
+def flops(kernel: Gemm | GroupedGemm | FusedAttention) -> float:
+    if isinstance(kernel, FusedAttention):
+        pairs = kernel.batch * kernel.heads * kernel.seq_len * visible_keys(kernel.seq_len, kernel.window)
+        return 2 * pairs * (kernel.head_dim + kernel.value_dim) * (ATTENTION_BACKWARD_FLOPS if kernel.backward else 1)
+    return 2.0 * _groups(kernel) * kernel.m * kernel.n * kernel.k
+
+
+def hbm_bytes(kernel: Gemm | GroupedGemm | FusedAttention | Stream) -> float:
+    if isinstance(kernel, Stream):
+        return kernel.bytes
+    if isinstance(kernel, FusedAttention):
+        elements = (kernel.heads + kernel.kv_heads) * (kernel.head_dim + kernel.value_dim)
+        return 2.0 * kernel.batch * kernel.seq_len * elements * (2 if kernel.backward else 1)
+    size = ELEMENT_BYTES[kernel.dtype]
+    return _groups(kernel) * (size * kernel.k * (kernel.m + kernel.n) + max(size, 2) * kernel.m * kernel.n)
+
+
+def sustained_flops_per_s(gpu: Gpu, dtype: Precision) -> float:
+    chip = CHIPS[gpu.generation]
+    if gpu.burst_matmul_tflops:
+        of_peak = min(gpu.burst_matmul_tflops / gpu.bf16_tflops, 1.0) * chip.sustained_of_burst
+    elif _unthrottled(gpu):
+        of_peak = UNTHROTTLED_OF_PEAK
+    else:
+        of_peak = chip.burst_of_peak * chip.sustained_of_burst
+    return _peak_flops_per_s(gpu, dtype) * of_peak * (FP8_OF_BF16_EFFICIENCY if dtype == "fp8" else 1)
+
+
+def link_bytes(collective: Collective) -> tuple[float, float]:
+    """What one rank sends over the scale-up and the scale-out link."""
+    op, size, ranks, nodes = collective
+    if op == "send_recv":
+        return (0.0, size) if nodes > 1 else (size, 0.0)
+    if op == "all_to_all":
+        return size * (1 / nodes - 1 / ranks), size * (1 - 1 / nodes)
+    sent = size if op == "broadcast" else size * (1 - 1 / ranks) * (2 if op == "all_reduce" else 1)
+    # Rings enter a node through each of its ranks' own NICs, so one hop in every ranks / nodes leaves the node.
+    leaving = nodes / ranks if nodes > 1 else 0.0
+    return sent * (1 - leaving), sent * leaving
+
+
+def _unthrottled(gpu: Gpu) -> bool:
+    return gpu.tdp_w is not None and gpu.bf16_tflops / gpu.tdp_w < UNTHROTTLED_TFLOPS_PER_W
+
+
+def _copy_time_s(gpu: Gpu, kernel: Gemm | GroupedGemm | FusedAttention | Stream) -> float:
+    return hbm_bytes(kernel) / (gpu.hbm_gb_per_s * 1e9 * COPY_OF_PEAK)
+
+
+def _peak_flops_per_s(gpu: Gpu, dtype: Precision) -> float:
+    return (gpu.peak_tflops(dtype) or gpu.bf16_tflops) * 1e12
+
+
+def _groups(kernel: Gemm | GroupedGemm) -> int:
+    return kernel.groups if isinstance(kernel, GroupedGemm) else 1
+
+
+def _occupancy(gpu: Gpu, tiles: float) -> float:
+    """The last wave of tiles leaves processors idle: a quarter of them on average, as libraries vary the tile."""
+    return tiles / hypot(tiles + CHIPS[gpu.generation].processors / 4, CHIPS[gpu.generation].processors / 2)
+
+
+def _padded(size: int, multiple: int) -> int:
+    return ceil(size / multiple) * multiple
+
+
+def _gemm_time_s(gpu: Gpu, gemm: Gemm | GroupedGemm) -> float:
+    outputs = _groups(gemm) * _padded(gemm.m, TILE // 2) * _padded(gemm.n, TILE // 2)
+    depth = gemm.k + PROLOGUE_DEPTH * 2 / ELEMENT_BYTES[gemm.dtype]
+    split_k = max(1.0, gemm.k / 8192)  # a long reduction is shared out to fill the chip
+    rate = sustained_flops_per_s(gpu, gemm.dtype) * _occupancy(gpu, outputs / TILE**2 * split_k)
+    # The sustained rate was measured on a large square GEMM, with that GEMM's own prologue in it.
+    math_s = 2 * outputs * depth / rate * 8192 / (8192 + PROLOGUE_DEPTH)
+    memory_s = _copy_time_s(gpu, gemm)
+    return KERNEL_START_S + (math_s**3 + memory_s**3) ** (1 / 3)
+
+
+def _attention_time_s(gpu: Gpu, attention: FusedAttention) -> float:
+    keys = visible_keys(attention.seq_len, attention.window)
+    width = attention.head_dim + attention.value_dim
+    padded_width = _padded(attention.head_dim, 32) + _padded(attention.value_dim, 32)
+    # Softmax costs the same for every score, so narrow heads pay relatively more for it.
+    width_efficiency = width / padded_width * min(1.0, 1.45 * padded_width / (padded_width + 115))
+    tiles = attention.batch * attention.heads * ceil(attention.seq_len / TILE)
+    of_gemm = CHIPS[gpu.generation].attention_of_gemm[attention.kernel][attention.backward]
+    if _unthrottled(gpu):
+        of_gemm = max(of_gemm, _AMPERE_ATTENTION[attention.kernel][attention.backward])
+    # Causal tiles differ in length, so the longest ones leave about a whole wave idle.
+    occupancy = tiles / (tiles + CHIPS[gpu.generation].processors)
+    efficiency = of_gemm * width_efficiency * occupancy * keys / (keys + ATTENTION_RAMP_KEYS)
+    math_s = flops(attention) / (sustained_flops_per_s(gpu, "bf16") * efficiency)
+    return KERNEL_START_S + max(math_s, _copy_time_s(gpu, attention))
+
+
+def _wire_times_s(gpu: Gpu, collective: Collective) -> tuple[float, float]:
+    scaleup_bytes, scaleout_bytes = link_bytes(collective)
+    scaleup_rate = gpu.scaleup_gb_per_s * 1e9
+    if gpu.scaleup_topology == "mesh" and gpu.gpus_per_node > 1:
+        # Without a switch, only the links to the group's own members carry its traffic.
+        peers = max(collective.ranks / collective.nodes - 1, 1)
+        scaleup_rate *= min(peers / (gpu.gpus_per_node - 1), 1.0)
+    return scaleup_bytes / scaleup_rate, scaleout_bytes / (gpu.scaleout_gbps * 1e9 / 8)
+
+
+def _collective_time_s(gpu: Gpu, collective: Collective) -> float:
+    op, _, ranks, nodes = collective
+    if ranks == 1:
+        return 0.0
+    scaleup_s, scaleout_s = _wire_times_s(gpu, collective)
+    if op == "all_reduce":  # small ones take a tree, up and down
+        latency_s = 2 * (SCALEUP_HOP_S * (min(ranks / nodes, 8) - 1) + SCALEOUT_HOP_S * log2(nodes))
+    elif op in ("all_to_all", "send_recv"):
+        latency_s = SCALEOUT_HOP_S * log2(nodes) + SCALEUP_HOP_S * log2(ranks)
+    else:
+        latency_s = SCALEUP_HOP_S * (ranks - nodes) + SCALEOUT_HOP_S * (nodes - 1)
+    # A ring's hops are pipelined with its transfers, so the longer of the two hides much of the other.
+    return COLLECTIVE_START_S + hypot(latency_s, max(scaleup_s / SCALEUP_OF_PEAK, scaleout_s / SCALEOUT_OF_PEAK))
