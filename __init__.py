@@ -32,13 +32,13 @@ __all__ = [
 
 # Imported on first use: `import meshplan` stays instant, and the kernels run where only torch is installed.
 _MODULES = {
-    "Estimate": "models.results",
-    "InputError": "models.errors",
-    "Job": "models.job",
-    "Layout": "models.layout",
-    "MeshplanError": "models.errors",
-    "Plan": "models.results",
-    "SearchResult": "models.results",
+    "Estimate": "models.jobs.results",
+    "InputError": "models.base.errors",
+    "Job": "models.jobs.job",
+    "Layout": "models.layout.layout",
+    "MeshplanError": "models.base.errors",
+    "Plan": "models.jobs.results",
+    "SearchResult": "models.jobs.results",
     "estimate": "planner.api",
     "load_job": "models.inputs.jobs",
     "search": "planner.api",

@@ -36,7 +36,7 @@ class UnstoredSearchError(StoreError):
 
 def estimate(job: JobSource, db: Database = None) -> Estimate:
     """Memory, time and cost of the job's one layout, by the database's active cost table. Stores nothing."""
-    from ..models.estimates.estimate import estimate_job
+    from ..models.inputs.workloads import estimate_job
 
     job = load_job(job)
     tables, caveats = _tables_for(job, db)
@@ -104,7 +104,7 @@ def active_tables(db: Database, gpus: Collection[str] | None = None) -> dict[str
 
 def active_workload(job: Job, db: Database) -> Workload:
     """The job on its first GPU, priced by the database's active cost table."""
-    from ..models.workload.workload import workload_of
+    from ..models.inputs.workloads import workload_of
 
     name = job.cluster.gpus[0].name
     return workload_of(job, table=active_tables(db, [name]).get(name))

@@ -12,10 +12,10 @@ from typing import Any
 
 from ..models.base.errors import InputError, MeshplanError
 from ..models.base.scalars import with_key_names
-from ..models.estimates.estimate import estimate_job
 from ..models.files.documents import parse_json
 from ..models.hardware.table import CostTable
 from ..models.inputs.jobs import load_job
+from ..models.inputs.workloads import estimate_job
 
 LINES_A_WORKER = 100  # fewer do not repay a process
 LINES_A_TASK = 20

@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import Path
 
-from meshplan.models.estimates.validity import VALIDATED_PATH
+from meshplan.models.catalogue.fitted import VALIDATED_PATH
 from meshplan.models.inputs.runs import read_runs
 from meshplan.planner.validation import BUILTIN_RUNS_PATH
 from meshplan.planner.validation.plot import draw

@@ -11,9 +11,9 @@ from typing import Any
 
 from meshplan.models.base import limits
 from meshplan.models.base.errors import InputError
-from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.jobs import load_job, load_sweep
 from meshplan.models.inputs.runs import read_runs
+from meshplan.models.inputs.workloads import estimate_job
 from meshplan.models.jobs.job import LayoutPins
 from meshplan.planner.search.run import run_search
 

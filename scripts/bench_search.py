@@ -59,17 +59,15 @@ def job(num_gpus: int | None, batch: int = 15360, framework: str = "megatron") -
 
 def simulation_ms() -> float:
     """From a layout's prices to its step time, at pp 16, vpp 4 and 1,024 micro-batches."""
-    from meshplan.models.costs.pieces import Pricer
-    from meshplan.models.costs.step import LayoutPrices, StepCosts
+    from meshplan.models.costs.step import layout_costs
     from meshplan.models.inputs.jobs import load_job
-    from meshplan.models.layout.axes import axes_of
+    from meshplan.models.inputs.workloads import workload_of
     from meshplan.models.workload.resolve import resolve_layout
-    from meshplan.models.workload.workload import workload_of
 
     loaded = load_job(job(1024, 8192) | {"model": "llama-3.1-405b", "layout": {"tp": 8, "pp": 16, "vpp": 4}})
     workload = workload_of(loaded)
     layout = resolve_layout(workload, loaded.layout, 1024)
-    costs = StepCosts(LayoutPrices(Pricer(workload)), workload.pipeline_of(layout), [axes_of(layout)])
+    costs = layout_costs(workload, layout)
     return 1000 * min(timeit.repeat(lambda: costs.simulate(0), timer=time.process_time, number=1, repeat=50))
 
 

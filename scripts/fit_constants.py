@@ -16,16 +16,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.models.costs.pieces import Pricer
-from meshplan.models.costs.step import LayoutPrices, StepCosts
+from meshplan.models.catalogue.fitted import DEFAULT_CONSTANTS, FITTED_PATH
+from meshplan.models.costs.step import layout_costs
 from meshplan.models.estimates import validity
 from meshplan.models.estimates.estimate import stage_estimates
 from meshplan.models.inputs.runs import MeasuredRun, read_runs
+from meshplan.models.inputs.workloads import workload_of
 from meshplan.models.layout.axes import axes_of
 from meshplan.models.layout.layout import Layout
-from meshplan.models.workload.constants import DEFAULT_CONSTANTS, FITTED_PATH, Constants
+from meshplan.models.workload.constants import Constants
 from meshplan.models.workload.resolve import resolve_layout
-from meshplan.models.workload.workload import Workload, workload_of
+from meshplan.models.workload.workload import Workload
 from meshplan.planner.calibration.robust_fit import Loss, best_point, slopes_at
 from meshplan.planner.validation import BUILTIN_RUNS_PATH
 from meshplan.planner.validation.score import Prediction, by_source, score
@@ -67,8 +68,8 @@ def constants_at(point: np.ndarray) -> Constants:
 def log_errors(cases: list[Case], point: np.ndarray) -> np.ndarray:
     constants, errors = constants_at(point), []
     for case in cases:
-        workload = case.workload.with_constants(constants)
-        costs = StepCosts(LayoutPrices(Pricer(workload)), workload.pipeline_of(case.layout), [axes_of(case.layout)])
+        workload = replace(case.workload, constants=constants)
+        costs = layout_costs(workload, case.layout)
         errors.append(costs.simulate(0, "all" if case.run.measured.step_time_s else "none")[0] / case.measured_s)
     return np.log(errors)
 
@@ -117,8 +118,10 @@ def memory_terms(case: Case, constants: Constants) -> np.ndarray:
     """By stage: GiB over capacity with no overhead, then the GiB that one unit of each memory constant adds."""
 
     def peaks(**values: float) -> np.ndarray:
-        workload = case.workload.with_constants(replace(constants, **{**dict.fromkeys(MEMORY_NAMES, 0.0), **values}))
-        stages = stage_estimates(workload, workload.pipeline_of(case.layout), axes_of(case.layout))
+        workload = replace(
+            case.workload, constants=replace(constants, **{**dict.fromkeys(MEMORY_NAMES, 0.0), **values})
+        )
+        stages = stage_estimates(workload, workload.setup.pipeline_of(case.layout), axes_of(case.layout))
         return np.array([stage.peak_memory_gib for stage in stages])
 
     bare = peaks()
@@ -155,7 +158,7 @@ def summary(cases: list[Case], errors: dict[str, float], fits: np.ndarray) -> di
     predictions = []
     for case, verdict in zip(cases, fits.tolist(), strict=True):
         time_s = case.measured_s and case.measured_s * float(np.exp(errors[case.run.id]))
-        stages = stage_estimates(case.workload, case.workload.pipeline_of(case.layout), axes_of(case.layout))
+        stages = stage_estimates(case.workload, case.workload.setup.pipeline_of(case.layout), axes_of(case.layout))
         predictions.append(Prediction(case.run, time_s, time_s, max(s.peak_allocated_gib for s in stages), verdict))
     sources = {source: score(own) for source, own in by_source(predictions).items()}
     return {

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from meshplan.models.hardware.table import BUILTIN_FOLDER
+from meshplan.models.catalogue.cost_tables import BUILTIN_FOLDER
 from meshplan.planner.calibration.screening import screened
 from meshplan.planner.calibration.sources.profiles import read_profile
 

@@ -15,9 +15,10 @@ from random import Random
 
 import numpy as np
 
-from meshplan.models.hardware.table import builtin_table
+from meshplan.models.catalogue.cost_tables import builtin_table
+from meshplan.models.catalogue.fitted import DEFAULT_CONSTANTS
 from meshplan.models.inputs.runs import read_runs
-from meshplan.models.workload.constants import DEFAULT_CONSTANTS, Constants
+from meshplan.models.workload.constants import Constants
 from meshplan.planner.calibration.site_fit import TimedJob, fit_site, predicted_times_s
 from meshplan.planner.calibration.sources.training_runs import TIME_FIELDS
 from meshplan.planner.validation import BUILTIN_RUNS_PATH

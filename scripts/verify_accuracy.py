@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.runs import read_runs
+from meshplan.models.inputs.workloads import estimate_job
 
 RUNS = Path(__file__).with_name("data") / "verify_runs.jsonl"
 PAGE = Path(__file__).parents[1] / "docs" / "verify.md"

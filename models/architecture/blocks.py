@@ -1,35 +1,87 @@
-"""The distinct pieces that a model is made of. Everything is priced once per block, then counted."""
+"""The distinct blocks that a model is made of. Everything is priced once for each block, and then counted."""
 
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
-from .model import Architecture
+from ..graph.ops import CoreAttention, Graph, Routes
+from ..graph.style import Style
+from ..graph.tensors import Share, Tensor
+from ..graph.weights import Weight
+from ..layers.ends import Embedding, Head, PredictionInput
+from ..layers.mlp import Mlp
+from ..layers.model_code import model_code
+from ..layers.moe import MoePart
+from ..layers.part import Build, Part
+from ..layers.residual import Residual
+from .model import Architecture, Layer
 
 
-class Block(NamedTuple):
+@dataclass(frozen=True, eq=False)  # a key of many caches, so it compares by identity
+class Block:
+    """The embedding, the head, one kind of layer, or a multi-token prediction module."""
+
     role: Literal["embedding", "layer", "mtp", "head"]
-    moe: bool = False
-    window: int | None = None
+    parts: tuple[Part, ...]
+    model: Architecture = field(repr=False)
 
-    @property
+    @cached_property
     def is_layer(self) -> bool:
         return self.role in ("layer", "mtp")
 
+    @cached_property
+    def routes(self) -> Routes | None:
+        """None without experts."""
+        return next((part.config.routes for part in self.parts if isinstance(part, MoePart)), None)
 
-EMBEDDING = Block("embedding")
-HEAD = Block("head")
+    @cached_property
+    def has_window(self) -> bool:
+        return any(isinstance(op.work, CoreAttention) and op.work.window for op in self.plain_graph.ops)
+
+    @cached_property
+    def plain_graph(self) -> Graph:
+        """For what no style changes: weights, and the shapes of the work."""
+        return self.graph(Style(), seq_len=1)
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        return [weight for op in self.plain_graph.ops for weight in op.weights]
+
+    def graph(self, style: Style, seq_len: int) -> Graph:
+        model = self.model
+        build = Build(model.hidden_size, model.norm, model.norm_bias, model_code(model.family, style), style, seq_len)
+        if self.is_layer:
+            ops = PredictionInput().ops(build) if self.role == "mtp" else []
+            ops += Residual(model.norm_placement, model.parallel_residual, model.residual_dropout).join(
+                build, self.parts
+            )
+        else:
+            ops = [op for part in self.parts for op in part.ops(build)]
+        return Graph(tuple(ops), Tensor(style.element_bytes * model.hidden_size, Share.SEQUENCE))
 
 
-def layer_blocks(model: Architecture) -> list[Block]:
-    """One block for each layer, in model order."""
-    return [_layer_block(layer.moe, layer.window) for layer in model.layers]
+class Blocks(NamedTuple):
+    model: Architecture
+    embedding: Block
+    layers: tuple[Block, ...]  # in model order; equal layers are one object
+    head: Block
+    mtp: Block  # a layer like the last, which has its own pass through the embedding and the head
 
 
-@lru_cache(maxsize=1024)
-def _layer_block(moe: bool, window: int | None) -> Block:
-    return Block("layer", moe, window)
+@lru_cache(maxsize=256)
+def blocks_of(model: Architecture) -> Blocks:
+    kinds = {layer: Block("layer", _parts(model, layer), model) for layer in set(model.layers)}
+    dropout = model.residual_dropout and model.learned_positions > 0
+    return Blocks(
+        model,
+        Block("embedding", (Embedding(model.vocab_size, model.learned_positions, dropout),), model),
+        tuple(kinds[layer] for layer in model.layers),
+        Block("head", (Head(model.vocab_size, model.logit_softcap),), model),
+        Block("mtp", kinds[model.layers[-1]].parts, model),
+    )
 
 
-def mtp_block(model: Architecture) -> Block:
-    """A multi-token prediction module: a layer like the last, with its own pass through the shared head."""
-    return Block("mtp", model.layers[-1].moe, model.layers[-1].window)
+def _parts(model: Architecture, layer: Layer) -> tuple[Part, ...]:
+    mixer = model.attention.part(layer.window, beside_windows=any(other.window for other in model.layers))
+    dense = Mlp(model.mlp_size, model.gated_mlp, model.activation, model.mlp_bias)
+    return mixer, model.experts.part(dense) if layer.moe and model.experts else dense

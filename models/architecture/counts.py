@@ -3,8 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
-from ..graph.weights import Weight, block_weights
-from .blocks import EMBEDDING, HEAD, Block, layer_blocks, mtp_block
+from ..graph.ops import CoreAttention
+from ..graph.weights import Weight
+from ..hardware.kernels import visible_keys
+from .blocks import Block, blocks_of
 from .model import Architecture
 
 TRAINING_FLOPS_PER_FORWARD_FLOP = 3  # backward takes a gradient for each of a matmul's two operands
@@ -19,45 +21,30 @@ class ParameterCounts(NamedTuple):
 def parameter_counts(model: Architecture) -> ParameterCounts:
     total = active = -model.vocab_size * model.hidden_size if model.tied_embeddings else 0
     for block, count in _block_counts(model).items():
-        weights = block_weights(model, block)
-        total += count * sum(weight.size for weight in weights)
-        active += count * sum(active_size(model, weight) for weight in weights)
-    mtp = model.mtp_layers * sum(weight.size for weight in block_weights(model, mtp_block(model)))
-    return ParameterCounts(total, active, mtp)
+        total += count * sum(weight.size for weight in block.weights)
+        active += count * sum(_active_size(block, weight) for weight in block.weights)
+    return ParameterCounts(
+        total, active, model.mtp_layers * sum(weight.size for weight in blocks_of(model).mtp.weights)
+    )
 
 
-def active_size(model: Architecture, weight: Weight) -> int:
-    """How much of a weight one token meets."""
-    if weight.routed and model.experts:
-        return weight.size // model.experts.count * model.experts.top_k
-    return weight.size
-
-
-def visible_keys(seq_len: int, window: int | None, chunked: bool = False) -> float:
-    """Keys that the mean query attends to under a causal mask: the triangle's area, cut to the window's band."""
-    band = min(window or seq_len, seq_len)
-    if chunked:  # a triangle for each whole chunk, and one for the rest
-        chunks, rest = divmod(seq_len, band)
-        return (chunks * band**2 + rest**2) / (2 * seq_len)
-    return band * (1 - band / (2 * seq_len))
-
-
-def block_forward_flops_per_token(model: Architecture, block: Block, seq_len: int) -> float:
-    flops: float = sum(2 * active_size(model, weight) for weight in block_weights(model, block) if weight.matmul)
-    if block.is_layer:
-        attention = model.attention
-        flops_per_key = 2 * attention.num_heads * (attention.head_dim + attention.value_dim)
-        flops += flops_per_key * visible_keys(seq_len, block.window, attention.chunked)
-    if block.role == "mtp":
-        flops += block_forward_flops_per_token(model, HEAD, seq_len)
+def block_forward_flops_per_token(block: Block, seq_len: int) -> float:
+    flops: float = sum(2 * _active_size(block, weight) for weight in block.weights if weight.matmul)
+    for core in (op.work for op in block.plain_graph.ops if isinstance(op.work, CoreAttention)):
+        flops += 2 * core.heads * (core.head_dim + core.value_dim) * visible_keys(seq_len, core.window, core.chunked)
     return flops
 
 
 def forward_flops_per_token(model: Architecture, seq_len: int) -> float:
     """Causal matmul FLOPs, without multi-token prediction."""
-    counts = _block_counts(model)
-    return sum(count * block_forward_flops_per_token(model, block, seq_len) for block, count in counts.items())
+    return sum(count * block_forward_flops_per_token(block, seq_len) for block, count in _block_counts(model).items())
+
+
+def _active_size(block: Block, weight: Weight) -> int:
+    """How much of a weight one token meets."""
+    return weight.size // block.routes.experts * block.routes.top_k if weight.routed and block.routes else weight.size
 
 
 def _block_counts(model: Architecture) -> Counter[Block]:
-    return Counter([EMBEDDING, *layer_blocks(model), HEAD])
+    blocks = blocks_of(model)
+    return Counter([blocks.embedding, *blocks.layers, blocks.head])

@@ -1,6 +1,6 @@
 """A decoder-only transformer, described by what it computes. No estimate reads its name."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -8,69 +8,12 @@ from ..base import limits
 from ..base.errors import InputError
 from ..base.fields import Name
 from ..base.values import Frozen
+from ..layers.attention import Attention
+from ..layers.mlp import Activation
+from ..layers.moe import Experts
+from ..layers.part import NormKind, Width
+from ..layers.residual import NormPlacement
 from .numerics import Numerics, Positions
-
-Width = Annotated[int, Field(ge=1, le=limits.MAX_WIDTH)]
-Heads = Annotated[int, Field(ge=1, le=limits.MAX_HEADS)]
-HeadDim = Annotated[int, Field(ge=1, le=limits.MAX_HEAD_DIM)]
-ExpertCount = Annotated[int, Field(ge=1, le=limits.MAX_EXPERTS)]
-
-
-class LatentAttention(Frozen):
-    """Multi-head latent attention (MLA). `Attention.head_dim` is then the query width, rotary part included."""
-
-    query_rank: Width | None
-    kv_rank: Width
-    rope_dim: HeadDim
-    value_dim: HeadDim
-
-
-class Attention(Frozen):
-    num_heads: Heads
-    num_kv_heads: Heads
-    head_dim: HeadDim
-    qkv_bias: bool = False
-    output_bias: bool = False
-    qk_norm: Literal["none", "head", "full", "unweighted"] = "none"  # over one head, all heads, or without weights
-    sinks: bool = False
-    rotary: bool = True
-    fused_qkv: bool = False  # one projection in the Hugging Face model code
-    softcap: bool = False
-    dropout: bool = False
-    chunked: bool = False  # a layer's window is a fixed block of the sequence, and does not slide
-    latent: LatentAttention | None = None
-
-    @model_validator(mode="after")
-    def _coherent(self) -> Self:
-        if self.num_heads % self.num_kv_heads:
-            raise InputError(f"{self.num_kv_heads} does not divide {self.num_heads} heads", field="num_kv_heads")
-        if self.latent and self.latent.rope_dim > self.head_dim:
-            raise InputError(f"wider than the head's {self.head_dim}", field="latent.rope_dim")
-        return self
-
-    @property
-    def value_dim(self) -> int:
-        return self.latent.value_dim if self.latent else self.head_dim
-
-
-class Experts(Frozen):
-    count: ExpertCount
-    top_k: ExpertCount
-    mlp_size: Width
-    shared_mlp_size: Annotated[int, Field(ge=0, le=limits.MAX_WIDTH)] = 0  # all shared experts together
-    shared_gate: bool = False
-    bias: bool = False
-    router_bias: bool = False  # a trained one; a load-balancing buffer is no parameter
-    groups: ExpertCount = 1  # node-limited routing: a token reaches `top_groups` of these
-    top_groups: ExpertCount = 1
-
-    @model_validator(mode="after")
-    def _coherent(self) -> Self:
-        if self.top_k > self.count:
-            raise InputError(f"{self.top_k} is more than the {self.count} experts", field="top_k")
-        if self.count % self.groups or self.top_groups > self.groups:
-            raise InputError(f"{self.count} experts cannot be routed to {self.top_groups} of {self.groups} groups")
-        return self
 
 
 class Layer(Frozen):
@@ -87,12 +30,12 @@ class Architecture(Frozen):
     attention: Attention
     mlp_size: Width  # of the dense layers
     gated_mlp: bool = True
-    activation: Literal["silu", "gelu", "gelu_tanh", "gelu_new", "relu", "relu2", "clamped_silu"] = "silu"
+    activation: Activation = "silu"
     mlp_bias: bool = False
     experts: Experts | None = None
-    norm: Literal["rms", "rms_fp32_scale", "layer"] = "rms"  # rms_fp32_scale: the weight is applied before downcasting
+    norm: NormKind = "rms"
     norm_bias: bool = False
-    norm_placement: Literal["pre", "post", "both"] = "pre"
+    norm_placement: NormPlacement = "pre"
     parallel_residual: bool = False
     residual_dropout: bool = False
     tied_embeddings: bool = False

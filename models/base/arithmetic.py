@@ -1,30 +1,49 @@
 """The few operations that memory terms and launch rules are written in.
 
-One formula then serves an estimate (integers), a search (NumPy arrays) and CP-SAT (solver expressions). All three
-use exact integer arithmetic, so they agree to the byte. `+`, `-`, `*`, `//` and comparisons are the values' own.
+One formula then serves an estimate (integers), a search (NumPy arrays) and CP-SAT (solver terms). All three use exact
+integer arithmetic, so they agree to the byte. `+`, `-`, `*`, `//` and comparisons are the values' own.
 """
 
 from collections.abc import Mapping
 from functools import reduce
-from typing import Any, Protocol
+from typing import Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-Value = Any  # a non-negative integer, an array of them, or a solver expression
-Truth = Any
+
+class Number(Protocol):
+    """A non-negative integer, an array of them, or a solver term. A truth is one of these that is 0 or 1."""
+
+    def __add__(self, other: Self | int, /) -> Self | int: ...
+    def __radd__(self, other: Self | int, /) -> Self | int: ...
+    def __sub__(self, other: Self | int, /) -> Self | int: ...
+    def __rsub__(self, other: int, /) -> Self | int: ...
+    def __mul__(self, other: Self | int, /) -> Self | int: ...
+    def __rmul__(self, other: Self | int, /) -> Self | int: ...
+    def __floordiv__(self, other: Self | int, /) -> Self | int: ...
+    def __rfloordiv__(self, other: Self | int, /) -> Self | int: ...
+    def __lt__(self, other: Self | int, /) -> Self | int: ...
+    def __le__(self, other: Self | int, /) -> Self | int: ...
+    def __gt__(self, other: Self | int, /) -> Self | int: ...
+    def __ge__(self, other: Self | int, /) -> Self | int: ...
 
 
-class Arithmetic(Protocol):
-    def minimum(self, first: Value, second: Value) -> Value: ...
-    def maximum(self, *values: Value) -> Value: ...
-    def where(self, condition: Truth, then: Value, otherwise: Value) -> Value: ...
-    def select(self, key: Value, options: Mapping[int, Value]) -> Value: ...
-    def divides(self, divisor: Value, number: Value) -> Truth: ...
-    def any_of(self, *conditions: Truth) -> Truth: ...
-    def all_of(self, *conditions: Truth) -> Truth: ...
+N = TypeVar("N", bound=Number)
+Value: TypeAlias = N | int  # constants mix with every kind of number, so Value[int] is a plain int
+Column: TypeAlias = np.ndarray | int
 
 
-def ceil_div(number: Value, divisor: Value) -> Value:
+class Arithmetic(Protocol[N]):
+    def minimum(self, first: Value[N], second: Value[N]) -> Value[N]: ...
+    def maximum(self, *values: Value[N]) -> Value[N]: ...
+    def where(self, condition: Value[N], then: Value[N], otherwise: Value[N]) -> Value[N]: ...
+    def select(self, key: Value[N], options: Mapping[int, Value[N]]) -> Value[N]: ...
+    def divides(self, divisor: Value[N], number: Value[N]) -> Value[N]: ...
+    def any_of(self, *conditions: Value[N]) -> Value[N]: ...
+    def all_of(self, *conditions: Value[N]) -> Value[N]: ...
+
+
+def ceil_div(number: Value[N], divisor: Value[N]) -> Value[N]:
     return (number + divisor - 1) // divisor
 
 
@@ -35,7 +54,7 @@ class Scalars:
     def maximum(self, *values: int) -> int:
         return max(values)
 
-    def where(self, condition: bool, then: int, otherwise: int) -> int:
+    def where(self, condition: int, then: int, otherwise: int) -> int:
         return then if condition else otherwise
 
     def select(self, key: int, options: Mapping[int, int]) -> int:
@@ -44,34 +63,34 @@ class Scalars:
     def divides(self, divisor: int, number: int) -> bool:
         return number % divisor == 0
 
-    def any_of(self, *conditions: bool) -> bool:
+    def any_of(self, *conditions: int) -> bool:
         return any(conditions)
 
-    def all_of(self, *conditions: bool) -> bool:
+    def all_of(self, *conditions: int) -> bool:
         return all(conditions)
 
 
 class Arrays:
-    def minimum(self, first: Value, second: Value) -> Value:
+    def minimum(self, first: Column, second: Column) -> np.ndarray:
         return np.minimum(first, second)
 
-    def maximum(self, *values: Value) -> Value:
-        return reduce(np.maximum, values)
+    def maximum(self, *values: Column) -> np.ndarray:
+        return np.asarray(reduce(np.maximum, values))
 
-    def where(self, condition: Truth, then: Value, otherwise: Value) -> Value:
+    def where(self, condition: Column, then: Column, otherwise: Column) -> np.ndarray:
         return np.where(condition, then, otherwise)
 
-    def select(self, key: Value, options: Mapping[int, Value]) -> Value:
-        return sum((key == option) * value for option, value in options.items())
+    def select(self, key: Column, options: Mapping[int, Column]) -> Column:
+        return sum((key == int(option)) * value for option, value in options.items())
 
-    def divides(self, divisor: Value, number: Value) -> Truth:
+    def divides(self, divisor: Column, number: Column) -> Column:
         return number % divisor == 0
 
-    def any_of(self, *conditions: Truth) -> Truth:
-        return reduce(np.logical_or, conditions)
+    def any_of(self, *conditions: Column) -> np.ndarray:
+        return np.asarray(reduce(np.logical_or, conditions))
 
-    def all_of(self, *conditions: Truth) -> Truth:
-        return reduce(np.logical_and, conditions)
+    def all_of(self, *conditions: Column) -> np.ndarray:
+        return np.asarray(reduce(np.logical_and, conditions))
 
 
 SCALARS = Scalars()

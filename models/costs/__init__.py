@@ -1,1 +1,1 @@
-"""What kernels and collectives cost, from datasheets and from measurements."""
+"""What a layout's step takes: each block's calls, slowed and overlapped into the durations that the timeline plays."""

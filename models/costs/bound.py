@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..pipeline import timeline
+from ..pipeline.shape import DOWN, UP
+from ..pipeline.timeline import micro_batches_by_slot
 from .step import StepCosts
 
 ROUNDING = 1 - 1e-9  # the timeline adds the same durations in another order
@@ -35,52 +36,51 @@ def lower_bound(costs: StepCosts) -> Bound:
 def _bound(costs: StepCosts, rows: slice) -> Bound:
     pipeline, durations = costs.pipeline, costs.durations(rows)
     slots, schedule = durations.slots, pipeline.schedule
-    by_stage = (len(slots), pipeline.pp, pipeline.slots_per_stage)
-    counts = timeline.micro_batches_by_slot(pipeline, costs.micro_batches[rows])
-    forward, weight_gradient = slots[..., timeline.PASS_S], slots[..., timeline.WEIGHT_GRADIENT_S]
-    backward = slots[..., timeline.PASS_S + 1] + (0 if schedule.splits_backward else weight_gradient)
-    sends = slots[..., timeline.SEND_S : timeline.SEND_LINK]
+    counts = micro_batches_by_slot(pipeline, costs.micro_batches[rows])
+    forward, weight_gradient = slots.pass_s[DOWN], slots.weight_gradient_s
+    backward = slots.pass_s[UP] + (0 if schedule.splits_backward else weight_gradient)
+    sends = slots.send_s
     stalls = sends * schedule.blocking_sends
 
     def stage_sum(values: np.ndarray) -> np.ndarray:
-        return values.reshape(by_stage).sum(axis=2)
+        return pipeline.by_stage(values).sum(axis=-1)
 
     def stage_min(values: np.ndarray) -> np.ndarray:
         """Over the slots that have work: with one micro-batch, DualPipe's second copy has none."""
-        return np.where(counts > 0, values, np.inf).reshape(by_stage).min(axis=2)
+        return pipeline.by_stage(np.where(counts > 0, values, np.inf)).min(axis=-1)
 
     first_forward, first_backward, way_back = (np.zeros_like(forward) for _ in range(3))
     for route in pipeline.routes:
-        down, up = forward[:, route] + sends[:, route, 0], backward[:, route] + sends[:, route, 1]
+        down, up = forward[:, route] + sends[DOWN][:, route], backward[:, route] + sends[UP][:, route]
         # A slot whose weights arrive late delays all that follow it.
-        late = slots[:, route, timeline.WEIGHTS_READY_S] + sends[:, route, 0] - down.cumsum(axis=1)
+        late = slots.weights_ready_s[:, route] + sends[DOWN][:, route] - down.cumsum(axis=1)
         leaves = down.cumsum(axis=1) + np.maximum.accumulate(np.maximum(late, 0), axis=1)
         first_forward[:, route[1:]] = leaves[:, :-1]
         way_back[:, route] = up.cumsum(axis=1) - up
         first_backward[:, route] = leaves[:, -1:] + up.sum(axis=1, keepdims=True) - up.cumsum(axis=1)
 
-    passes = slots[..., : timeline.LINK_USE_S].sum(axis=2) + stalls.sum(axis=2)
-    contention = slots[..., timeline.CONTENTION_S] * (counts > 0)
+    passes = slots.work_s + stalls.sum(axis=0)
+    contention = slots.contention_s * (counts > 0)
     busy = stage_sum(counts * passes + contention)
-    warmup = np.minimum(np.array([count for flight in pipeline.in_flight for count in flight.warmup]), counts)
+    warmup = np.minimum(np.array([slot.warmup for slot in pipeline.in_flight]), counts)
     if schedule.vpp is None:  # rounds that are short or long change the warm-up, so assume the longest
         warmup = np.where((costs.micro_batches[rows] % pipeline.pp == 0)[:, None], warmup, counts)
-    after_warmup = busy - stage_sum(warmup * (forward + stalls[..., 0]))
+    after_warmup = busy - stage_sum(warmup * (forward + stalls[DOWN]))
     start = stage_min(first_forward)
     end = np.maximum(start + busy, stage_min(first_backward) + after_warmup)
 
-    last_pass = slots[..., timeline.PASS_S + 1] + weight_gradient + contention
-    unsynced = slots[..., timeline.SYNC_TAIL_S]
+    last_pass = slots.pass_s[UP] + weight_gradient + contention
+    unsynced = slots.sync_tail_s
     if not schedule.splits_backward and pipeline.pp == 1:
-        unsynced = np.maximum(unsynced, slots[..., timeline.SYNC_S] - last_pass)
+        unsynced = np.maximum(unsynced, slots.sync_s - last_pass)
     tail = stage_min(unsynced)
     if not schedule.splits_backward and not costs.staggered:
         # Every stage ends on its first chunk's backward, whose gradient then crosses all the stages before it.
         firsts = slice(None, None, pipeline.slots_per_stage)
-        travel = way_back[:, firsts] + (sends - stalls)[:, firsts, 1]
+        travel = way_back[:, firsts] + (sends - stalls)[UP, :, firsts]
         end[:, 0] = (end + travel).max(axis=1)
     if costs.staggered:  # a later start could shorten a stage's span, so only the first stage's start is known
         end[:, 1:] = start[:, 1:] + busy[:, 1:]
     step_s = costs.finish(start, end + tail, durations) * ROUNDING
-    sync = stage_sum(slots[..., timeline.SYNC_S]) + slots[..., timeline.WEIGHTS_READY_S].reshape(by_stage).max(axis=2)
-    return Bound(step_s, busy.max(axis=1), busy.mean(axis=1), stage_sum(counts * sends.sum(2)).max(axis=1), sync.max(1))
+    sync = stage_sum(slots.sync_s) + pipeline.by_stage(slots.weights_ready_s).max(axis=-1)
+    return Bound(step_s, busy.max(axis=1), busy.mean(axis=1), stage_sum(counts * sends.sum(0)).max(axis=1), sync.max(1))

@@ -4,157 +4,111 @@ The timeline and the lower bound both read them from here.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from functools import cache, partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ..base.arithmetic import SCALARS, ceil_div
 from ..base.errors import InputError
 from ..hardware.kernels import Collective
-from ..layout.axes import Axes
-from ..layout.placement import Placement, place
+from ..layout.axes import Axes, Mesh, MicroBatch, Sharding, axes_of
+from ..layout.layout import Layout
+from ..layout.placement import place
 from ..memory.parameters import vocabulary_rows
 from ..pipeline import timeline
 from ..pipeline.shape import NO_SLOT, Pipeline
-from ..pipeline.timeline import Timeline
-from .pieces import PieceCost, Pricer
-from .rows import RowCache
+from ..pipeline.timeline import SlotTimes, Timeline
+from ..workload.setup import Setup
+from ..workload.workload import Workload
+from .pieces import Pricer
+from .rows import Rows
 
 MAX_TIMELINE_PASSES = 2**22  # chunks times micro-batches: some 100 times those of the largest published runs
-COST: Any = PieceCost(*range(len(PieceCost._fields)))  # column numbers, by name
 
 # How much communication takes time. Each level includes those before it.
 Communication = Literal["none", "layers", "pipeline", "all"]
 
 
 class StepDurations(NamedTuple):
-    """Each array's first axis is the layout."""
-
-    slots: np.ndarray  # by slot, the timeline's columns
-    late_sync_s: np.ndarray  # by stage: gradient sync that follows the last backward
-    update_s: np.ndarray  # by stage: the optimizer, and any gather of the new weights that nothing hides
+    slots: SlotTimes
+    late_sync_s: np.ndarray  # by layout and stage: gradient sync that follows the last backward
+    update_s: np.ndarray  # likewise: the optimizer, and any gather of the new weights that nothing hides
 
 
-class _Links(NamedTuple):
-    """By layout."""
-
-    domain: np.ndarray
-    sync_link: np.ndarray
-    send_scaleup_s: np.ndarray
-    send_scaleout_s: np.ndarray
-    vocabulary_sync_s: np.ndarray
-
-
-def send_collective(pricer: Pricer, axes: Axes, nodes: int) -> Collective:
-    """One micro-batch's activations, or their gradients, from a stage to the next."""
-    workload = pricer.workload
-    tokens = axes.micro_batch_size * ceil_div(workload.train.seq_len, axes.cp)
-    if axes.sequence_parallel or workload.framework.scatters_sends:
-        tokens = ceil_div(tokens, axes.tp)
-    return Collective("send_recv", tokens * workload.model.hidden_size * workload.style.element_bytes, 2, nodes)
+def send_collectives(setup: Setup, mesh: Mesh[int], micro: MicroBatch[int]) -> list[Collective]:
+    """By link: one micro-batch's activations, or their gradients, from a stage to the next."""
+    tokens = micro.micro_batch_size * ceil_div(setup.seq_len, mesh.cp)
+    if micro.sequence_parallel or setup.framework.scatters_sends:
+        tokens = ceil_div(tokens, mesh.tp)
+    size = tokens * setup.model.hidden_size * setup.stack.style.element_bytes
+    return [Collective("send_recv", size, 2, nodes) for nodes in (1, 2)]
 
 
-def vocabulary_collective(pricer: Pricer, axes: Axes, pp: int, placement: Placement) -> Collective:
+def vocabulary_collective(setup: Setup, mesh: Mesh[int], sharding: Sharding[int], pp: int) -> Collective:
     """The sum of the embedding's gradients over the first and last stages."""
-    workload = pricer.workload
-    size = (
-        vocabulary_rows(workload, axes.tp) * workload.model.hidden_size * workload.state(axes.zero, True).reduce_bytes
-    )
-    return Collective("all_reduce", size, 2, 2 if axes.stage_gpus * pp > placement.domain else 1)
+    size = vocabulary_rows(setup, mesh.tp) * setup.model.hidden_size * setup.state(sharding.zero, True).reduce_bytes
+    return Collective("all_reduce", size, 2, min(place(mesh, sharding, pp, setup.gpu.gpus_per_node).job.nodes, 2))
 
 
 class LayoutPrices:
-    """Remembers the costs of layouts across pipelines, which mostly share them."""
+    """Remembers a workload's prices across pipelines, which mostly share them."""
 
-    def __init__(self, pricer: Pricer):
-        self.pricer = pricer
-        self._placements: dict[tuple[int, tuple[int, ...]], Placement] = {}
-        self._group_rows, self._send_rows = RowCache(), RowCache()
+    def __init__(self, workload: Workload):
+        self.workload, self.pricer = workload, Pricer(workload)
+        self.groups = cache(lambda pp: Rows[tuple[Mesh[int], Sharding[int]]](partial(self._group_row, pp)))
+        self.sends = Rows(self._send_row)
 
-    def of(self, pipeline: Pipeline, layouts: Sequence[Axes]) -> tuple[_Links, np.ndarray]:
-        """The links by layout, and the costs by layout, piece and PieceCost's field."""
-        pp, placed = pipeline.pp, [self._placement(axes, pipeline.pp) for axes in layouts]
-        domain, sync_link, vocabulary_s = self._group_rows.gather(
-            pp, [(axes[:7],) for axes in layouts], lambda axes: self._groups(Axes.sharding(axes), pp)
-        ).T
-        send_s = self._send_rows.gather(
-            pp > 1,
-            [(axes[1:3], axes[7:9]) for axes in layouts],
-            lambda tp_cp, rest: self._sends_s(Axes._make((1, *tp_cp, 1, 1, 0, 1, *rest, 0))) if pp > 1 else [0, 0],
-        ).T
-        links = _Links(domain, sync_link, send_s[0], send_s[1], vocabulary_s)
-        situations = self.pricer.workload.situations(pipeline, layouts, placed)
-        return links, self.pricer.piece_costs(pipeline.pieces, pp, layouts, placed, situations)
+    def _group_row(self, pp: int, key: tuple[Mesh[int], Sharding[int]]) -> tuple[int, int, int, float]:
+        mesh, sharding = key
+        placement = place(mesh, sharding, pp, self.workload.gpu.gpus_per_node)
+        summed_s = self.pricer.collective_s(vocabulary_collective(self.workload.setup, *key, pp)) if pp > 1 else 0.0
+        return mesh.stage_gpus, placement.domain, placement.sync_link, summed_s
 
-    def _placement(self, axes: Axes, pp: int) -> Placement:
-        key = pp, axes[:7]
-        if key not in self._placements:
-            self._placements[key] = place(axes, pp, self.pricer.workload.gpu.gpus_per_node)
-        return self._placements[key]
-
-    def _groups(self, axes: Axes, pp: int) -> list[float]:
-        pricer, placement = self.pricer, self._placement(axes, pp)
-        vocabulary_s = pricer.collective_s(vocabulary_collective(pricer, axes, pp, placement)) if pp > 1 else 0
-        return [placement.domain, max(group.link for group in placement[5:]), vocabulary_s]
-
-    def _sends_s(self, axes: Axes) -> list[float]:
-        pricer, constants = self.pricer, self.pricer.workload.constants
-        return [
-            pricer.collective_s(send_collective(pricer, axes, nodes)) * constants.pipeline_send_slowdown
-            + pricer.slowdowns.host * constants.collective_launch_s
-            for nodes in (1, 2)
-        ]
+    def _send_row(self, key: tuple[Mesh[int], MicroBatch[int]]) -> list[list[float]]:
+        pricer, constants = self.pricer, self.workload.constants
+        launch_s = pricer.slowdowns.host * constants.collective_launch_s
+        sends = send_collectives(self.workload.setup, *key)
+        return [[pricer.collective_s(send) * constants.pipeline_send_slowdown + launch_s for send in sends]]
 
 
 class StepCosts:
-    def __init__(self, prices: LayoutPrices, pipeline: Pipeline, layouts: Sequence[Axes]):
-        self.workload = workload = prices.pricer.workload
+    def __init__(self, prices: LayoutPrices, pipeline: Pipeline, layouts: Sequence[Axes[int]]):
+        self.workload = workload = prices.workload
         self.pipeline, self.layouts = pipeline, layouts
         self.micro_batches = np.array([axes.micro_batches(workload.train.global_batch_size) for axes in layouts])
-        self.links, self.pieces = prices.of(pipeline, layouts)  # pieces: layout, piece, PieceCost's field
-        self.stage_gpus = np.array([axes.stage_gpus for axes in layouts])
-        self.overhead_s = (
-            workload.constants.step_overhead_s * prices.pricer.slowdowns.host * (self.stage_gpus * pipeline.pp > 1)
-        )
+        self.pieces = prices.pricer.piece_costs(pipeline, layouts)
+        groups = prices.groups(pipeline.pp).gather((axes.mesh, axes.sharding) for axes in layouts)
+        self.stage_gpus, self._domain, self.sync_link, self._vocabulary_sync_s = groups
+        if pipeline.pp > 1:
+            (self.send_s,) = prices.sends.gather((axes.mesh, axes.micro) for axes in layouts)  # by link and layout
+        host_s = workload.constants.step_overhead_s * prices.pricer.slowdowns.host
+        self._overhead_s = host_s * (self.stage_gpus * pipeline.pp > 1)
         self.staggered = pipeline.schedule.staggers_steps and workload.framework.staggers_steps
 
-    def durations(self, rows: slice, communication: Communication = "all") -> StepDurations:
-        pipeline, constants = self.pipeline, self.workload.constants
-        costs = pipeline.piece_counts @ self.pieces[rows]
-        slots = np.zeros((*costs.shape[:2], timeline.COLUMNS))
-        slots[..., : timeline.SEND_S] = costs[..., : timeline.SEND_S]
-        if communication == "none":
-            slots[..., :2] = costs[..., [COST.forward_alone_s, COST.input_gradient_alone_s]]
-            slots[..., timeline.LINK_USE_S : timeline.SEND_S] = 0
-        if communication in ("pipeline", "all") and pipeline.pp > 1:
-            self._add_sends(slots, rows)
-        by_stage = (len(costs), pipeline.pp, pipeline.slots_per_stage)
-        update_s = costs[..., COST.optimizer_s].reshape(by_stage).sum(axis=2)
-        late_sync_s = np.zeros_like(update_s)
-        if communication != "all":
-            return StepDurations(slots, late_sync_s, update_s)
+    def by_slot(self, by_piece: np.ndarray, rows: slice) -> np.ndarray:
+        """One of `pieces`, summed so that its last axes are the layout and the slot."""
+        return by_piece[..., rows].swapaxes(-1, -2) @ self.pipeline.piece_counts.T
 
-        reduce_s, gather_s = costs[..., COST.reduce_s], costs[..., COST.gather_s].reshape(by_stage)
-        late_sync_s += self.overhead_s[rows, None]
-        if pipeline.shares_vocabulary_across_stages:
-            late_sync_s[:, [0, -1]] += self.links.vocabulary_sync_s[rows, None]
-        if pipeline.schedule.copies > 1:
-            reduce_s = reduce_s * pipeline.schedule.copies  # the two copies' gradients are summed as well
-        if not self.workload.software.dp_overlap:
-            return StepDurations(slots, late_sync_s + reduce_s.reshape(by_stage).sum(2), update_s + gather_s.sum(2))
-        # The piece that backward reaches last is reduced with nothing left to hide it; likewise the first gather.
-        last_reduce_s, first_gather_s = (
-            self.pieces[rows][:, pipeline.first_pieces, column] for column in (COST.reduce_s, COST.gather_s)
+    def durations(self, rows: slice, communication: Communication = "all") -> StepDurations:
+        pipeline, pieces, alone = self.pipeline, self.pieces, communication == "none"
+        pass_s = self.by_slot(pieces.alone_s if alone else pieces.pass_s, rows)
+        link_use_s = self.by_slot(pieces.link_use_s, rows)
+        nothing = np.zeros(pass_s.shape[1:])
+        slots = SlotTimes(
+            pass_s,
+            self.by_slot(pieces.weight_gradient_s, rows),
+            link_use_s * (not alone),
+            *self._sends(rows, pass_s.shape, communication in ("pipeline", "all") and pipeline.pp > 1),
+            sync_s=nothing,
+            sync_tail_s=nothing,
+            sync_link=nothing.astype(np.int64),
+            contention_s=nothing,
+            weights_ready_s=nothing,
         )
-        slots[..., timeline.SYNC_S] = reduce_s
-        slots[..., timeline.SYNC_TAIL_S] = np.minimum(last_reduce_s, reduce_s)
-        slots[..., timeline.SYNC_LINK] = self.links.sync_link[rows, None]
-        hideable_s = np.minimum(reduce_s + gather_s.reshape(reduce_s.shape), slots[..., : timeline.LINK_USE_S].sum(2))
-        slots[..., timeline.CONTENTION_S] = (1 - constants.dp_overlap_efficiency) * hideable_s
-        first_gather_s = np.minimum(first_gather_s.reshape(by_stage)[..., 0], gather_s[..., 0])
-        slots[..., timeline.WEIGHTS_READY_S] = (gather_s.cumsum(2) - first_gather_s[..., None]).reshape(reduce_s.shape)
-        update_s[:, 0] += first_gather_s[:, 0]
-        return StepDurations(slots, late_sync_s, update_s)
+        update_s = pipeline.by_stage(self.by_slot(pieces.optimizer_s, rows)).sum(axis=-1)
+        durations = StepDurations(slots, np.zeros_like(update_s), update_s)
+        return self._with_sync(durations, rows) if communication == "all" else durations
 
     def simulate(
         self, index: int, communication: Communication = "all", record: bool = False
@@ -170,7 +124,7 @@ class StepCosts:
             )
         durations = self.durations(slice(index, index + 1), communication)
         round_size = self.workload.framework.round_size(SCALARS, micro_batches, pipeline.pp)
-        result = timeline.simulate(pipeline, durations.slots[0], micro_batches, round_size, record)
+        result = timeline.simulate(pipeline, durations.slots.of_layout(0), micro_batches, round_size, record)
         return float(self.finish(result.start_s[None], result.end_s[None], durations)[0]), result, durations
 
     def finish(self, start_s: np.ndarray, end_s: np.ndarray, durations: StepDurations) -> np.ndarray:
@@ -180,15 +134,44 @@ class StepCosts:
             return (synced_s - start_s + durations.update_s).max(axis=1)
         return synced_s.max(axis=1) + durations.update_s.max(axis=1)
 
-    def _add_sends(self, slots: np.ndarray, rows: slice) -> None:
-        pipeline, links = self.pipeline, _Links(*(column[rows, None, None] for column in self.links))
-        own = np.arange(len(pipeline.neighbours))[:, None] // pipeline.slots_per_stage
-        other = pipeline.neighbours // pipeline.slots_per_stage
-        gpus = self.stage_gpus[rows, None, None]
-        first_rank, last_rank = np.minimum(own, other) * gpus, (np.maximum(own, other) + 1) * gpus - 1
-        crosses = first_rank // links.domain != last_rank // links.domain
-        sends = (pipeline.neighbours != NO_SLOT) & (own != other)
-        slots[..., timeline.SEND_S : timeline.SEND_LINK] = sends * np.where(
-            crosses, links.send_scaleout_s, links.send_scaleup_s
+    def _with_sync(self, durations: StepDurations, rows: slice) -> StepDurations:
+        pipeline, pieces, (slots, late_sync_s, update_s) = self.pipeline, self.pieces, durations
+        # With two copies of the model, their gradients are summed as well.
+        reduce_s = self.by_slot(pieces.reduce_s, rows) * pipeline.schedule.copies
+        gather_s = self.by_slot(pieces.gather_s, rows)
+        late_sync_s += self._overhead_s[rows, None]
+        if pipeline.shares_vocabulary_across_stages:
+            late_sync_s[:, [0, -1]] += self._vocabulary_sync_s[rows, None]
+        if not self.workload.stack.dp_overlap:
+            stage_reduce_s, stage_gather_s = (pipeline.by_stage(time_s).sum(axis=-1) for time_s in (reduce_s, gather_s))
+            return StepDurations(slots, late_sync_s + stage_reduce_s, update_s + stage_gather_s)
+        # The piece that backward reaches last is reduced with nothing left to hide it; likewise the first gather.
+        last_reduce_s, first_gather_s = (
+            time_s[pipeline.first_pieces, rows].T for time_s in (pieces.reduce_s, pieces.gather_s)
         )
-        slots[..., timeline.SEND_LINK : timeline.SYNC_S] = crosses
+        first_gather_s = pipeline.by_stage(np.minimum(first_gather_s, gather_s))[..., :1]
+        update_s[:, 0] += first_gather_s[:, 0, 0]
+        hideable_s = np.minimum(reduce_s + gather_s, slots.work_s)
+        slots = slots._replace(
+            sync_s=reduce_s,
+            sync_tail_s=np.minimum(last_reduce_s, reduce_s),
+            sync_link=slots.sync_link + self.sync_link[rows, None],
+            contention_s=(1 - self.workload.constants.dp_overlap_efficiency) * hideable_s,
+            weights_ready_s=(pipeline.by_stage(gather_s).cumsum(axis=-1) - first_gather_s).reshape(gather_s.shape),
+        )
+        return StepDurations(slots, late_sync_s, update_s)
+
+    def _sends(self, rows: slice, shape: tuple[int, ...], take_time: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Their times and links, by way, layout and slot."""
+        if not take_time:
+            return np.zeros(shape), np.zeros(shape, dtype=np.int64)
+        pipeline, gpus, domain = self.pipeline, self.stage_gpus[rows, None], self._domain[rows, None]
+        neighbours = pipeline.neighbours[:, None, :]
+        own, other = np.arange(shape[-1]) // pipeline.slots_per_stage, neighbours // pipeline.slots_per_stage
+        first_rank, last_rank = np.minimum(own, other) * gpus, (np.maximum(own, other) + 1) * gpus - 1
+        link = (first_rank // domain != last_rank // domain).astype(np.int64)
+        return np.choose(link, self.send_s[:, rows, None]) * ((neighbours != NO_SLOT) & (own != other)), link
+
+
+def layout_costs(workload: Workload, layout: Layout) -> StepCosts:
+    return StepCosts(LayoutPrices(workload), workload.setup.pipeline_of(layout), [axes_of(layout)])

@@ -1,43 +1,29 @@
 """Everything about one layout: whether it fits and launches, where its memory and its time go."""
 
-import numpy as np
-
 from ..base.arithmetic import SCALARS
 from ..base.values import GIB, SECONDS_PER_DAY, SECONDS_PER_HOUR
-from ..costs.pieces import Pricer
-from ..costs.step import COST, LayoutPrices, StepCosts
-from ..costs.totals import step_totals
-from ..hardware.table import CostTable
-from ..jobs.job import Job
+from ..costs.step import layout_costs
 from ..jobs.results import CalendarTime, Estimate, StageEstimate
 from ..layout.axes import Axes, axes_of
 from ..layout.layout import Layout
-from ..layout.placement import SCALEOUT
-from ..memory.loads import stage_load
+from ..memory.in_flight import stage_pieces
 from ..memory.stages import MemoryTerms
-from ..pipeline import timeline
 from ..pipeline.shape import Pipeline
-from ..workload.resolve import layout_of_job, refusal
-from ..workload.workload import Workload, shared_workload
+from ..workload.workload import Workload, launch_rules
+from .breakdown import breakdown
 from .reliability import workload_goodput
+from .traffic import step_totals
 from .validity import outside_validation, step_time_interval_s
-
-
-def estimate_job(job: Job, table: CostTable | None = None) -> Estimate:
-    workload = shared_workload(job, table)
-    return estimate_layout(workload, layout_of_job(workload, job))
 
 
 def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
     train, gpu = workload.train, workload.gpu
-    pipeline, axes, pricer = workload.pipeline_of(layout), axes_of(layout), Pricer(workload)
-    refusals = [
-        f"{rule.name}: {refusal(rule, axes)}" for rule in workload.rules(SCALARS, pipeline, axes) if not rule.holds
-    ]
-    costs = StepCosts(LayoutPrices(pricer), pipeline, [axes])
+    costs, axes = layout_costs(workload, layout), axes_of(layout)
+    pipeline = costs.pipeline
+    broken = [rule for rule in launch_rules(SCALARS, workload, pipeline, axes) if not rule.holds]
     step_s, _, durations = costs.simulate(0)
-    times = _Times(costs, step_s, durations.slots[0])
-    totals = step_totals(pricer, pipeline, axes, durations.slots[0])
+    slots = durations.slots.of_layout(0)
+    times, totals = breakdown(costs, step_s, slots), step_totals(costs, slots)
     stages = stage_estimates(workload, pipeline, axes)
     peak_memory_gib = max(stage.peak_memory_gib for stage in stages)
 
@@ -55,17 +41,17 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
         global_batch_size=train.global_batch_size,
         layout=layout,
         fits=peak_memory_gib <= gpu.memory_gib,
-        launchable=not refusals,
-        warnings=tuple(refusals),
+        launchable=not broken,
+        warnings=tuple(f"{rule.name}: {rule.refusal(axes)}" for rule in broken),
         peak_allocated_gib=max(stage.peak_allocated_gib for stage in stages),
         peak_memory_gib=peak_memory_gib,
         capacity_gib=gpu.memory_gib,
         step_time_s=step_s,
         step_time_interval_s=step_time_interval_s(workload, step_s),
         outside_validation=outside_validation(workload, layout),
-        compute_time_s=times.compute_s,
-        time_breakdown_s=times.breakdown_s,
-        exposed_by_link_s=times.by_link_s,
+        compute_time_s=times.compute_time_s,
+        time_breakdown_s=times.by_cause_s,
+        exposed_by_link_s=times.exposed_by_link_s,
         traffic_bytes=totals.traffic,
         hbm_bytes=totals.hbm_bytes,
         memory_bound_share=times.memory_bound_share,
@@ -76,7 +62,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
         gpu_hours=gpu_hours,
         cost=cost,
         with_failures=_calendar_time(workload, layout, train_s),
-        cost_table_id=workload.table.cost_table_id,
+        cost_table_id=workload.setup.table.cost_table_id,
         cost_basis=totals.cost_basis,
         stages=stages,
     )
@@ -86,74 +72,32 @@ def model_flops_utilisation(flops_per_gpu_s: float, workload: Workload) -> float
     return flops_per_gpu_s / (workload.gpu.bf16_tflops * 1e12)
 
 
-def stage_estimates(workload: Workload, pipeline: Pipeline, axes: Axes) -> tuple[StageEstimate, ...]:
+def stage_estimates(workload: Workload, pipeline: Pipeline, axes: Axes[int]) -> tuple[StageEstimate, ...]:
     terms, stages = MemoryTerms(SCALARS, workload, pipeline, axes), []
     for stage in range(pipeline.pp):
-        load = stage_load(workload, pipeline, stage)
-        memory = terms.stage(load)
-        moment = max(memory.moments, key=lambda moment: moment.total)
+        memory = terms.stage(stage_pieces(workload.setup, pipeline, stage))
+        fullest = max(memory.instants, key=lambda instant: instant.total)
         parts = {
-            "weights": moment.weights,
-            "gradients": moment.gradients,
-            "optimizer": memory.optimizer,
-            "activations": moment.activations + moment.activation_gradients,
+            "weights": fullest.weights,
+            "gradients": fullest.gradients,
+            "optimizer": memory.lasting.master + memory.lasting.moments,
+            "activations": fullest.activations + fullest.activation_gradients,
         }
         parts["other"] = memory.peak - sum(parts.values())
-        held = [(count, terms.pieces[piece].parameters) for piece, count in load.pieces.items()]
+        held = [(count, terms.pieces.of[piece].parameters) for piece, count in memory.pieces.items()]
         stages.append(
             StageEstimate(
                 layers=pipeline.layers_of(stage),
                 dense_params=sum(count * parameters.dense for count, parameters in held),
                 expert_params=sum(count * parameters.expert for count, parameters in held),
                 memory_gib={name: size / GIB for name, size in parts.items()},
-                master_weights_gib=memory.master / GIB,
-                activation_gradients_gib=moment.activation_gradients / GIB,
+                master_weights_gib=memory.lasting.master / GIB,
+                activation_gradients_gib=fullest.activation_gradients / GIB,
                 peak_allocated_gib=memory.allocated / GIB,
                 peak_memory_gib=memory.peak / GIB,
             )
         )
     return tuple(stages)
-
-
-class _Times:
-    """Splits a step by simulating it again with less and less communication."""
-
-    def __init__(self, costs: StepCosts, step_s: float, slots: np.ndarray):
-        pipeline = costs.pipeline
-        self.compute_s, _, alone = costs.simulate(0, "none")
-        with_layers_s = costs.simulate(0, "layers")[0]
-        with_sends_s = costs.simulate(0, "pipeline")[0] if pipeline.pp > 1 else with_layers_s
-        # With staggered steps a wait can shorten a stage's span, so keep the four times in order.
-        self.compute_s, with_layers_s, with_sends_s, _ = np.minimum.accumulate(
-            [step_s, with_sends_s, with_layers_s, self.compute_s]
-        ).tolist()[::-1]
-        counts = timeline.micro_batches_by_slot(pipeline, costs.micro_batches[0])
-        by_stage = (counts[:, None] * (pipeline.piece_counts @ costs.pieces[0])).reshape(pipeline.pp, -1, len(COST))
-        stages = by_stage.sum(axis=1)
-        busy_s = stages[:, [COST.forward_alone_s, COST.input_gradient_alone_s, COST.weight_gradient_s]].sum(axis=1)
-        busiest = stages[busy_s.argmax()].tolist()
-        optimizer_s = float(alone.update_s[0].min() if costs.staggered else alone.update_s[0].max())
-        compute_s = min(float(busy_s.max()), self.compute_s - optimizer_s)
-
-        waits_s = stages.sum(axis=0)[COST.tp_s : COST.scaleout_s + 1].tolist()
-        scale = (with_layers_s - self.compute_s) / (sum(waits_s[:4]) or 1)
-        tp_s, cp_s, ep_s, dp_s, scaleout_s = (scale * wait_s for wait_s in waits_s)
-        pp_s, sync_s = with_sends_s - with_layers_s, step_s - with_sends_s
-        self.breakdown_s = {
-            "compute": compute_s,
-            "bubble": max(self.compute_s - compute_s - optimizer_s, 0.0),
-            "optimizer": optimizer_s,
-            "tp": tp_s,
-            "cp": cp_s,
-            "ep": ep_s,
-            "pp": pp_s,
-            "dp": dp_s + sync_s,
-        }
-        sends_s = slots[:, timeline.SEND_S : timeline.SEND_LINK]
-        crossing = float((sends_s * slots[:, timeline.SEND_LINK : timeline.SYNC_S]).sum() / (sends_s.sum() or 1))
-        scaleout_s += pp_s * crossing + sync_s * bool(costs.links.sync_link[0] == SCALEOUT)
-        self.by_link_s = {"scaleup": max(step_s - self.compute_s - scaleout_s, 0.0), "scaleout": scaleout_s}
-        self.memory_bound_share = min(busiest[COST.memory_bound_s] / float(busy_s.max()), 1.0)
 
 
 def _run_totals(

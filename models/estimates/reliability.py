@@ -18,7 +18,7 @@ def workload_goodput(workload: Workload, num_gpus: int) -> tuple[float | None, f
     if workload.reliability is None:
         return None, 1.0
     counts = parameter_counts(workload.model)
-    return best_goodput(workload.reliability, num_gpus, counts.total + (counts.mtp if workload.mtp_layers else 0))
+    return best_goodput(workload.reliability, num_gpus, counts.total + (counts.mtp if workload.setup.mtp_layers else 0))
 
 
 def best_goodput(reliability: Reliability, num_gpus: int, parameters: int) -> tuple[float | None, float]:

@@ -2,18 +2,15 @@
 
 from typing import Literal, NamedTuple
 
-from ..costs.pieces import Pricer
-from ..costs.step import LayoutPrices, StepCosts
+from ..costs.step import layout_costs
+from ..hardware.fabric import fabric_of
 from ..layout import schedules
-from ..layout.axes import axes_of
 from ..layout.layout import Layout
 from ..pipeline import timeline
 from ..workload.workload import Workload
 
-Track = Literal["compute", "scaleup", "scaleout"]
 Kind = Literal["forward", "backward", "weight_gradient", "send", "gradient_sync", "optimizer"]
 
-_LINKS: tuple[Track, Track] = ("scaleup", "scaleout")
 _KINDS: dict[int, Kind] = {
     schedules.FORWARD: "forward",
     schedules.BACKWARD: "backward",
@@ -25,7 +22,7 @@ _KINDS: dict[int, Kind] = {
 
 class TraceEvent(NamedTuple):
     stage: int
-    track: Track
+    track: str  # "compute", or a link's name
     kind: Kind
     chunk: int | None  # in model order
     micro_batch: int | None
@@ -35,19 +32,19 @@ class TraceEvent(NamedTuple):
 
 def trace_step(workload: Workload, layout: Layout) -> list[TraceEvent]:
     """Collectives inside a layer are part of its pass. Of the gradient sync, only what nothing hides is shown."""
-    pipeline = workload.pipeline_of(layout)
-    costs = StepCosts(LayoutPrices(Pricer(workload)), pipeline, [axes_of(layout)])
+    costs, links = layout_costs(workload, layout), [level.name for level in fabric_of(workload.gpu)]
+    pipeline = costs.pipeline
     step_s, result, durations = costs.simulate(0, record=True)
     copies, events = pipeline.schedule.copies, []
-    for code, slot_number, batch, start_s, end_s, link in result.events.tolist():
-        slot, kind = int(slot_number), _KINDS[int(code)]
-        track = _LINKS[int(link)] if kind == "send" else "compute"
-        stage, micro_batch = slot // pipeline.slots_per_stage, int(batch) * copies + slot % copies
+    for code, slot, batch, start_s, end_s, link in result.events:
+        kind = _KINDS[code]
+        track = links[link] if kind == "send" else "compute"
+        stage, micro_batch = slot // pipeline.slots_per_stage, batch * copies + slot % copies
         events.append(
             TraceEvent(stage, track, kind, pipeline.chunk_of_slot[slot], micro_batch, start_s, end_s - start_s)
         )
     synced_s = (result.end_s + durations.late_sync_s[0]).tolist()
-    sync_link = _LINKS[int(costs.links.sync_link[0])]
+    sync_link = links[costs.sync_link[0]]
     for stage, done_s in enumerate(result.compute_end_s.tolist()):
         if synced_s[stage] > done_s:
             events.append(TraceEvent(stage, sync_link, "gradient_sync", None, None, done_s, synced_s[stage] - done_s))

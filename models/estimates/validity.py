@@ -3,14 +3,8 @@
 `scripts/fit_constants.py` writes both from the built-in measured runs.
 """
 
-import json
-from pathlib import Path
-
 from ..layout.layout import Layout
 from ..workload.workload import Workload
-
-VALIDATED_PATH = Path(__file__).with_name("validated.json")
-_VALIDATED = json.loads(VALIDATED_PATH.read_text())
 
 
 def model_kind(workload: Workload) -> str:
@@ -33,7 +27,7 @@ def extents(workload: Workload, layout: Layout) -> dict[str, int]:
 
 def step_time_interval_s(workload: Workload, step_time_s: float) -> tuple[float, float]:
     """Where 80% of measured step times fell, when each source was predicted without its own runs."""
-    low, high = _VALIDATED["measured_over_predicted"][model_kind(workload)]
+    low, high = workload.validated.measured_over_predicted[model_kind(workload)]
     return low * step_time_s, high * step_time_s
 
 
@@ -41,11 +35,11 @@ def outside_validation(workload: Workload, layout: Layout) -> tuple[str, ...]:
     reasons = [
         f"no measured run has the {name} {value}"
         for name, value in categories(workload, layout).items()
-        if value not in _VALIDATED["seen"][name]
+        if value not in workload.validated.seen[name]
     ]
     reasons += [
-        f"no measured run has a {name} above {_VALIDATED['largest'][name]:,}"
+        f"no measured run has a {name} above {workload.validated.largest[name]:,}"
         for name, value in extents(workload, layout).items()
-        if value > _VALIDATED["largest"][name]
+        if value > workload.validated.largest[name]
     ]
     return tuple(reasons)

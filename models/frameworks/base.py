@@ -2,28 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from ..architecture.model import Architecture
-from ..base.arithmetic import Arithmetic, Value
-from ..base.values import FrameworkName, Precision, Recompute, ScheduleName
-from ..graph.ops import BlockGraph, Style
-from ..graph.retention import Retention
+from ..base.arithmetic import Arithmetic, N, Value
+from ..base.values import CURRENT_YEAR, FrameworkName, Recompute, ScheduleName
+from ..graph.policy import Policy
+from ..graph.style import Style
 from ..hardware.gpu import Gpu
-from ..jobs.job import Software
+from ..jobs.job import Software, Train
+from ..layout.axes import RecomputeMode
+from ..layout.rule import Rule
 from ..pipeline.shape import Pipeline
-from .features import Features, Situation, Stack
-from .rules import Candidate, Rule
+from .rules import Candidate, common_rules
+from .stack import Features, Optimizer, Situation, Stack
 from .state import State
 
 ShardPadding = Literal["nothing", "dense", "all"]
 
-
-class Practice(NamedTuple):
-    tp_overlap: bool
-    dp_overlap: bool
-    ep_overlap: bool
-    fused_loss: bool
+EXPANDABLE_SEGMENTS_YEAR = 2024
+OLDEST_YEAR = 2021  # older software is taken to be no slower than the oldest that the constants were fitted on
 
 
 class Framework(ABC):
@@ -42,52 +40,64 @@ class Framework(ABC):
     optimizer_traffic_bytes: int  # through HBM, for each parameter that a rank updates
     attention_years: tuple[int, int]  # when it took up FlashAttention 2, and the vendor's kernels
 
-    @abstractmethod
-    def practice(self, year: int) -> Practice:
-        """What a tuned job of that year turns on."""
-
-    @abstractmethod
-    def style(self, software: Software, precision: Precision) -> Style: ...
-
-    @abstractmethod
-    def state(self, zero: int, precision: Precision, pipelined: bool) -> State: ...
-
-    @abstractmethod
-    def selective(self, graph: BlockGraph, model: Architecture, software: Software) -> Retention: ...
-
-    @abstractmethod
-    def rules(self, candidate: Candidate) -> Iterator[Rule]:
-        """Its own launch rules, beyond `common_rules`."""
-
-    def settled(self, software: Software, model: Architecture, gpu: Gpu, precision: Precision) -> Software:
-        """The settings without what no layout of this job can have."""
-        return software
-
-    def style_on(self, style: Style, model: Architecture, gpu: Gpu) -> Style:
-        """Every stack that runs on Blackwell moved to the vendor's attention for it."""
-        return style._replace(attention_kernel="vendor") if gpu.generation == "blackwell" else style
-
-    def features(self, stack: Stack, situation: Situation) -> Features:
-        has_experts = stack.model.experts is not None
-        return Features(
-            tp_overlap=bool(stack.software.tp_overlap and situation.sequence_parallel and situation.tp.nodes == 1),
-            ep_overlap=situation.pairs_passes,
-            dispatcher="deepep" if has_experts and stack.style.deduplicates_dispatch else "alltoall",
-            cuda_graphs=has_experts and stack.style.graphs_moe,
+    def stack(self, software: Software, train: Train, model: Architecture, gpu: Gpu) -> Stack:
+        """What the job states, and for the rest what a tuned job of its year had. Each framework builds on this."""
+        year, (flash2_year, vendor_year) = software.year, self.attention_years
+        vendor = year >= vendor_year or gpu.generation == "blackwell"  # every stack moved to it for Blackwell
+        style = Style(
+            train.precision,
+            fused_elementwise=software.compiled,
+            fused_norm=software.compiled,
+            fused_attention=software.attention == "flash",
+            attention_kernel="vendor" if vendor else "flash2" if year >= flash2_year else "flash1",
+            loss="fused" if software.fused_loss else "plain",
         )
+        return Stack(
+            style,
+            Optimizer(self.optimizer_traffic_bytes),
+            selective=Policy(frozenset({"core_attention"})),
+            routing=software.routing,
+            compiled=software.compiled,
+            age_years=CURRENT_YEAR - min(max(year, OLDEST_YEAR), CURRENT_YEAR),
+            current_release=year >= CURRENT_YEAR,
+            expandable_segments=year >= EXPANDABLE_SEGMENTS_YEAR,
+            tp_overlap=bool(software.tp_overlap),
+            dp_overlap=software.dp_overlap is not False,
+            ep_overlap=bool(software.ep_overlap),
+        )
+
+    def features(self, stack: Stack, model: Architecture, gpu: Gpu, situation: Situation) -> Features:
+        splits_sequence_in_node = bool(situation.micro.sequence_parallel) and situation.groups.tp.nodes == 1
+        return Features(
+            tp_overlap=stack.tp_overlap and splits_sequence_in_node,
+            ep_overlap=situation.pairs_passes,
+            dispatcher=stack.dispatcher if model.experts else "alltoall",
+            cuda_graphs=stack.cuda_graphs if model.experts else "none",
+        )
+
+    @abstractmethod
+    def state(self, stack: Stack, zero: int, pipelined: bool) -> State: ...
+
+    def rules(self, candidate: Candidate[N]) -> Iterator[Rule[N]]:
+        """Every launch rule that applies."""
+        micro, schedule = candidate.axes.micro, candidate.pipeline.schedule_name
+        yield from common_rules(candidate)
+        yield Rule("schedule_exists", schedule in self.schedules, f"{self.name} has no {schedule} schedule")
+        if "selective" not in self.recompute_modes:
+            needs = f"{self.name} has no selective recompute"
+            yield Rule("recompute_exists", micro.recompute != RecomputeMode.selective, needs)
+        if not self.has_sequence_parallel:
+            needs = f"{self.name} has no sequence parallelism"
+            yield Rule("sequence_parallel_exists", micro.sequence_parallel == 0, needs)
+        yield from self.own_rules(candidate)
+
+    @abstractmethod
+    def own_rules(self, candidate: Candidate[N]) -> Iterator[Rule[N]]: ...
 
     def overlaps_experts(self, pipeline: Pipeline, fully_recomputed: bool) -> bool:
         """Whether this pipeline lets `ep_overlap` take effect."""
         return False
 
-    def shares_nics(self, year: int) -> bool:
-        """Whether a sharded collective spreads over all of a node's NICs."""
-        return True
-
-    def round_size(self, math: Arithmetic, micro_batches: Value, pp: int) -> Value:
+    def round_size(self, math: Arithmetic[N], micro_batches: Value[N], pp: int) -> Value[N]:
         """Micro-batches that an interleaved stage runs before it changes chunk."""
         return pp
-
-    def attention_kernel(self, year: int) -> Literal["flash1", "flash2", "vendor"]:
-        flash2_year, vendor_year = self.attention_years
-        return "vendor" if year >= vendor_year else "flash2" if year >= flash2_year else "flash1"

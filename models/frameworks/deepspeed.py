@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 
-from ..base.values import FrameworkName, Precision
-from ..graph.ops import Style
-from ..jobs.job import Software
-from .rules import Candidate, Rule, divides_kv_heads, only_one
+from ..architecture.model import Architecture
+from ..base.arithmetic import N
+from ..base.values import FrameworkName
+from ..hardware.gpu import Gpu
+from ..jobs.job import Software, Train
+from ..layout.rule import Rule
+from .rules import Candidate, divides_kv_heads, only_one
+from .stack import Stack
 from .state import Holding, State
 from .transformers import Transformers, fused_attention_exists
 
@@ -28,41 +32,38 @@ class DeepSpeed(Transformers):
     pads_shards = "nothing"
     keeps_vocabulary_gathered = False
     optimizer_traffic_bytes = 52  # gradients are copied to fp32 first, and weights back to 16 bits afterwards
+    unfused_loss = "plain"  # under tp the export splits the embedding, the head and the loss by vocabulary
 
-    def style(self, software: Software, precision: Precision) -> Style:
-        """Under tp the export splits the embedding, the head and the loss by vocabulary."""
-        return super().style(software, precision)._replace(gathers_logits=False)
+    def stack(self, software: Software, train: Train, model: Architecture, gpu: Gpu) -> Stack:
+        # Inferred, not read in its source: the first ZeRO-3 runs moved their weights at the rate of one NIC.
+        return super().stack(software, train, model, gpu)._replace(shares_nics=software.year >= COALESCED_YEAR)
 
-    def state(self, zero: int, precision: Precision, pipelined: bool) -> State:
-        size = 4 if precision == "fp32" else 2
+    def state(self, stack: Stack, zero: int, pipelined: bool) -> State:
+        size = stack.style.element_bytes
         return State(
             Holding(size).sharded_if(zero >= 3),
             Holding(size).sharded_if(zero >= 2),
-            Holding(0 if precision == "fp32" and zero == 0 else 4).sharded_if(zero >= 1),
-            Holding(8).sharded_if(zero >= 1),
+            Holding(0 if stack.style.precision == "fp32" and zero == 0 else 4).sharded_if(zero >= 1),
+            Holding(stack.optimizer.state_bytes).sharded_if(zero >= 1),
             reduce_bytes=size,
             gathers_per_micro_batch=2 if zero >= 3 else 0,
             reduces_per_micro_batch=zero >= 2,
             bucket_bytes=size * BUCKET_ELEMENTS if zero >= 1 else 0,
         )
 
-    def shares_nics(self, year: int) -> bool:
-        """Inferred, not read in its source: the first ZeRO-3 runs moved their weights at the rate of one NIC."""
-        return year >= COALESCED_YEAR
-
-    def rules(self, candidate: Candidate) -> Iterator[Rule]:
-        math, model, axes = candidate.math, candidate.model, candidate.axes
+    def own_rules(self, candidate: Candidate[N]) -> Iterator[Rule[N]]:
+        math, model, mesh, sharding = candidate.math, candidate.model, candidate.axes.mesh, candidate.axes.sharding
         yield divides_kv_heads(candidate)
         yield fused_attention_exists(candidate)
         yield only_one(candidate, "cp")
         yield only_one(candidate, "etp")
         yield Rule("no_fp8", candidate.train.precision != "fp8", "the framework trains in bf16, fp16 or fp32")
-        whole_group = axes.shard_size == axes.dp * axes.cp
+        whole_group = sharding.shard_size == mesh.dp * mesh.cp
         yield Rule("no_hybrid_sharding", whole_group, "ZeRO shards over all of dp", ("shard_size",))
-        yield Rule("ep_within_dp", math.divides(axes.ep, axes.dp), "ep must divide dp", ("ep", "dp"))
+        yield Rule("ep_within_dp", math.divides(mesh.ep, mesh.dp), "ep must divide dp", ("ep", "dp"))
         yield Rule(
             "tp_without_zero_3",
-            math.any_of(axes.tp == 1, axes.zero <= 2),
+            math.any_of(mesh.tp == 1, sharding.zero <= 2),
             "tensor parallelism takes ZeRO stages 0 to 2",
             ("tp", "zero"),
         )
@@ -70,14 +71,14 @@ class DeepSpeed(Transformers):
             yield only_one(candidate, "tp")
             if model.family not in AUTOEP_PRESETS:
                 needs = f"AutoEP has no preset for the experts of {model.family}, so ep must be 1"
-                yield Rule("autoep_knows_family", axes.ep == 1, needs, ("ep",))
+                yield Rule("autoep_knows_family", mesh.ep == 1, needs, ("ep",))
         elif model.family not in AUTOTP_FAMILIES:
             needs = f"AutoTP cannot split all the weights of {model.family}, so tp must be 1"
-            yield Rule("autotp_knows_family", axes.tp == 1, needs, ("tp",))
-        if model.logit_softcap and candidate.software.fused_loss:
+            yield Rule("autotp_knows_family", mesh.tp == 1, needs, ("tp",))
+        if model.logit_softcap and candidate.stack.style.loss == "fused":
             needs = "AutoTP's fused loss cannot soft-cap the logits, so tp must be 1"
-            yield Rule("tp_fused_loss_without_softcap", axes.tp == 1, needs, ("tp",))
+            yield Rule("tp_fused_loss_without_softcap", mesh.tp == 1, needs, ("tp",))
         if candidate.pipeline.pp > 1:
             needs = "its pipeline takes only a model rewritten as a PipelineModule, so pp must be 1"
             yield Rule("no_pipeline", False, needs)
-            yield Rule("pipeline_needs_zero_1", axes.zero <= 1, "a pipeline takes ZeRO stage 0 or 1", ("zero",))
+            yield Rule("pipeline_needs_zero_1", sharding.zero <= 1, "a pipeline takes ZeRO stage 0 or 1", ("zero",))

@@ -1,7 +1,7 @@
 """PyTorch's FSDP2, which torchtitan and transformers share."""
 
-from ..base.values import Precision
-from .base import Framework, Practice
+from .base import Framework
+from .stack import Stack
 from .state import Holding, State
 
 
@@ -10,15 +10,12 @@ class Fsdp(Framework):
     default_zero = 3
     optimizer_traffic_bytes = 32  # the gradient's norm, then one fused pass over fp32 parameters, gradients and moments
 
-    def practice(self, year: int) -> Practice:
-        return Practice(tp_overlap=False, dp_overlap=True, ep_overlap=False, fused_loss=False)
-
-    def state(self, zero: int, precision: Precision, pipelined: bool) -> State:
+    def state(self, stack: Stack, zero: int, pipelined: bool) -> State:
         """The fp32 shards are the master weights. Stage 2 is `reshard_after_forward=False`; 0 replicates."""
-        compute_bytes = 4 if precision == "fp32" else 2
-        master, moments = Holding(4).sharded_if(zero >= 1), Holding(8).sharded_if(zero >= 1)
+        compute_bytes = stack.style.element_bytes
+        master, moments = Holding(4).sharded_if(zero >= 1), Holding(stack.optimizer.state_bytes).sharded_if(zero >= 1)
         if zero < 2:
-            weights = Holding(0 if precision == "fp32" and zero == 0 else compute_bytes)
+            weights = Holding(0 if stack.style.precision == "fp32" and zero == 0 else compute_bytes)
             return State(weights, Holding(4), master, moments, reduce_bytes=4)
         if pipelined:  # weights stay gathered, and gradients are summed whole until the last micro-batch
             return State(Holding(compute_bytes), Holding(4, 4), master, moments, reduce_bytes=4)

@@ -1,1 +1,1 @@
-"""A model as blocks, each with its weights, its ops and the tensors that it saves."""
+"""The vocabulary of a block's graph: ops, their weights and tensors, kernel styles and recompute policies."""

@@ -58,6 +58,11 @@ class Collective(NamedTuple):
     ranks: int
     nodes: int
 
+    @property
+    def islands(self) -> tuple[int, ...]:
+        """How many the group spans: before the network's first level, and after each."""
+        return self.ranks, self.nodes, 1
+
 
 Kernel = Gemm | GroupedGemm | FusedAttention | Stream | Collective
 
@@ -65,3 +70,17 @@ Kernel = Gemm | GroupedGemm | FusedAttention | Stream | Collective
 class Timing(NamedTuple):
     time_s: float
     basis: Basis
+
+
+def visible_keys(seq_len: int, window: int | None, chunked: bool = False) -> float:
+    """Keys that the mean query attends to under a causal mask: the triangle's area, cut to the window's band."""
+    band = min(window or seq_len, seq_len)
+    if chunked:  # a triangle for each whole chunk, and one for the rest
+        chunks, rest = divmod(seq_len, band)
+        return (chunks * band**2 + rest**2) / (2 * seq_len)
+    return band * (1 - band / (2 * seq_len))
+
+
+def outermost_link(nodes: int) -> int:
+    """The furthest level of the network that a group on so many nodes uses."""
+    return int(nodes > 1)

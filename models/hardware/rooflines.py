@@ -3,13 +3,14 @@
 A cost table corrects these times by measurements. What a whole training step adds is in `constants`.
 """
 
+from itertools import pairwise
 from math import ceil, hypot, log2
 from typing import NamedTuple
 
-from ..architecture.counts import visible_keys
 from ..base.values import Precision
+from .fabric import fabric_of
 from .gpu import Generation, Gpu
-from .kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, Stream
+from .kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, Stream, visible_keys
 
 ELEMENT_BYTES: dict[Precision, int] = {"fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
 ATTENTION_BACKWARD_FLOPS = 2.5  # five matmuls, the scores recomputed among them, against forward's two
@@ -43,11 +44,8 @@ TILE = 128
 PROLOGUE_DEPTH = 160  # a tile's set-up and write-out cost as much as this much more of k
 ATTENTION_RAMP_KEYS = 300  # likewise for a block of queries, with the masked half of its diagonal block
 
-SCALEUP_OF_PEAK = 0.78
-SCALEOUT_OF_PEAK = 0.9
 COLLECTIVE_START_S = 12e-6
-SCALEUP_HOP_S = 1.5e-6
-SCALEOUT_HOP_S = 6e-6
+LONGEST_CHAIN = 8  # ranks of a node that a tree all-reduce visits one after another
 
 
 def analytic_time_s(gpu: Gpu, kernel: Kernel) -> float:
@@ -101,17 +99,15 @@ def sustained_flops_per_s(gpu: Gpu, dtype: Precision) -> float:
     return _peak_flops_per_s(gpu, dtype) * of_peak * (FP8_OF_BF16_EFFICIENCY if dtype == "fp8" else 1)
 
 
-def link_bytes(collective: Collective) -> tuple[float, float]:
-    """What one rank sends over the scale-up and the scale-out link."""
-    op, size, ranks, nodes = collective
-    if op == "send_recv":
-        return (0.0, size) if nodes > 1 else (size, 0.0)
+def link_bytes(collective: Collective) -> list[float]:
+    """What one rank sends over each link."""
+    op, size, ranks = collective.op, collective.size_bytes, collective.ranks
     if op == "all_to_all":
-        return size * (1 / nodes - 1 / ranks), size * (1 - 1 / nodes)
-    sent = size if op == "broadcast" else size * (1 - 1 / ranks) * (2 if op == "all_reduce" else 1)
-    # Rings enter a node through each of its ranks' own NICs, so one hop in every ranks / nodes leaves the node.
-    leaving = nodes / ranks if nodes > 1 else 0.0
-    return sent * (1 - leaving), sent * leaving
+        return [size * (1 / outer - 1 / inner) for inner, outer in pairwise(collective.islands)]
+    sent = size if op in ("broadcast", "send_recv") else size * (1 - 1 / ranks) * (2 if op == "all_reduce" else 1)
+    # Rings enter an island through each of its ranks' own NICs, so one hop in every ranks / islands leaves it.
+    leaving = [1.0, *(islands / ranks if islands > 1 else 0.0 for islands in collective.islands[1:])]
+    return [sent * (inner - outer) for inner, outer in pairwise(leaving)]
 
 
 def _unthrottled(gpu: Gpu) -> bool:
@@ -167,26 +163,31 @@ def _attention_time_s(gpu: Gpu, attention: FusedAttention) -> float:
     return KERNEL_START_S + max(math_s, _copy_time_s(gpu, attention))
 
 
-def _wire_times_s(gpu: Gpu, collective: Collective) -> tuple[float, float]:
-    scaleup_bytes, scaleout_bytes = link_bytes(collective)
-    scaleup_rate = gpu.scaleup_gb_per_s * 1e9
-    if gpu.scaleup_topology == "mesh" and gpu.gpus_per_node > 1:
-        # Without a switch, only the links to the group's own members carry its traffic.
-        peers = max(collective.ranks / collective.nodes - 1, 1)
-        scaleup_rate *= min(peers / (gpu.gpus_per_node - 1), 1.0)
-    return scaleup_bytes / scaleup_rate, scaleout_bytes / (gpu.scaleout_gbps * 1e9 / 8)
+def _wire_times_s(gpu: Gpu, collective: Collective) -> list[float]:
+    times_s = []
+    for level, size, (inner, outer) in zip(
+        fabric_of(gpu), link_bytes(collective), pairwise(collective.islands), strict=True
+    ):
+        rate = level.bytes_per_s
+        if level.topology == "mesh" and (level.island_gpus or 1) > 1:
+            # Without a switch, only the links to the group's own members carry its traffic.
+            rate *= min(max(inner / outer - 1, 1) / ((level.island_gpus or 1) - 1), 1.0)
+        times_s.append(size / rate)
+    return times_s
 
 
 def _collective_time_s(gpu: Gpu, collective: Collective) -> float:
-    op, _, ranks, nodes = collective
-    if ranks == 1:
+    if collective.ranks == 1:
         return 0.0
-    scaleup_s, scaleout_s = _wire_times_s(gpu, collective)
-    if op == "all_reduce":  # small ones take a tree, up and down
-        latency_s = 2 * (SCALEUP_HOP_S * (min(ranks / nodes, 8) - 1) + SCALEOUT_HOP_S * log2(nodes))
-    elif op in ("all_to_all", "send_recv"):
-        latency_s = SCALEOUT_HOP_S * log2(nodes) + SCALEUP_HOP_S * log2(ranks)
+    fabric, steps = fabric_of(gpu), list(pairwise(collective.islands))
+    if collective.op == "all_reduce":  # small ones take a chain within a node and a tree above it, up and down
+        chain, *trees = (inner / outer for inner, outer in steps)
+        hops = [2 * (min(chain, LONGEST_CHAIN) - 1), *(2 * log2(leaves) for leaves in trees)]
+    elif collective.op in ("all_to_all", "send_recv"):
+        hops = [log2(inner) for inner, _ in steps]
     else:
-        latency_s = SCALEUP_HOP_S * (ranks - nodes) + SCALEOUT_HOP_S * (nodes - 1)
+        hops = [inner - outer for inner, outer in steps]
+    latency_s = sum(count * level.hop_s for count, level in zip(hops, fabric, strict=True))
+    wire_s = max(time_s / level.of_peak for time_s, level in zip(_wire_times_s(gpu, collective), fabric, strict=True))
     # A ring's hops are pipelined with its transfers, so the longer of the two hides much of the other.
-    return COLLECTIVE_START_S + hypot(latency_s, max(scaleup_s / SCALEUP_OF_PEAK, scaleout_s / SCALEOUT_OF_PEAK))
+    return COLLECTIVE_START_S + hypot(latency_s, wire_s)

@@ -7,11 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..base.arithmetic import SCALARS, ceil_div
-from ..hardware.kernels import Collective, CollectiveOp
-from .axes import Axes
-
-SCALEUP, SCALEOUT = 0, 1
-LINK_NAMES = ("scaleup", "scaleout")
+from ..hardware.kernels import Collective, CollectiveOp, outermost_link
+from .axes import Mesh, Sharding
 
 
 class Group(NamedTuple):
@@ -20,37 +17,47 @@ class Group(NamedTuple):
 
     @property
     def link(self) -> int:
-        return SCALEOUT if self.nodes > 1 else SCALEUP
+        return outermost_link(self.nodes)
 
     def collective(self, op: CollectiveOp, size_bytes: float) -> Collective:
         return Collective(op, max(round(size_bytes), 1), self.ranks, self.nodes)
 
 
-class Placement(NamedTuple):
-    domain: int  # GPUs of each scale-up domain that the job uses
+ALONE = Group(1, 1)
+
+
+class LayerGroups(NamedTuple):
+    """The groups that exchange activations within a layer."""
+
     tp: Group
     cp: Group
-    ep: Group
-    etp: Group
-    shards: Group
-    replicas: Group  # of a shard
-    expert_shards: Group
-    expert_replicas: Group
+    ep: Group = ALONE
+    etp: Group = ALONE
 
 
-def place(axes: Axes, pp: int, gpus_per_node: int) -> Placement:
-    """Without ZeRO nothing is sharded, and every data-parallel rank is a replica."""
-    sharded = axes.zero > 0
-    shards, expert_shards = (axes.shard_size, axes.expert_shard_size(SCALARS)) if sharded else (1, 1)
-    return _place(axes.stage_gpus, pp, axes.tp, axes.cp, axes.ep, axes.etp, shards, expert_shards, gpus_per_node)
+class SyncGroups(NamedTuple):
+    """The ranks that ZeRO shards a parameter over, and those that hold the same shard."""
+
+    shards: Group = ALONE
+    replicas: Group = ALONE
+
+
+class Placement(NamedTuple):
+    domain: int  # GPUs of each scale-up domain that the job uses
+    job: Group
+    layer: LayerGroups
+    dense: SyncGroups
+    experts: SyncGroups
+
+    @property
+    def sync_link(self) -> int:
+        return max(group.link for group in (*self.dense, *self.experts))
 
 
 @lru_cache(maxsize=65536)
-def _place(
-    stage_gpus: int, pp: int, tp: int, cp: int, ep: int, etp: int, shards: int, expert_shards: int, gpus_per_node: int
-) -> Placement:
-    num_gpus = stage_gpus * pp
-    domain = _used_domain(num_gpus, gpus_per_node, (tp, tp * cp, ep * etp, stage_gpus))
+def place(mesh: Mesh[int], sharding: Sharding[int], pp: int, gpus_per_node: int) -> Placement:
+    tp, cp, experts, num_gpus = mesh.tp, mesh.cp, mesh.ep * mesh.etp, mesh.stage_gpus * pp
+    domain = _used_domain(num_gpus, gpus_per_node, (tp, tp * cp, experts, mesh.stage_gpus))
 
     def group(ranks: int, stride: int) -> Group:
         extent = ranks * stride
@@ -59,17 +66,16 @@ def _place(
         # A group that does not tile the domain straddles an edge somewhere, and the slowest group sets the pace.
         return Group(ranks, min(ranks, max(ceil_div(extent, domain), 2)))
 
-    expert_gpus = ep * etp * expert_shards
+    def sync_groups(shard_size: int, stride: int) -> SyncGroups:
+        shards = shard_size if sharding.zero else 1  # without ZeRO, every data-parallel rank is a replica
+        return SyncGroups(group(shards, stride), group(max(mesh.stage_gpus // (stride * shards), 1), stride * shards))
+
     return Placement(
         domain,
-        group(tp, 1),
-        group(cp, tp),
-        group(ep, etp),
-        group(etp, 1),
-        group(shards, tp),
-        group(stage_gpus // (tp * shards), tp * shards),
-        group(expert_shards, ep * etp),
-        group(max(stage_gpus // expert_gpus, 1), expert_gpus),
+        Group(num_gpus, ceil_div(num_gpus, domain)),
+        LayerGroups(group(tp, 1), group(cp, tp), group(mesh.ep, mesh.etp), group(mesh.etp, 1)),
+        sync_groups(sharding.shard_size, tp),
+        sync_groups(sharding.expert_shard_size(SCALARS, mesh), experts),
     )
 
 

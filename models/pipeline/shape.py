@@ -4,18 +4,21 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..architecture.blocks import EMBEDDING, HEAD, Block, layer_blocks, mtp_block
+from ..architecture.blocks import Block, Blocks
 from ..architecture.model import Architecture
 from ..base.values import ScheduleName
 from ..layout import schedules
+from ..layout.axes import Axes, RecomputeMode
+from ..layout.layout import Layout
 from ..layout.schedules import CHUNK_LIMIT, SCHEDULES, Position, Schedule
 
 UNLIMITED = 2**31  # in flight: every micro-batch there is
 NO_SLOT = -1
+DOWN, UP = 0, 1  # the two ways through the model: activations towards the loss, and their gradients back
 LOSS_HALF_LAYERS = 3  # what the logits weigh, when choosing the moment at which a stage is fullest
 
 
@@ -28,13 +31,13 @@ class Piece(NamedTuple):
 
 
 class InFlight(NamedTuple):
-    """Micro-batches of each of a stage's chunks, when there are plenty to run."""
+    """A slot's micro-batches, when there are plenty to run."""
 
-    held: tuple[int, ...]  # at the stage's fullest, until their weight gradients are done
-    awaiting_backward: tuple[int, ...]  # at most, until their input gradients are done
-    warmup: tuple[int, ...]  # forwards before the stage's first backward
-    postponed: tuple[int, ...]  # at most: past their input gradients, but not their weight gradients
-    held_when_postponed: tuple[int, ...]
+    held: int  # at its stage's fullest, until their weight gradients are done
+    awaiting_backward: int  # at most, until their input gradients are done
+    warmup: int  # forwards before its stage's first backward
+    postponed: int  # at most: past their input gradients, but not their weight gradients
+    held_when_postponed: int
 
 
 def balanced_split(layers: int, chunks: int) -> tuple[int, ...]:
@@ -47,13 +50,17 @@ def balanced_split(layers: int, chunks: int) -> tuple[int, ...]:
 class Pipeline:
     """A slot is one chunk on one stage, numbered `stage * slots_per_stage + index`."""
 
-    model: Architecture
+    blocks: Blocks
     mtp_layers: int
     schedule_name: ScheduleName
     pp: int
     vpp: int
     stage_layers: tuple[int, ...]
     recompute_layers: tuple[int, ...]
+
+    @property
+    def model(self) -> Architecture:
+        return self.blocks.model
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -82,12 +89,16 @@ class Pipeline:
 
     @cached_property
     def neighbours(self) -> np.ndarray:
-        """[slot, 0] takes the slot's output, and [slot, 1] its input's gradient."""
-        neighbours = np.full((len(self.chunk_of_slot), 2), NO_SLOT, dtype=np.int64)
+        """By way and slot: the slot that takes what this one's pass makes."""
+        neighbours = np.full((2, len(self.chunk_of_slot)), NO_SLOT, dtype=np.int64)
         for route in self.routes:
-            neighbours[route[:-1], 0] = route[1:]
-            neighbours[route[1:], 1] = route[:-1]
+            neighbours[DOWN, route[:-1]] = route[1:]
+            neighbours[UP, route[1:]] = route[:-1]
         return neighbours
+
+    def by_stage(self, by_slot: np.ndarray) -> np.ndarray:
+        """Splits the last axis into the stage, and the slot within it."""
+        return by_slot.reshape(*by_slot.shape[:-1], self.pp, self.slots_per_stage)
 
     def layers_of(self, stage: int) -> int:
         return sum(self.stage_layers[self.chunk_of_slot[slot]] for slot in self.slots_of(stage))
@@ -95,7 +106,7 @@ class Pipeline:
     @cached_property
     def contents(self) -> list[Counter[Piece]]:
         """The pieces in each slot. A stage recomputes the first layers of each chunk, as evenly as they go."""
-        blocks = layer_blocks(self.model)
+        blocks = self.blocks.layers
         plain = {block: Piece(block) for block in set(blocks)}
         starts = [0, *accumulate(self.stage_layers)]
         contents = []
@@ -112,7 +123,7 @@ class Pipeline:
                 own, count = blocks[starts[chunk] : starts[chunk + 1]], recomputed[chunk]
                 pieces = [Piece(block, True) for block in own[:count]] + [plain[block] for block in own[count:]]
                 for block in self._ends_of(chunk):
-                    matrix = EMBEDDING if self.model.tied_embeddings and block == HEAD else block
+                    matrix = self.blocks.embedding if self.model.tied_embeddings and block.role == "head" else block
                     pieces.append(Piece(block, borrowed=matrix in matrices and block.role != "mtp"))
                     matrices.add(matrix)
                 contents.append(Counter(pieces))
@@ -130,9 +141,8 @@ class Pipeline:
     @cached_property
     def first_pieces(self) -> list[int]:
         """For each slot, the index of the piece that its forward begins with."""
-        first = [
-            Piece(EMBEDDING) if Piece(EMBEDDING) in content else next(iter(content), None) for content in self.contents
-        ]
+        embedding = Piece(self.blocks.embedding)
+        first = [embedding if embedding in content else next(iter(content), None) for content in self.contents]
         return [self.pieces.index(piece) if piece else 0 for piece in first]
 
     @cached_property
@@ -143,27 +153,35 @@ class Pipeline:
 
     @cached_property
     def in_flight(self) -> list[InFlight]:
+        """By slot."""
         # In half layers. Every chunk weighs something, so that one with no layers still counts its embedding.
         weights = [2 * layers + 1 for layers in self.stage_layers]
         weights[-1] += LOSS_HALF_LAYERS
         return [
-            _in_flight(
+            counts
+            for stage in range(self.pp)
+            for counts in _in_flight(
                 self.schedule_name,
                 Position(stage, self.pp, self.vpp, 4 * self.pp, self.pp),
                 tuple(weights[self.chunk_of_slot[slot]] for slot in self.slots_of(stage)),
             )
-            for stage in range(self.pp)
         ]
 
+    def layout(self, axes: Axes[int]) -> Layout:
+        values: dict[str, Any] = axes.by_name() | {"recompute": RecomputeMode(axes.micro.recompute).name}
+        split: dict[str, Any] = {"stage_layers": self.stage_layers, "recompute_layers": self.recompute_layers}
+        return Layout(**values, **split, pp=self.pp, vpp=self.vpp, schedule=self.schedule_name)
+
     def _ends_of(self, chunk: int) -> list[Block]:
-        ends = [EMBEDDING] if chunk == 0 else []
+        blocks = self.blocks
+        ends = [blocks.embedding] if chunk == 0 else []
         if chunk == len(self.stage_layers) - 1:
-            ends += [HEAD, *[EMBEDDING, mtp_block(self.model), HEAD] * self.mtp_layers]
+            ends += [blocks.head, *[blocks.embedding, blocks.mtp, blocks.head] * self.mtp_layers]
         return ends
 
 
 @lru_cache(maxsize=16384)
-def _in_flight(schedule: ScheduleName, at: Position, weights: tuple[int, ...]) -> InFlight:
+def _in_flight(schedule: ScheduleName, at: Position, weights: tuple[int, ...]) -> list[InFlight]:
     steps = np.frombuffer(SCHEDULES[schedule].order(at), dtype=np.int16)
     kind, own = steps - steps % CHUNK_LIMIT, (steps % CHUNK_LIMIT)[:, None] == np.arange(len(weights))
 
@@ -180,10 +198,12 @@ def _in_flight(schedule: ScheduleName, at: Position, weights: tuple[int, ...]) -
     postponed = held - (forwards - backwards)
     weight, postponed_weight = held @ np.array(weights), postponed @ np.array(weights)
     most_postponed = np.lexsort((weight, postponed_weight))[-1]
-    return InFlight(
+    by_chunk = map(
+        InFlight,
         counts(np.maximum(held[np.argmax(weight)], 1)),
         counts((forwards - backwards).max(axis=0)),
         counts(forwards[np.argmax(backwards.any(axis=1))]),
         counts(postponed[most_postponed]),
         counts(held[most_postponed]),
     )
+    return list(by_chunk)

@@ -1,7 +1,7 @@
 """A dependency-exact simulation of the forward and backward passes of one step.
 
-Each stage has three resources: compute, its scale-up link and its scale-out link. Pipeline sends queue on a link, and
-delay the collectives inside the next pass. Gradient sync is background traffic, which gets a link's idle time.
+Each stage has its compute, and one resource for each link. Pipeline sends queue on a link, and delay the collectives
+inside the next pass. Gradient sync is background traffic, which gets a link's idle time.
 """
 
 from functools import lru_cache
@@ -12,31 +12,66 @@ from numba import intp, njit, uintp
 
 from ..base.values import ScheduleName
 from ..layout.schedules import BACKWARD, CHUNK_LIMIT, FORWARD, PAIRED_FORWARD, SCHEDULES, WEIGHT_GRADIENT, Position
-from .shape import NO_SLOT, Pipeline
-
-# The columns of a slot's durations, in seconds. Pairs are (forward, backward); links are (scale-up, scale-out).
-PASS_S = 0  # a pair; the backward is the input gradient
-WEIGHT_GRADIENT_S = 2
-LINK_USE_S = 3  # two pairs, by pass and then link
-SEND_S = 7  # a pair
-SEND_LINK = 9  # a pair
-SYNC_S = 11  # gradient sync that may overlap the slot's last backward
-SYNC_TAIL_S = 12  # its part that cannot begin before that backward ends
-SYNC_LINK = 13
-CONTENTION_S = 14  # what overlapped sync takes from compute
-WEIGHTS_READY_S = 15  # when the slot's updated weights have been gathered
-COLUMNS = 16
+from .shape import DOWN, NO_SLOT, UP, Pipeline
 
 KIND_BITS = PAIRED_FORWARD - CHUNK_LIMIT
 SEND = -1  # an event's kind, beside the steps'
-_NO_EVENTS = np.empty((0, 6))
+
+
+class SlotTimes(NamedTuple):
+    """The last axis of each array is the slot; for several layouts, the one before is the layout.
+
+    A way is DOWN, the forward pass, or UP, the pass that makes the input's gradient.
+    """
+
+    pass_s: np.ndarray  # by way
+    weight_gradient_s: np.ndarray
+    link_use_s: np.ndarray  # by way and link: how long the pass's own collectives keep it busy
+    send_s: np.ndarray  # by way: of the pass's result, to the neighbour
+    send_link: np.ndarray  # by way
+    sync_s: np.ndarray  # gradient sync that may overlap the slot's last backward
+    sync_tail_s: np.ndarray  # its part that cannot begin before that backward ends
+    sync_link: np.ndarray
+    contention_s: np.ndarray  # what overlapped sync takes from compute
+    weights_ready_s: np.ndarray  # when the slot's updated weights have been gathered
+
+    @property
+    def work_s(self) -> np.ndarray:
+        """All three passes of one micro-batch."""
+        return self.pass_s[DOWN] + self.pass_s[UP] + self.weight_gradient_s
+
+    def of_layout(self, index: int) -> "SlotTimes":
+        return SlotTimes._make(np.ascontiguousarray(times[..., index, :]) for times in self)
+
+
+class Event(NamedTuple):
+    kind: int
+    slot: int
+    micro_batch: int
+    start_s: float
+    end_s: float
+    link: int  # of a send
 
 
 class Timeline(NamedTuple):
     start_s: np.ndarray  # by stage: of its first pass
     compute_end_s: np.ndarray
     end_s: np.ndarray  # when its overlapped gradient sync has drained
-    events: np.ndarray  # rows of kind, slot, micro-batch, start, end, link
+    events: list[Event]  # empty unless recorded
+
+
+class _Progress(NamedTuple):
+    """The simulation's state. It is made outside the compiled loop, since numba is slow to compile allocations."""
+
+    passes_run: np.ndarray  # by way and slot
+    inputs_sent: np.ndarray  # by way and receiving slot
+    arrival_s: np.ndarray  # by way, receiving slot and micro-batch
+    weight_gradients_run: np.ndarray  # by slot
+    next_step: np.ndarray  # by stage, as are the next three
+    start_s: np.ndarray  # negative until its first pass
+    clock_s: np.ndarray
+    backlog_s: np.ndarray  # of gradient sync
+    link_free_s: np.ndarray  # by stage and link
 
 
 def micro_batches_by_slot(pipeline: Pipeline, micro_batches: int | np.ndarray) -> np.ndarray:
@@ -47,20 +82,30 @@ def micro_batches_by_slot(pipeline: Pipeline, micro_batches: int | np.ndarray) -
 
 
 def simulate(
-    pipeline: Pipeline, durations: np.ndarray, micro_batches: int, round_size: int, record: bool = False
+    pipeline: Pipeline, times: SlotTimes, micro_batches: int, round_size: int, record: bool = False
 ) -> Timeline:
-    counts = micro_batches_by_slot(pipeline, micro_batches)
-    steps, offsets = _orders(pipeline.schedule_name, pipeline.pp, pipeline.vpp, int(counts[0]), round_size)
-    times = np.zeros((3, pipeline.pp))
-    events = np.empty((2 * len(steps), 6)) if record else _NO_EVENTS
-    arrivals = np.empty((len(counts), 2, counts[0]))
-    state = np.zeros((len(counts) + pipeline.pp, 6), dtype=np.int64)
-    links = np.zeros((pipeline.pp, 2))
-    blocking = pipeline.schedule.blocking_sends
-    used = _run(steps, offsets, pipeline.neighbours, counts, durations, blocking, arrivals, state, links, times, events)
+    counts, pp = micro_batches_by_slot(pipeline, micro_batches), pipeline.pp
+    steps, offsets = _orders(pipeline.schedule_name, pp, pipeline.vpp, int(counts[0]), round_size)
+    at = _Progress(
+        passes_run=np.zeros((2, len(counts)), dtype=np.int64),
+        inputs_sent=np.zeros((2, len(counts)), dtype=np.int64),
+        arrival_s=np.empty((2, len(counts), counts[0])),
+        weight_gradients_run=np.zeros_like(counts),
+        next_step=offsets[:-1].copy(),
+        start_s=np.full(pp, -1.0),
+        clock_s=np.zeros(pp),
+        backlog_s=np.zeros(pp),
+        link_free_s=np.zeros((pp, times.link_use_s.shape[1])),
+    )
+    rows = np.empty((2 * len(steps) * record, len(Event._fields)))
+    used = _run(steps, offsets, pipeline.neighbours, counts, pipeline.schedule.blocking_sends, rows, *times, *at)
     if used < 0:
         raise RuntimeError(f"the {pipeline.schedule_name} schedule deadlocked with {micro_batches} micro-batches")
-    return Timeline(times[0], times[1], times[1] + times[2], events[:used])
+    events = [
+        Event(int(kind), int(slot), int(batch), start_s, end_s, int(link))
+        for kind, slot, batch, start_s, end_s, link in rows[:used].tolist()
+    ]
+    return Timeline(np.maximum(at.start_s, 0), at.clock_s, at.clock_s + at.backlog_s, events)
 
 
 @lru_cache(maxsize=32)
@@ -71,101 +116,100 @@ def _orders(schedule: ScheduleName, pp: int, vpp: int, count: int, round_size: i
 
 @njit(cache=True, nogil=True, error_model="numpy")
 def _run(
-    steps: np.ndarray,
-    offsets: np.ndarray,
-    neighbours: np.ndarray,
-    counts: np.ndarray,
-    durations: np.ndarray,
-    blocking_sends: bool,
-    arrivals: np.ndarray,
-    state: np.ndarray,
-    link_free: np.ndarray,
-    times: np.ndarray,
+    steps: np.ndarray, offsets: np.ndarray, neighbours: np.ndarray, counts: np.ndarray, blocking_sends: bool,
     events: np.ndarray,
-) -> int:
-    """Advance each stage until it needs an input that has not been sent; repeat. Returns the events, -1 on deadlock.
+    # SlotTimes
+    pass_s: np.ndarray, weight_gradient_s: np.ndarray, link_use_s: np.ndarray, send_s: np.ndarray,
+    send_link: np.ndarray, sync_s: np.ndarray, sync_tail_s: np.ndarray, sync_link: np.ndarray,
+    contention_s: np.ndarray, weights_ready_s: np.ndarray,
+    # _Progress
+    passes_run: np.ndarray, inputs_sent: np.ndarray, arrival_s: np.ndarray, weight_gradients_run: np.ndarray,
+    next_step: np.ndarray, start_s: np.ndarray, clock_s: np.ndarray, backlog_s: np.ndarray, link_free_s: np.ndarray,
+) -> int:  # fmt: skip
+    """Advances each stage until it needs an input that has not been sent, and repeats.
 
-    One flat function on arrays made by the caller, since numba compiles that fastest; unsigned indices spare it the
-    check for negative ones. For a slot, `state` counts the passes run (0, 1), the inputs that have arrived for them
-    (2, 3) and the weight gradients done (4); after the slots, each stage's steps taken (0) and passes run (1).
-    `times` is start, clock and sync backlog.
+    Returns the number of events, or -1 on deadlock. It is one flat function, since numba compiles that fastest;
+    unsigned indices spare it the check for negative ones.
     """
-    stages, slots = len(offsets) - 1, len(counts)
-    width, used, remaining, recording = slots // stages, 0, len(steps), len(events) > 0
+    stages = len(offsets) - 1
+    width, used, remaining, recording = len(counts) // stages, 0, len(steps), len(events) > 0
     while remaining > 0:
         before = remaining
         for stage in range(stages):
-            own, first, last = uintp(slots + stage), offsets[stage], offsets[stage + 1]
-            at, clock, backlog, unsent = first + state[own, 0], times[1, stage], times[2, stage], NO_SLOT
-            while at < last:
+            at, clock, backlog, unsent = next_step[stage], clock_s[stage], backlog_s[stage], NO_SLOT
+            while at < offsets[stage + 1]:
                 step = steps[uintp(at)]
                 kind, slot = step & KIND_BITS, uintp(stage * width + (step & CHUNK_LIMIT - 1))
-                back, passes = 0 if kind == FORWARD else 1, kind != WEIGHT_GRADIENT
-                batch, start = state[slot, back if passes else 4], clock
-                runs = batch < (counts[slot] if passes else state[slot, 1])
-                if runs and passes and neighbours[slot, 1 - back] != NO_SLOT:
-                    if state[slot, 2 + back] <= batch:
+                way, is_pass = DOWN if kind == FORWARD else UP, kind != WEIGHT_GRADIENT
+                batch, start = passes_run[way, slot] if is_pass else weight_gradients_run[slot], clock
+                runs = batch < (counts[slot] if is_pass else passes_run[UP, slot])  # or else the step is surplus
+
+                # Wait for the input. A pair needs both of its inputs to start.
+                if runs and is_pass and neighbours[1 - way, slot] != NO_SLOT:
+                    if inputs_sent[way, slot] <= batch:
                         break
-                    start = max(start, arrivals[slot, back, uintp(batch)])
-                if step >= PAIRED_FORWARD:  # a pair needs both inputs to start, and sends both outputs at its end
+                    start = max(start, arrival_s[way, slot, uintp(batch)])
+                if step >= PAIRED_FORWARD:
                     other = stage * width + (steps[at + 1] & CHUNK_LIMIT - 1)
-                    awaited = state[other, 1]
-                    if awaited < counts[other] and neighbours[other, 0] != NO_SLOT:
-                        if state[other, 3] <= awaited:
+                    awaited = passes_run[UP, other]
+                    if awaited < counts[other] and neighbours[DOWN, other] != NO_SLOT:
+                        if inputs_sent[UP, other] <= awaited:
                             break
-                        start = max(start, arrivals[other, 1, awaited])
+                        start = max(start, arrival_s[UP, other, awaited])
                 at += 1
                 remaining -= 1
+
+                # Compute. Gradient sync drains in whatever time the pass leaves its link idle.
                 if runs:
-                    end, busy, syncs = start, 0.0, False
-                    if passes:
-                        end += durations[slot, PASS_S + back]
-                        for link in range(2):
-                            use = durations[slot, LINK_USE_S + 2 * back + link]
-                            if use > 0:
-                                end = max(end, link_free[stage, link] + use)
-                            if durations[slot, SYNC_LINK] == link:
-                                busy = use
-                        if back + batch == 0:
-                            end = max(end, durations[slot, WEIGHTS_READY_S])
-                        state[slot, back] = batch + 1
+                    end, sync_link_busy, syncs = start, 0.0, False
+                    if is_pass:
+                        end += pass_s[way, slot]
+                        for link in range(link_use_s.shape[1]):
+                            if link_use_s[way, link, slot] > 0:
+                                end = max(end, link_free_s[stage, link] + link_use_s[way, link, slot])
+                        sync_link_busy = link_use_s[way, uintp(sync_link[slot]), slot]
+                        if way == DOWN and batch == 0:
+                            end = max(end, weights_ready_s[slot])
+                        passes_run[way, slot] = batch + 1
                     if kind & BACKWARD:  # the weight gradient, alone or with the input's
-                        state[slot, 4] += 1
-                        syncs = state[slot, 4] == counts[slot]
-                        end += durations[slot, WEIGHT_GRADIENT_S] + syncs * durations[slot, CONTENTION_S]
+                        weight_gradients_run[slot] += 1
+                        syncs = weight_gradients_run[slot] == counts[slot]
+                        end += weight_gradient_s[slot] + syncs * contention_s[slot]
                     if syncs or backlog > 0:
-                        backlog = max(backlog - (start - clock), 0.0) - max(end - start - busy, 0.0)
-                        backlog = max(backlog + syncs * durations[slot, SYNC_S], syncs * durations[slot, SYNC_TAIL_S])
-                    if state[own, 1] == 0:
-                        state[own, 1], times[0, stage] = 1, start
+                        backlog = max(backlog - (start - clock), 0.0) - max(end - start - sync_link_busy, 0.0)
+                        backlog = max(backlog + syncs * sync_s[slot], syncs * sync_tail_s[slot])
+                    if start_s[stage] < 0:
+                        start_s[stage] = start
                     if recording:
                         events[used, 0], events[used, 1], events[used, 2] = kind, slot, batch
                         events[used, 3], events[used, 4], events[used, 5] = start, end, 0
                         used += 1
                     clock = end
+
+                # Send the result. A pair sends both of its results at its end.
                 if step >= PAIRED_FORWARD:
                     unsent = intp(slot) if runs else NO_SLOT
                     continue
                 finished = clock
-                for way in range(0 if unsent != NO_SLOT else back, back + (runs and passes)):
-                    sender = uintp(unsent) if way < back else slot
-                    target, batch, arrival = neighbours[sender, way], state[sender, way] - 1, finished
+                for sent_way in range(DOWN if unsent != NO_SLOT else way, way + (runs and is_pass)):
+                    sender = uintp(unsent) if sent_way < way else slot
+                    target, batch, arrival = neighbours[sent_way, sender], passes_run[sent_way, sender] - 1, finished
                     if target == NO_SLOT:
                         continue
-                    if durations[sender, SEND_S + way] > 0:
-                        link = 1 if durations[sender, SEND_LINK + way] else 0
-                        sent = max(finished, link_free[stage, link])
-                        arrival = link_free[stage, link] = sent + durations[sender, SEND_S + way]
+                    if send_s[sent_way, sender] > 0:
+                        link = send_link[sent_way, sender]
+                        sent = max(finished, link_free_s[stage, link])
+                        arrival = link_free_s[stage, link] = sent + send_s[sent_way, sender]
                         if blocking_sends:
                             clock = arrival
                         if recording:
                             events[used, 0], events[used, 1], events[used, 2] = SEND, sender, batch
                             events[used, 3], events[used, 4], events[used, 5] = sent, arrival, link
                             used += 1
-                    arrivals[uintp(target), way, uintp(batch)] = arrival
-                    state[uintp(target), 2 + way] = batch + 1
+                    arrival_s[sent_way, uintp(target), uintp(batch)] = arrival
+                    inputs_sent[sent_way, uintp(target)] = batch + 1
                 unsent = NO_SLOT
-            state[own, 0], times[1, stage], times[2, stage] = at - first, clock, backlog
+            next_step[stage], clock_s[stage], backlog_s[stage] = at, clock, backlog
         if remaining == before:
             return -1
     return used

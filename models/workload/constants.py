@@ -3,12 +3,9 @@
 A constant may depend on the hardware, the framework and the software's year; never on a run, a source or a model.
 """
 
-import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
-
-FITTED_PATH = Path(__file__).with_name("constants.json")
 
 # What a site's own runs may scale. Each multiplies a time, and is 1 by default.
 SITE_FACTORS = ("matmul", "attention", "memory_bound", "launch", "scaleup", "scaleout")
@@ -75,4 +72,10 @@ class Constants:
     early_fragmentation: float = _fitted(0.08, 0.005, 0.3)  # before the allocator had expandable segments
 
 
-DEFAULT_CONSTANTS = Constants(**json.loads(FITTED_PATH.read_text()))
+@dataclass(frozen=True)
+class Validated:
+    """What the runs behind the constants covered, and how far they strayed when each source was left out of the fit."""
+
+    measured_over_predicted: Mapping[str, Sequence[float]]  # by kind of model, the ends of the middle 80%
+    seen: Mapping[str, Sequence[str]]
+    largest: Mapping[str, int]

@@ -5,9 +5,9 @@ from typing import Any
 from ..base.arithmetic import SCALARS
 from ..base.errors import InputError
 from ..base.values import ScheduleName
-from ..frameworks.rules import Rule, batch_divides, shards_divide_replicas
+from ..frameworks.rules import batch_divides, shards_divide_replicas
 from ..jobs.job import Job, LayoutPins
-from ..layout.axes import RECOMPUTE_MODES, Axes, layout_of
+from ..layout.axes import Axes, Mesh, MicroBatch, RecomputeMode, Sharding
 from ..layout.layout import Layout
 from ..layout.schedules import SCHEDULES
 from ..pipeline.shape import Pipeline
@@ -35,17 +35,11 @@ def resolve_layout(workload: Workload, pins: LayoutPins, num_gpus: int | None) -
     dp = _data_parallel_size(pinned("dp", None), tp * pp * cp, num_gpus)
     schedule = pinned("schedule", "interleaved" if pinned("vpp", 1) > 1 else "1f1b")
     pipeline = checked_pipeline(workload, pins, schedule, pp, pinned("vpp", SCHEDULES[schedule].vpp or 1))
-    axes = Axes(
-        dp,
-        tp,
-        cp,
-        pinned("ep", 1),
-        pinned("etp", 1),
-        pinned("zero", workload.framework.default_zero),
-        pinned("shard_size", dp * cp),
-        int(pinned("sequence_parallel", workload.framework.has_sequence_parallel) and tp > 1),
-        pinned("micro_batch_size", 1),
-        RECOMPUTE_MODES.index(pinned("recompute", "none")),
+    sequence_parallel = int(pinned("sequence_parallel", workload.framework.has_sequence_parallel) and tp > 1)
+    axes: Axes[int] = Axes(
+        mesh := Mesh(dp, tp, cp, pinned("ep", 1), pinned("etp", 1)),
+        Sharding(pinned("zero", workload.framework.default_zero), pinned("shard_size", dp * cp)),
+        MicroBatch(sequence_parallel, pinned("micro_batch_size", 1), RecomputeMode[pinned("recompute", "none")]),
     )
     candidate = workload.candidate(SCALARS, pipeline, axes)
     for field, rule in (
@@ -53,19 +47,14 @@ def resolve_layout(workload: Workload, pins: LayoutPins, num_gpus: int | None) -
         ("shard_size", shards_divide_replicas(candidate)),
     ):
         if not rule.holds:
-            raise InputError(refusal(rule, axes), field=f"layout.{field}", fix=f"Change {' or '.join(rule.axes)}.")
-    if axes.ep * axes.etp > axes.stage_gpus:
+            raise InputError(rule.refusal(axes), field=f"layout.{field}", fix=f"Change {' or '.join(rule.axes)}.")
+    if mesh.ep * mesh.etp > mesh.stage_gpus:
         raise InputError(
-            f"ep * etp = {axes.ep * axes.etp} is more than a stage's dp * cp * tp = {axes.stage_gpus} GPUs",
+            f"ep * etp = {mesh.ep * mesh.etp} is more than a stage's dp * cp * tp = {mesh.stage_gpus} GPUs",
             field="layout.ep",
             fix="ep is carved out of the same GPUs: lower it, or raise dp.",
         )
-    return layout_of(axes, pipeline)
-
-
-def refusal(rule: Rule, axes: Axes) -> str:
-    values = ", ".join(f"{axis}={getattr(axes, axis)}" for axis in rule.axes)
-    return f"{rule.needs} ({values})" if values else rule.needs
+    return pipeline.layout(axes)
 
 
 def checked_pipeline(workload: Workload, pins: LayoutPins, name: ScheduleName, pp: int, vpp: int) -> Pipeline:
@@ -90,7 +79,7 @@ def checked_pipeline(workload: Workload, pins: LayoutPins, name: ScheduleName, p
     if pins.recompute_layers and len(pins.recompute_layers) != pp:
         fix = f"Give one for each of the pp = {pp} stages."
         raise InputError(f"{len(pins.recompute_layers)} counts", field="layout.recompute_layers", fix=fix)
-    pipeline = workload.pipeline(name, pp, vpp, pins.stage_layers, pins.recompute_layers)
+    pipeline = workload.setup.pipeline(name, pp, vpp, pins.stage_layers, pins.recompute_layers)
     for stage, count in enumerate(pins.recompute_layers or ()):
         if count > pipeline.layers_of(stage):
             problem = f"stage {stage} has {pipeline.layers_of(stage)} layers, not {count}"

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from ...models.base.errors import InputError
+from ...models.catalogue.cost_tables import builtin_table
 from ...models.hardware.kernels import Timing
-from ...models.hardware.table import builtin_table
 from ...storage.cost_tables import list_tables, load_table
 from ...storage.store import Store
 from .comparison import kernel_changes

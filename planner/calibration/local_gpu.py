@@ -117,9 +117,9 @@ def profile_device(
 
 def kernels_of_job(job: Job, db: api.Database) -> list[Kernel]:
     """Those of the job's own layout; where it pins none, or several, those of its best plans."""
-    from ...models.costs.shapes import job_kernels
+    from ...models.costs.calls import job_kernels
+    from ...models.inputs.workloads import workload_of
     from ...models.workload.resolve import layout_of_job
-    from ...models.workload.workload import workload_of
 
     pins, cluster = [values for _, values in job.layout if values], job.cluster
     choices = [

@@ -6,17 +6,19 @@ from it, and the runs move them only as far as they give reason to.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ...models.catalogue.fitted import DEFAULT_CONSTANTS
 from ...models.estimates.estimate import estimate_layout
 from ...models.hardware.table import CostTable
 from ...models.inputs.jobs import load_job
+from ...models.inputs.workloads import workload_of
 from ...models.jobs.job import Job
-from ...models.workload.constants import DEFAULT_CONSTANTS, SITE_FACTORS, Constants
+from ...models.workload.constants import SITE_FACTORS, Constants
 from ...models.workload.resolve import layout_of_job
-from ...models.workload.workload import workload_of
 from ...storage.measurements import Measurement
 from .robust_fit import Loss, best_point, slopes_at
 from .sources.training_runs import TIME_FIELDS
@@ -63,7 +65,7 @@ def predicted_times_s(
 ) -> np.ndarray:
     times_s = []
     for job, field, _ in runs:
-        workload = workload_of(job, 0, table).with_constants(constants)
+        workload = replace(workload_of(job, 0, table), constants=constants)
         layout = layout_of_job(workload, job)
         times_s.append(getattr(estimate_layout(workload, layout), field))
     return np.array(times_s)

@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
+from ...models.catalogue.cost_tables import builtin_table
 from ...models.hardware.gpu import Gpu
 from ...models.hardware.kernels import Kernel
 from ...models.hardware.measurements import mean_times_s
-from ...models.hardware.table import CostTable, builtin_table
+from ...models.hardware.table import CostTable
 from ...storage.cost_tables import TableRecord, load_table
 from ...storage.measurements import Measurement, load_measurements
 from ...storage.store import Store

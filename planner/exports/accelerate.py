@@ -40,7 +40,7 @@ def launch(workload: Workload, layout: Layout) -> Launch:
 
 
 def _dynamo(workload: Workload) -> dict[str, Any]:
-    if not workload.software.compiled:
+    if not workload.stack.compiled:
         return {"dynamo_backend": "NO"}
     return {"dynamo_backend": "INDUCTOR", "dynamo_use_regional_compilation": True}
 
@@ -91,7 +91,7 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
     yield f"Use sequences of {workload.train.seq_len} tokens."
     if micro_batches(workload, layout) > 1 and fsdp_degrees(layout)[1] > 1:
         yield "Set sync_each_batch=True in accelerator_config's gradient_accumulation_kwargs, or gradients stay whole."
-    if workload.software.fused_loss:
+    if workload.stack.style.fused_loss:
         yield "Use a fused cross-entropy, such as Liger's."
     if workload.model.experts and not layout.zero and workload.train.precision != "fp32":
         yield "Without sharding, transformers runs the experts in fp32: they take more time and memory than estimated."

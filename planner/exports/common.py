@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from ...models.architecture.model import Architecture
 from ...models.catalogue.gpus import MOST_GPUS_IN_A_HOST
 from ...models.layout.axes import axes_of
 from ...models.layout.layout import Layout
@@ -55,33 +54,10 @@ def torchrun(workload: Workload, layout: Layout) -> str:
 
 
 def allocator_environment(workload: Workload) -> dict[str, str]:
-    return {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if workload.expandable_segments else {}
-
-
-def environment_note(workload: Workload, *variables: str) -> list[str]:
-    return [f"Set on every rank: {' '.join(variables)}"] if variables else []
+    return {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if workload.stack.expandable_segments else {}
 
 
 def fsdp_degrees(layout: Layout) -> tuple[int, int]:
     """FSDP2's replicate and shard degrees. Context-parallel ranks always shard too, so `shard_size` counts them."""
     shard = layout.shard_size // layout.cp if layout.zero else 1
     return layout.dp // shard, shard
-
-
-def unusual_features(model: Architecture) -> dict[str, bool]:
-    """What neither Megatron-LM's nor torchtitan's stock blocks have, and whether this model has it."""
-    return {
-        "norms after attention and the MLP": model.norm_placement != "pre",
-        "attention and the MLP in parallel": model.parallel_residual,
-        "soft-capped attention scores": model.attention.softcap,
-        "chunked attention (a sliding window stands in)": model.attention.chunked,
-        "soft-capped logits": model.logit_softcap,
-        "a query and key norm across all heads": model.attention.qk_norm == "full",
-    }
-
-
-def missing_features_note(framework: str, features: dict[str, bool], remedy: str) -> list[str]:
-    missing = [feature for feature, present in features.items() if present]
-    if not missing:
-        return []
-    return [f"{framework} cannot build this model exactly. Left out: {'; '.join(missing)}. {remedy}"]

@@ -41,7 +41,7 @@ def launch(workload: Workload, layout: Layout) -> Launch:
 def _zero(workload: Workload, layout: Layout) -> dict[str, Any]:
     return {
         "stage": layout.zero,
-        "overlap_comm": bool(workload.software.dp_overlap),
+        "overlap_comm": workload.stack.dp_overlap,
         "contiguous_gradients": True,
         "reduce_bucket_size": BUCKET_ELEMENTS,
         "allgather_bucket_size": BUCKET_ELEMENTS,
@@ -63,16 +63,16 @@ def _autotp(workload: Workload, layout: Layout) -> dict[str, Any]:
     """Left to itself, AutoTP keeps an untied embedding whole, and gathers the logits of an untied head."""
     return {
         "autotp_size": layout.tp,
-        "tp_overlap_comm": bool(workload.software.tp_overlap),
+        "tp_overlap_comm": workload.stack.tp_overlap,
         "vocab_parallel_embedding": True,
         "vocab_parallel_lm_head": True,
-        "vocab_parallel_ce_backend": "fused_linear" if workload.software.fused_loss else "torch",
+        "vocab_parallel_ce_backend": "fused_linear" if workload.stack.style.fused_loss else "torch",
     }
 
 
 def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
     hosts, per_host = nodes(workload, layout)
-    software = workload.software
+    stack = workload.stack
     yield f"Launch on {layout.num_gpus} GPUs: deepspeed --num_nodes {hosts} --num_gpus {per_host} train.py"
     yield from model_notes(workload)
     yield "The train.py that `meshplan export --dir` writes does what follows. A script of your own must too."
@@ -85,7 +85,7 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
         yield f"In train.py: checkpoint this many whole layers, by stage: {list(layout.recompute_layers)}."
     if layout.pp > 1:
         yield f"In your own script: build a PipelineModule whose stages hold {list(layout.stage_layers)} layers."
-    if software.fused_loss and layout.tp == 1:
+    if stack.style.fused_loss and layout.tp == 1:
         yield "In train.py: use a fused cross-entropy."
-    if software.compiled:
+    if stack.compiled:
         yield "In train.py: compile each layer."

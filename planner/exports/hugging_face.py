@@ -21,8 +21,8 @@ SETTINGS = (
 
 def attention_implementation(workload: Workload) -> str:
     """SDPA has neither soft caps nor sinks. The estimate takes sinks as fused only in compiled code."""
-    model, software = workload.model, workload.software
-    if software.attention != "flash" or model.family == "mpt" or (model.attention.sinks and not software.compiled):
+    model, stack = workload.model, workload.stack
+    if not stack.style.fused_attention or model.family == "mpt" or (model.attention.sinks and not stack.compiled):
         return "eager"
     return "flex_attention" if model.attention.sinks or model.family == "gemma2" else "sdpa"
 
@@ -47,8 +47,8 @@ def script_launch(workload: Workload, layout: Layout, script: str, command: str)
         "shard_size": layout.shard_size,
         "recomputed_layers": layers if layout.recompute == "full" else sum(layout.recompute_layers),
         "attention": attention_implementation(workload),
-        "fused_loss": bool(workload.software.fused_loss),
-        "compiled": workload.software.compiled,
+        "fused_loss": workload.stack.style.fused_loss,
+        "compiled": workload.stack.compiled,
     }
     scripts = files(__package__) / "hugging_face_scripts"
     texts = {

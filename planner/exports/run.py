@@ -1,8 +1,8 @@
 """Picks the writer for a target, and refuses what that framework could not launch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ...models.base.errors import InputError
 from ...models.base.values import CURRENT_YEAR, FrameworkName, Frozen
@@ -29,9 +29,6 @@ class LaunchFolder(Frozen):
     notes: tuple[str, ...]
 
 
-Made = TypeVar("Made", Export, LaunchFolder)
-
-
 class Writer(NamedTuple):
     """`module` has `write(workload, layout) -> Written` and, unless it traces, `launch(workload, layout) -> Launch`."""
 
@@ -55,7 +52,7 @@ def targets_for(framework: FrameworkName) -> list[Target]:
 
 def export_layout(workload: Workload, layout: Layout, to: Target | None, *, stored: bool = False) -> Export:
     """A broken launch rule refuses the layout, unless it is `stored`: the rule may be newer than the plan."""
-    to = to or _launch_target(workload.software.framework)
+    to = to or _launch_target(workload.framework.name)
     writer = WRITERS[to]
     warnings = list(_warnings(workload, layout, to, stored)) if writer.framework else []
     text, notes, variables = writer.module.write(workload, layout)
@@ -77,26 +74,26 @@ def launch_folder(workload: Workload, layout: Layout, to: Target | None, *, stor
 
 def export_plan(plan_id: int, to: Target | None = None, db: api.Database = None) -> Export:
     """A stored plan, by default for its framework. Its trace is simulated anew, with the cost table active now."""
-    return _of_stored_plan(export_layout, plan_id, to, db)
+    workload, layout, notes = _stored_plan(plan_id, db)
+    export = export_layout(workload, layout, to, stored=True)
+    return export.model_copy(update={"notes": (*notes, *export.notes)})
 
 
 def plan_folder(plan_id: int, to: Target | None = None, db: api.Database = None) -> LaunchFolder:
-    return _of_stored_plan(launch_folder, plan_id, to, db)
+    workload, layout, notes = _stored_plan(plan_id, db)
+    folder = launch_folder(workload, layout, to, stored=True)
+    return folder.model_copy(update={"notes": (*notes, *folder.notes)})
 
 
-def _of_stored_plan(make: Callable[..., Made], plan_id: int, to: Target | None, db: api.Database) -> Made:
+def _stored_plan(plan_id: int, db: api.Database) -> tuple[Workload, Layout, list[str]]:
     with api.opened(db) as store:
         job, stored = api.load_plan(plan_id, store)
-        workload = api.active_workload(job, store)
-    made = make(workload, stored.plan.layout, to, stored=True)
-    if not stored.stale:
-        return made
-    note = "This plan is stale: its GPU has another cost table now. `meshplan replan` searches again."
-    return made.model_copy(update={"notes": (note, *made.notes)})
+        stale = "This plan is stale: its GPU has another cost table now. `meshplan replan` searches again."
+        return api.active_workload(job, store), stored.plan.layout, [stale] * stored.stale
 
 
 def _warnings(workload: Workload, layout: Layout, to: Target, stored: bool) -> Iterator[str]:
-    made_for = workload.software.framework
+    made_for = workload.framework.name
     if WRITERS[to].framework != made_for:
         raise InputError(
             f"this plan was made for {made_for}, whose memory use and launch rules differ from {to}'s",
@@ -113,8 +110,8 @@ def _warnings(workload: Workload, layout: Layout, to: Target, stored: bool) -> I
     if not estimate.fits:
         needed, capacity = estimate.peak_memory_gib, estimate.capacity_gib
         yield f"This layout does not fit: it needs {needed:.1f} GiB of {capacity:.1f} GiB."
-    if (year := workload.software.year) < CURRENT_YEAR:
-        yield f"The plan assumes software of {year}. These settings are for today's {to}."
+    if not workload.stack.current_release:
+        yield f"The plan assumes software from before {CURRENT_YEAR}. These settings are for today's {to}."
 
 
 def _launch_target(framework: FrameworkName) -> Target:

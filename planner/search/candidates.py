@@ -9,7 +9,6 @@ from ...models.base.values import Objective
 from ...models.costs.bound import lower_bound
 from ...models.costs.step import LayoutPrices, StepCosts
 from ...models.estimates.reliability import workload_goodput
-from ...models.layout.axes import layout_of
 from ...models.layout.layout import Layout
 from ...models.workload.workload import Workload
 from .solve import Feasible
@@ -94,7 +93,7 @@ class Candidates:
 
     def layout(self, number: int) -> tuple[Workload, Layout]:
         costs, index = self._locate(number)
-        return costs.workload, layout_of(costs.layouts[index], costs.pipeline)
+        return costs.workload, costs.pipeline.layout(costs.layouts[index])
 
     def _locate(self, number: int) -> tuple[StepCosts, int]:
         batch = int(np.searchsorted(self._starts, number, side="right")) - 1

@@ -9,10 +9,10 @@ import numpy as np
 
 from ...models.base.arithmetic import ARRAYS, SCALARS
 from ...models.base.values import GIB
-from ...models.layout.axes import Axes, layout_of
+from ...models.layout.axes import named_axes
 from ...models.layout.layout import Layout
 from ...models.pipeline.shape import Pipeline
-from .solve import expand, fewest_gpus, peak_memory_bytes
+from .solve import SOLVED_AXES, Columns, expand, fewest_gpus, layouts_of, peak_memory_bytes
 from .space import Space, odd_factor
 
 MOST_GPUS_SUGGESTED = 131072
@@ -24,18 +24,19 @@ class Nearest(NamedTuple):
     layout: Layout
 
 
-def every_layout(space: Space, pipeline: Pipeline) -> np.ndarray:
-    """The whole space for one pipeline, whatever the rules say: a row of floats for each `Axes`."""
-    domains, rows = space.domains(pipeline.pp), []
-    for dp, tp, cp in product(domains.dp, domains.tp, domains.cp):
-        if dp * tp * cp * pipeline.pp in domains.num_gpus:
-            shard_sizes = domains.shard_size or sorted(set(space.shard_sizes(SCALARS, dp, tp, cp)))
-            rest = product(domains.ep, domains.etp, domains.zero, shard_sizes, domains.sequence_parallel)
-            rows += [(dp, tp, cp, *values) for values in rest]
+def every_layout(space: Space, pipeline: Pipeline) -> Columns | None:
+    """The whole space for one pipeline, whatever the rules say. None if it is empty."""
+    domains, rows = space.domains(pipeline.pp), list[tuple[int, ...]]()
+    for dp, tp, cp in product(domains["dp"], domains["tp"], domains["cp"]):
+        if dp * tp * cp * pipeline.pp in domains["num_gpus"]:
+            shard_sizes = domains["shard_size"] or sorted(set(space.shard_sizes(SCALARS, dp, tp, cp)))
+            own = domains | {"dp": [dp], "tp": [tp], "cp": [cp], "shard_size": shard_sizes}
+            rows += product(*(own[name] for name in SOLVED_AXES))
     if not rows:
-        return np.empty((0, len(Axes._fields)))
-    table = expand(np.array(rows), domains)
-    return table[ARRAYS.all_of(*(tie.holds for tie in space.ties(ARRAYS, pipeline, Axes(*table.T))))]
+        return None
+    columns = expand(dict(zip(SOLVED_AXES, np.array(rows).T, strict=True)), domains)
+    tied = ARRAYS.all_of(*(tie.holds for tie in space.ties(ARRAYS, pipeline, named_axes(columns))))
+    return {name: values[tied] for name, values in columns.items()} if tied.any() else None
 
 
 def why_infeasible(space: Space) -> list[str]:
@@ -75,10 +76,9 @@ def _violations(space: Space, needs: dict[str, str]) -> tuple[set[frozenset[str]
     broken_together: set[frozenset[str]] = set()
     nearest = None
     for pipeline in space.pipelines:
-        table = every_layout(space, pipeline)
-        if not len(table):
+        if not (columns := every_layout(space, pipeline)):
             continue
-        axes = Axes(*table.T)
+        axes = named_axes(columns)
         peak_bytes, rules = peak_memory_bytes(space, pipeline, axes), list(space.rules(ARRAYS, pipeline, axes))
         needs.update({rule.name: rule.needs for rule in rules})
         names = [MEMORY_RULE, *(rule.name for rule in rules)]
@@ -89,7 +89,7 @@ def _violations(space: Space, needs: dict[str, str]) -> tuple[set[frozenset[str]
         launchable_bytes = np.where(masks == 1, peak_bytes, np.inf)
         best = int(launchable_bytes.argmin())
         if launchable_bytes[best] < (nearest.peak_bytes if nearest else np.inf):
-            nearest = Nearest(peak_bytes[best], layout_of(Axes(*map(int, table[best])), pipeline))
+            nearest = Nearest(peak_bytes[best], pipeline.layout(*layouts_of(columns, np.array([best]))))
     return broken_together, nearest
 
 

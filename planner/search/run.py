@@ -8,14 +8,13 @@ from itertools import zip_longest
 import numpy as np
 
 from ...models.base.limits import check_limit
-from ...models.costs.pieces import Pricer
 from ...models.costs.step import LayoutPrices
 from ...models.estimates.estimate import estimate_layout
 from ...models.hardware.table import CostTable
 from ...models.inputs.jobs import gpu_counts
+from ...models.inputs.workloads import workload_of
 from ...models.jobs.job import Job
 from ...models.jobs.results import Origin, Plan, SearchResult
-from ...models.workload.workload import workload_of
 from .best_first import Best, Progress, best_first
 from .candidates import Batch, Candidates, bounded, checked_price, objective_value, peak_step_s
 from .explain import why_infeasible
@@ -100,7 +99,7 @@ def bounded_candidates(
 
     GPU types take turns, and one pipeline covers every GPU count, so a search that is cut short drops no cluster.
     """
-    settings, prices = spaces[0].settings, {space: LayoutPrices(Pricer(space.workload)) for space in spaces}
+    settings, prices = spaces[0].settings, {space: LayoutPrices(space.workload) for space in spaces}
     rounds = zip_longest(*([(space, pipeline) for pipeline in space.pipelines] for space in spaces))
     turns = deque(turn for turns in rounds for turn in turns if turn)
     batches: list[Batch] = []

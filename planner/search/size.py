@@ -13,7 +13,6 @@ import numpy as np
 
 from ...models.base.errors import InputError
 from ...models.base.values import SECONDS_PER_DAY, Objective
-from ...models.costs.pieces import Pricer
 from ...models.costs.step import LayoutPrices
 from ...models.jobs.job import Cluster, Job, SearchSettings
 from .best_first import best_first
@@ -54,7 +53,7 @@ def fewest_in_time(space: Space, days: float, out_of_time: Callable[[], bool]) -
     step_limit_s = days * SECONDS_PER_DAY / train.total_steps
     counts = np.array(space.num_gpus)
     counts = counts[peak_step_s(workload, counts) <= step_limit_s]
-    prices, proven = LayoutPrices(Pricer(workload)), True
+    prices, proven = LayoutPrices(workload), True
 
     def fewest(part: Space) -> int | None:
         nonlocal proven
@@ -66,7 +65,7 @@ def fewest_in_time(space: Space, days: float, out_of_time: Callable[[], bool]) -
                 break
             if left and (feasible := feasible_for(replace(part, num_gpus=left), pipeline)).layouts:
                 candidates = Candidates([bounded(prices, feasible, "time")], "time")
-                sizes = np.array([axes.stage_gpus * pipeline.pp for axes in feasible.layouts])
+                sizes = np.array([axes.mesh.stage_gpus * pipeline.pp for axes in feasible.layouts])
                 best = min(best, _fewest_within(candidates, sizes, step_limit_s))
         return None if best == inf else int(best)
 

@@ -18,29 +18,32 @@ from ...models.architecture.counts import parameter_counts
 from ...models.base.arithmetic import ARRAYS, SCALARS, Value
 from ...models.base.errors import InputError
 from ...models.base.values import GIB
-from ...models.layout.axes import FULL_RECOMPUTE, Axes
-from ...models.memory.loads import heaviest_loads
+from ...models.layout.axes import AXIS_NAMES, Axes, Mesh, MicroBatch, RecomputeMode, Sharding, named_axes
+from ...models.memory.in_flight import heaviest_stages
 from ...models.memory.parameters import piece_parameters
 from ...models.memory.stages import MemoryTerms
 from ...models.pipeline.shape import Pipeline
 from ...models.workload.workload import Workload
 from .space import Domains, Space
-from .terms import Solver
+from .terms import Solver, Term
 
-SOLVED_AXES = Axes._fields.index("micro_batch_size")  # the axes before this one
+TRIED_AXES = ("micro_batch_size", "recompute")
+SOLVED_AXES = tuple(name for name in AXIS_NAMES if name not in TRIED_AXES)
+
+Columns = dict[str, np.ndarray]  # many layouts, by axis
 
 
 class Feasible(NamedTuple):
     pipeline: Pipeline
-    layouts: list[Axes]
+    layouts: list[Axes[int]]
     peak_bytes: np.ndarray
 
 
 class _Problem(NamedTuple):
     solver: Solver
     domains: Domains
-    num_gpus: Value
-    axes: Axes
+    num_gpus: Value[Term]
+    axes: Axes[Term]
 
 
 def feasible_layouts(space: Space) -> Iterator[Feasible]:
@@ -53,13 +56,13 @@ def feasible_for(space: Space, pipeline: Pipeline) -> Feasible:
     rows = sorted(set(_enumerate(problem))) if problem else []
     if not (problem and rows):
         return Feasible(pipeline, [], np.empty(0))
-    table = expand(np.array(rows), problem.domains)
-    axes = Axes(*table.T)
+    columns = expand(dict(zip(SOLVED_AXES, np.array(rows).T, strict=True)), problem.domains)
+    axes = named_axes(columns)
     peak_bytes = peak_memory_bytes(space, pipeline, axes)
     fits = ARRAYS.all_of(
         peak_bytes <= space.memory_limit_bytes, *(r.holds for r in space.rules(ARRAYS, pipeline, axes))
     )
-    return Feasible(pipeline, list(map(Axes._make, table[fits].astype(np.int64).tolist())), peak_bytes[fits])
+    return Feasible(pipeline, layouts_of(columns, fits), peak_bytes[fits])
 
 
 def fewest_gpus(space: Space) -> int | None:
@@ -95,14 +98,15 @@ def _least_bytes_a_parameter(space: Space) -> int:
     return min(
         sum((*state.gradients, *state.master, *state.moments))
         + sum(state.weights) * (state.gathers_per_micro_batch != 1)
-        for state in (workload.state(zero, pipelined) for zero in stages for pipelined in (False, True))
+        for state in (workload.setup.state(zero, pipelined) for zero in stages for pipelined in (False, True))
     )
 
 
 def _fullest_stage_parameters(workload: Workload, pipeline: Pipeline) -> int:
     """Of the stages that have layers."""
-    whole = Axes(1, 1, 1, 1, 1, 0, 1, 0, 1, 0)
-    sizes = {piece: piece_parameters(SCALARS, workload, piece, whole).whole for piece in pipeline.pieces}
+    sizes = {
+        piece: piece_parameters(SCALARS, workload.setup, piece, Mesh(), Sharding()).whole for piece in pipeline.pieces
+    }
     return max(
         sum(
             count * sizes[piece]
@@ -114,47 +118,61 @@ def _fullest_stage_parameters(workload: Workload, pipeline: Pipeline) -> int:
     )
 
 
-def expand(rows: np.ndarray, domains: Domains) -> np.ndarray:
-    """Every micro-batch size and recompute mode for each row of solved axes.
+def expand(solved: Columns, domains: Domains) -> Columns:
+    """Each of the solved layouts with every value of the tried axes.
 
     The result holds floats: they are exact up to 2**53, and unlike 64-bit integers they cannot wrap round.
     """
-    rest = np.array(list(product(domains.micro_batch_size, domains.recompute)))
-    return np.hstack([np.repeat(rows, len(rest), axis=0), np.tile(rest, (len(rows), 1))]).astype(float)
+    tried = np.array(list(product(*(domains[name] for name in TRIED_AXES))), dtype=float)
+    columns = {name: np.repeat(values.astype(float), len(tried)) for name, values in solved.items()}
+    return columns | dict(zip(TRIED_AXES, np.tile(tried.T, len(solved["dp"])), strict=True))
 
 
-def peak_memory_bytes(space: Space, pipeline: Pipeline, axes: Axes) -> np.ndarray:
+def layouts_of(columns: Columns, chosen: np.ndarray) -> list[Axes[int]]:
+    """Equal parts are one object, which saves most of the memory."""
+
+    def parts(kind: Any) -> list[Any]:
+        rows = list(zip(*(columns[name][chosen].astype(np.int64).tolist() for name in kind._fields), strict=True))
+        distinct = {row: kind._make(row) for row in set(rows)}
+        return [distinct[row] for row in rows]
+
+    return list(map(Axes, parts(Mesh), parts(Sharding), parts(MicroBatch)))
+
+
+def peak_memory_bytes(space: Space, pipeline: Pipeline, axes: Axes[np.ndarray]) -> np.ndarray:
     terms = MemoryTerms(ARRAYS, space.workload, pipeline, axes)
-    return ARRAYS.maximum(*(terms.stage(load).peak for load in heaviest_loads(space.workload, pipeline)))
+    return ARRAYS.maximum(*(terms.stage(held).peak for held in heaviest_stages(space.workload.setup, pipeline)))
 
 
 def _build(space: Space, pipeline: Pipeline) -> _Problem | None:
     """None when a rule fails whatever the variables are."""
     workload, domains, math = space.workload, space.domains(pipeline.pp), Solver()
-    if not (domains.num_gpus and any(workload.train.global_batch_size % dp == 0 for dp in domains.dp)):
+    if not (domains["num_gpus"] and any(workload.train.global_batch_size % dp == 0 for dp in domains["dp"])):
         return None
-    num_gpus, dp, tp, cp, ep, etp, zero = (math.choice(values) for values in domains[:7])
-    degrees = product(domains.dp, domains.tp, domains.cp)
-    shard_sizes = domains.shard_size or {size for each in degrees for size in space.shard_sizes(SCALARS, *each)}
-    shard_size = math.choice(shard_sizes) if domains.shard_size or 3 in domains.zero else dp * cp
+    full, derived = RecomputeMode.full.value, ("shard_size", *TRIED_AXES)
+    chosen = {name: math.choice(values) for name, values in domains.items() if name not in derived}
+    degrees = product(domains["dp"], domains["tp"], domains["cp"])
+    shard_sizes = domains["shard_size"] or {size for each in degrees for size in space.shard_sizes(SCALARS, *each)}
+    hybrid = domains["shard_size"] or 3 in domains["zero"]
+    chosen["shard_size"] = math.choice(shard_sizes) if hybrid else chosen["dp"] * chosen["cp"]
+    chosen["micro_batch_size"] = gcd(*domains["micro_batch_size"])
     # Selective recompute can hold more than none, or be refused, so without full recompute the solver tries each.
-    recompute = FULL_RECOMPUTE if FULL_RECOMPUTE in domains.recompute else math.choice(domains.recompute)
-    leanest = gcd(*domains.micro_batch_size), recompute
-    axes = Axes(dp, tp, cp, ep, etp, zero, shard_size, math.choice(domains.sequence_parallel), *leanest)
+    chosen["recompute"] = full if full in domains["recompute"] else math.choice(domains["recompute"])
+    num_gpus, axes = chosen["num_gpus"], named_axes(chosen)
 
-    conditions = [axes.stage_gpus * pipeline.pp == num_gpus]
+    conditions = [axes.mesh.stage_gpus * pipeline.pp == num_gpus]
     for rule in (*space.ties(math, pipeline, axes), *space.rules(math, pipeline, axes)):
         if rule.holds_at_smaller_micro_batches:
             conditions.append(rule.holds)
     if any(isinstance(condition, int) and not condition for condition in conditions):
         return None
-    always_accumulates = dp * max(domains.micro_batch_size) <= workload.train.global_batch_size - 1
+    always_accumulates = axes.mesh.dp * max(domains["micro_batch_size"]) <= workload.train.global_batch_size - 1
     terms = MemoryTerms(math, workload, pipeline, axes, accumulates=always_accumulates, round_size=pipeline.pp)
     try:
         for condition in conditions:
             math.require(condition)
-        for load in heaviest_loads(workload, pipeline):
-            math.require_at_most(terms.stage(load).peak, space.memory_limit_bytes)
+        for held in heaviest_stages(workload.setup, pipeline):
+            math.require_at_most(terms.stage(held).peak, space.memory_limit_bytes)
     except (OverflowError, TypeError) as error:  # a coefficient beyond 64 bits
         raise _too_large() from error
     return _Problem(math, domains, num_gpus, axes)
@@ -170,14 +188,14 @@ class _Collector(cp_model.CpSolverSolutionCallback):
 
 
 def _enumerate(problem: _Problem) -> list[tuple[int, ...]]:
-    collector = _Collector([problem.solver.variable(axis) for axis in problem.axes[:SOLVED_AXES]])
+    collector = _Collector([problem.solver.variable(problem.axes.by_name()[name]) for name in SOLVED_AXES])
     _solve(problem, collector)
     return collector.rows
 
 
 def _solve(problem: _Problem, collector: _Collector | None) -> cp_model.CpSolver | None:
     """None when there is no solution."""
-    decisions = [problem.solver.variable(value) for value in (problem.num_gpus, *problem.axes)]
+    decisions = [problem.solver.variable(value) for value in (problem.num_gpus, *problem.axes.by_name().values())]
     decisions = [variable for variable in decisions if not isinstance(variable, int)]
     problem.solver.model.add_decision_strategy(decisions, cp_model.CHOOSE_FIRST, cp_model.SELECT_MIN_VALUE)
     solver = cp_model.CpSolver()

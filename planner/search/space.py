@@ -4,19 +4,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import isqrt
-from typing import NamedTuple
 
-from ...models.base.arithmetic import Arithmetic, Value, ceil_div
+from ...models.base.arithmetic import Arithmetic, N, Value, ceil_div
 from ...models.base.errors import InputError
 from ...models.base.values import GIB
 from ...models.costs.step import MAX_TIMELINE_PASSES
-from ...models.frameworks.rules import Rule
 from ...models.jobs.job import LayoutPins, SearchSettings
-from ...models.layout.axes import RECOMPUTE_MODES, Axes
+from ...models.layout.axes import Axes, RecomputeMode
+from ...models.layout.rule import Rule
 from ...models.layout.schedules import SCHEDULES
 from ...models.pipeline.shape import Pipeline
 from ...models.workload.resolve import checked_pipeline
-from ...models.workload.workload import Workload
+from ...models.workload.workload import Workload, launch_rules
 
 MAX_TP = 16
 MAX_PP = 64
@@ -28,20 +27,7 @@ MAX_MICRO_BATCH_TOKENS = 32768
 MAX_EXPERTS_FOR_ETP = 16
 
 
-class Domains(NamedTuple):
-    """For one pp. `shard_size` is empty unless pinned: it follows from the other axes."""
-
-    num_gpus: list[int]
-    dp: list[int]
-    tp: list[int]
-    cp: list[int]
-    ep: list[int]
-    etp: list[int]
-    zero: list[int]
-    shard_size: list[int]
-    sequence_parallel: list[int]
-    micro_batch_size: list[int]
-    recompute: list[int]
+Domains = dict[str, Sequence[int]]  # the values of each axis, and of num_gpus
 
 
 @lru_cache(maxsize=1024)
@@ -109,41 +95,45 @@ class Space:
             size for size in divisors(train.global_batch_size) if size <= largest and (odd or is_power_of_two(size))
         ]
         splits = (0, 1) if framework.has_sequence_parallel else (0,)
-        return Domains(
-            counts,
-            list(dp),
-            list(tp),
-            list(cp),
-            list(pins.ep or ep),
-            list(pins.etp or (sorted({1, *tp}) if experts and experts.count <= MAX_EXPERTS_FOR_ETP else [1])),
-            list(pins.zero or framework.zero_stages),
-            list(pins.shard_size),
-            sorted({0, *map(int, pins.sequence_parallel)}) if pins.sequence_parallel else list(splits),
-            list(pins.micro_batch_size or sizes),
-            [RECOMPUTE_MODES.index(mode) for mode in pins.recompute or framework.recompute_modes],
-        )
+        return {
+            "num_gpus": counts,
+            "dp": dp,
+            "tp": tp,
+            "cp": cp,
+            "ep": pins.ep or ep,
+            "etp": pins.etp or (sorted({1, *tp}) if experts and experts.count <= MAX_EXPERTS_FOR_ETP else [1]),
+            "zero": pins.zero or framework.zero_stages,
+            "shard_size": pins.shard_size,  # unless pinned, it follows from the other axes
+            "sequence_parallel": sorted({0, *map(int, pins.sequence_parallel)}) if pins.sequence_parallel else splits,
+            "micro_batch_size": pins.micro_batch_size or sizes,
+            "recompute": [RecomputeMode[mode].value for mode in pins.recompute or framework.recompute_modes],
+        }
 
-    def shard_sizes(self, math: Arithmetic, dp: Value, tp: Value, cp: Value) -> list[Value]:
+    def shard_sizes(self, math: Arithmetic[N], dp: Value[N], tp: Value[N], cp: Value[N]) -> list[Value[N]]:
         """All of dp * cp, then the part of them in one scale-up domain: of 72 GPUs, in all 72 or in 64."""
         domain = self.workload.gpu.gpus_per_node
         return [dp * cp, *(math.maximum(size // tp, 1) for size in sorted({domain, 1 << domain.bit_length() - 1}))]
 
-    def ties(self, math: Arithmetic, pipeline: Pipeline, axes: Axes) -> Iterator[Rule]:
+    def ties(self, math: Arithmetic[N], pipeline: Pipeline, axes: Axes[N]) -> Iterator[Rule[N]]:
         """What keeps the axes' values within the space. These are no launch rules: a pin lifts them."""
         pins = self.pins
         if not pins.etp:
-            yield Rule("etp_is_1_or_tp", math.any_of(axes.etp == 1, axes.etp == axes.tp), "etp is 1 or tp")
+            yield Rule(
+                "etp_is_1_or_tp", math.any_of(axes.mesh.etp == 1, axes.mesh.etp == axes.mesh.tp), "etp is 1 or tp"
+            )
         if not pins.shard_size:
-            whole, *parts = self.shard_sizes(math, axes.dp, axes.tp, axes.cp)
-            within_domain = math.any_of(*(axes.shard_size == size for size in parts))
-            hybrid = math.all_of(axes.zero == 3, within_domain, axes.shard_size > 1)
-            yield Rule("shards_all_or_domain", math.any_of(axes.shard_size == whole, hybrid), "ZeRO shards over all")
+            whole, *parts = self.shard_sizes(math, axes.mesh.dp, axes.mesh.tp, axes.mesh.cp)
+            within_domain = math.any_of(*(axes.sharding.shard_size == size for size in parts))
+            hybrid = math.all_of(axes.sharding.zero == 3, within_domain, axes.sharding.shard_size > 1)
+            yield Rule(
+                "shards_all_or_domain", math.any_of(axes.sharding.shard_size == whole, hybrid), "ZeRO shards over all"
+            )
         wanted = pins.sequence_parallel or (self.workload.framework.has_sequence_parallel,)
-        allowed = [axes.sequence_parallel == math.where(axes.tp > 1, int(value), 0) for value in wanted]
+        allowed = [axes.micro.sequence_parallel == math.where(axes.mesh.tp > 1, int(value), 0) for value in wanted]
         yield Rule("sequence_parallel_follows_tp", math.any_of(*allowed), "sequence parallelism is on when tp > 1")
 
-    def rules(self, math: Arithmetic, pipeline: Pipeline, axes: Axes) -> Iterator[Rule]:
-        yield from self.workload.rules(math, pipeline, axes)
+    def rules(self, math: Arithmetic[N], pipeline: Pipeline, axes: Axes[N]) -> Iterator[Rule[N]]:
+        yield from launch_rules(math, self.workload, pipeline, axes)
         most = MAX_TIMELINE_PASSES // len(pipeline.stage_layers)
         holds = axes.micro_batches(self.workload.train.global_batch_size) <= most
         needs = f"a step may have at most {MAX_TIMELINE_PASSES:,} passes: chunks times micro-batches"

@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from ortools.sat.python import cp_model
-
-from ...models.base.arithmetic import Value
 
 FEW_VALUES = 64
 LARGEST = 2**50  # a petabyte. CP-SAT needs every variable bounded, and the bounds' sums and products within 64 bits
 LARGEST_PRODUCT = 2**62
+
+Value: TypeAlias = "Term | int"
 
 
 class Variable:
@@ -91,7 +91,8 @@ class Term:
         tables = {variable: tuple(value * other for value in table) for variable, table in self.tables.items()}
         return Term(self.math, self.constant * other, multiples, tables)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __sub__(self, other: Value) -> Value:
         return self + other * -1
@@ -117,10 +118,10 @@ class Term:
     def __lt__(self, other: Value) -> Value:
         return self <= other - 1
 
-    def __eq__(self, other: Value) -> Value:
+    def __eq__(self, other: Value) -> Value:  # type: ignore[override]
         return self.math.within(self - other, 0, 0)
 
-    def __ne__(self, other: Value) -> Value:
+    def __ne__(self, other: Value) -> Value:  # type: ignore[override]
         return 1 - (self == other)
 
     def __bool__(self) -> bool:
@@ -309,7 +310,7 @@ class Solver:
         """The result as a constant or a table, if the arguments depend on no more than one few-valued variable."""
         terms = [argument for argument in arguments if isinstance(argument, Term)]
         if not terms:
-            return function(*map(int, arguments))
+            return function(*arguments)
         variables = {variable for term in terms for variable in term.tables}
         if len(variables) != 1 or any(term.multiples for term in terms):
             return None

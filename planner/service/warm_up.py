@@ -1,7 +1,7 @@
 """What the server and its workers do first. Workers import this, so it does without FastAPI."""
 
-from ...models.estimates.estimate import estimate_job
 from ...models.inputs.jobs import load_job
+from ...models.inputs.workloads import estimate_job
 
 _WARM_UP_JOB = {
     "model": {"model_type": "llama", "num_hidden_layers": 2},

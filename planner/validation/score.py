@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 from ...models.base.errors import InputError
 from ...models.base.values import Frozen
-from ...models.estimates.estimate import estimate_job
 from ...models.hardware.table import CostTable
 from ...models.inputs.runs import MeasuredRun
+from ...models.inputs.workloads import estimate_job
 
 Quantity = Literal["step_time_s", "compute_time_s", "peak_allocated_gib"]
 QUANTITIES: tuple[Quantity, ...] = ("step_time_s", "compute_time_s", "peak_allocated_gib")

@@ -9,10 +9,10 @@ from ...models.catalogue.gpus import known_gpu
 from ...models.catalogue.huggingface.writer import transformers_config
 from ...models.frameworks.transformers import Transformers
 from ...models.inputs.jobs import job_to_dict
+from ...models.inputs.workloads import workload_of
 from ...models.jobs.job import Job
 from ...models.jobs.results import Estimate
 from ...models.layout.axes import axes_of
-from ...models.workload.workload import workload_of
 from ...storage.verifications import save_verification
 from .. import api
 from ..calibration.local_gpu import local_device, needs_extra, why_busy
@@ -55,7 +55,7 @@ def rank_spec(job: Job, plan: Estimate) -> dict[str, Any]:
         raise InputError(problem, fix="Launch a few steps from `meshplan export`, and give them to `calibrate --runs`.")
     if not plan.launchable:
         raise InputError(f"the framework would refuse this plan: {'; '.join(plan.warnings)}")
-    if plan.precision == "fp8" or workload.software.fused_loss:
+    if plan.precision == "fp8" or workload.stack.style.fused_loss:
         setting = "train.precision: fp8" if plan.precision == "fp8" else "software.fused_loss: true"
         raise InputError(f"transformers' own model code has no `{setting}`", fix="Plan it without, and verify that.")
     return {

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import pytest
 
 import meshplan
+from meshplan.models.inputs.workloads import workload_of
 from meshplan.models.layout.layout import Layout
 from meshplan.models.workload.resolve import resolve_layout
-from meshplan.models.workload.workload import Workload, workload_of
+from meshplan.models.workload.workload import Workload
 from meshplan.planner.exports.run import Export, export_layout
 
 

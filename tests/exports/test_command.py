@@ -13,8 +13,8 @@ TARGETS = {"megatron": "megatron", "torchtitan": "torchtitan", "deepspeed": "dee
 def stored_plans(framework, model="llama-3.2-1b", top=1):
     job = {
         "model": model,
-        "cluster": {"gpu": "H100_80G_SXM", "num_gpus": 16},
-        "train": {"seq_len": 4096, "global_batch_size": 32},
+        "cluster": {"gpu": "H100_80G_SXM", "num_gpus": 16 if top == 1 else 64},
+        "train": {"seq_len": 4096, "global_batch_size": 128},
         "software": {"framework": framework},
         "search": {"top": top},
     }
@@ -46,7 +46,7 @@ def test_an_unknown_plan_or_target_is_bad_input(cli):
 
 @pytest.mark.parametrize("framework", TARGETS)
 def test_whatever_a_search_offers_can_be_exported(framework):
-    plan_ids = stored_plans(framework, "olmoe-1b-7b", top=15)
+    plan_ids = stored_plans(framework, "mixtral-8x7b", top=15)
     assert len({export_plan(plan_id, TARGETS[framework]).text for plan_id in plan_ids}) > 1
 
 

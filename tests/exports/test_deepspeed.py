@@ -26,7 +26,7 @@ def test_the_config_states_the_batch_precision_and_overlap(cases, name):
     config = json.loads(export.text)
     assert config["train_micro_batch_size_per_gpu"] * config["gradient_accumulation_steps"] * layout.dp == 256
     assert [it for it in ("bf16", "fp16") if config[it]["enabled"]] == list({workload.train.precision} - {"fp32"})
-    assert config["zero_optimization"]["overlap_comm"] == workload.software.dp_overlap
+    assert config["zero_optimization"]["overlap_comm"] == workload.stack.dp_overlap
 
 
 def test_a_stored_pipeline_is_exported_with_its_rule_and_its_split(cases):

@@ -9,8 +9,9 @@ import pytest
 
 import meshplan
 from meshplan.models.estimates.estimate import estimate_layout
+from meshplan.models.inputs.workloads import workload_of
 from meshplan.models.workload.resolve import layout_of_job
-from meshplan.models.workload.workload import Workload, workload_of
+from meshplan.models.workload.workload import Workload
 from meshplan.planner.exports.folder import save_folder
 from meshplan.planner.exports.run import launch_folder
 

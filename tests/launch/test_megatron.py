@@ -17,7 +17,7 @@ from meshplan.models.architecture.counts import parameter_counts
 from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_models, load_model, numerics_of
 from meshplan.models.catalogue.huggingface.families import FAMILIES
-from meshplan.models.layout.axes import axes_of
+from meshplan.models.workload.workload import features_of
 from meshplan.planner.exports import megatron
 from meshplan.planner.search.run import run_search
 
@@ -253,9 +253,9 @@ def test_each_stage_has_the_parameters_that_the_plan_says(accepted):
 def test_it_turns_on_what_was_priced(accepted):
     for case in accepted:
         workload, layout, settings = case.workload, case.estimate.layout, case.found["settings"]
-        features, style = workload.features_of(workload.pipeline_of(layout), axes_of(layout)), workload.style
+        features, style = features_of(workload, layout), workload.stack.style
         flex = settings["moe_token_dispatcher_type"] == "flex"
-        assert features[:4] == (
+        assert (features.tp_overlap, features.ep_overlap, features.dispatcher, features.cuda_graphs != "none") == (
             settings["tp_comm_overlap"],
             settings["overlap_moe_expert_parallel_comm"],
             settings["moe_flex_dispatcher_backend"] if flex else "alltoall",
@@ -267,7 +267,9 @@ def test_it_turns_on_what_was_priced(accepted):
         assert settings["init_model_with_meta_device"] == (layout.zero == 3)
         if layout.zero >= 2:
             gradients = settings["megatron_fsdp_main_grads_dtype"] or settings["params_dtype"]
-            assert (gradients == "torch.float32") == (workload.state(layout.zero, False).reduce_bytes == 4), case.job
+            assert (gradients == "torch.float32") == (workload.setup.state(layout.zero, False).reduce_bytes == 4), (
+                case.job
+            )
 
 
 def test_its_config_has_the_models_constants(accepted):

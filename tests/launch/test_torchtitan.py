@@ -261,8 +261,8 @@ def test_a_full_size_plan_is_read_back_built_and_sharded(name, ask, exported_fol
     assert layout_of(found) == layout
     assert found["parameters"] == counts.total + counts.mtp
     assert found["step_tokens"] == 256 * 4096
-    assert ("AsyncRowParallelLinear" in found["modules"]) == workload.software.tp_overlap
-    assert found["loss"].startswith("Chunked") == (workload.style.loss == "chunked")
+    assert ("AsyncRowParallelLinear" in found["modules"]) == workload.stack.tp_overlap
+    assert found["loss"].startswith("Chunked") == (workload.stack.style.loss == "chunked")
     if layout.pp > 1:
         assert found["pipeline_micro_batches"] * layout.dp * layout.micro_batch_size == 256
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from meshplan.models.catalogue import find_gpu, load_gpu
+from meshplan.models.catalogue.cost_tables import BUILTIN_FOLDER, builtin_table
 from meshplan.models.hardware.kernels import Collective, FusedAttention, Gemm, GroupedGemm, Stream
 from meshplan.models.hardware.measurements import describe_kernel, kernel_of
 from meshplan.models.hardware.rooflines import analytic_time_s, floor_time_s
-from meshplan.models.hardware.table import ANALYTIC_TABLE, BUILTIN_FOLDER, CostTable, builtin_table
+from meshplan.models.hardware.table import ANALYTIC_TABLE, CostTable
 
 H100, A100 = find_gpu("H100"), find_gpu("A100")
 SQUARE = Gemm("bf16", 8192, 8192, 8192)

@@ -17,8 +17,8 @@ from meshplan.models.base.errors import InputError
 from meshplan.models.base.values import FrameworkName, Objective, Precision, Recompute, Routing, ScheduleName
 from meshplan.models.catalogue import builtin_gpus, builtin_models
 from meshplan.models.catalogue.huggingface.families import FAMILIES
-from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.jobs import job_to_dict, load_job
+from meshplan.models.inputs.workloads import estimate_job
 from meshplan.planner.search.run import run_search
 
 HANG_S = 120  # of CPU time, and far above any job here, compiling included

@@ -93,11 +93,9 @@ def fused_attention(config: Config, *, bias: bool, dropout: float, rotary: bool)
 
 def latent_attention(config: Config) -> Traits:
     """The config's head_dim is only the rotary part here, and its key heads are not read."""
-    heads, rope_dim, bias = (
-        config.count("num_attention_heads"),
-        config.count("qk_rope_head_dim"),
-        config.flag("attention_bias"),
-    )
+    heads = config.count("num_attention_heads")
+    rope_dim = config.count("qk_rope_head_dim")
+    bias = config.flag("attention_bias")
     latent = {
         "query_rank": config.optional_count("q_lora_rank") or None,
         "kv_rank": config.count("kv_lora_rank"),

@@ -5,9 +5,9 @@ from pathlib import Path
 from ....models.base.errors import InputError
 from ....models.base.fields import as_name
 from ....models.base.messages import located
-from ....models.estimates.estimate import estimate_job
 from ....models.inputs.jobs import job_to_dict
 from ....models.inputs.runs import MeasuredRun, read_runs
+from ....models.inputs.workloads import estimate_job
 from ....storage.measurements import Measurement
 from .imports import Import
 

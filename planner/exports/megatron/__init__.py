@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from ....models.catalogue import numerics_notes, numerics_of
-from ....models.frameworks.features import Features
-from ....models.layout.axes import axes_of
+from ....models.frameworks.stack import Features
 from ....models.layout.layout import Layout
 from ....models.memory.parameters import vocabulary_rows
-from ....models.workload.workload import Workload
+from ....models.workload.workload import Workload, features_of
 from ..common import Launch, Setting, Written, torchrun
 from .limits import differences, refuse_unbuildable
 from .model_flags import model_flags
@@ -47,9 +46,9 @@ exec {torchrun} \\
 def write(workload: Workload, layout: Layout) -> Written:
     model, numerics, seq_len = workload.model, numerics_of(workload.model), workload.train.seq_len
     refuse_unbuildable(model, numerics, seq_len)
-    features = workload.features_of(workload.pipeline_of(layout), axes_of(layout))
+    features = features_of(workload, layout)
     flags = [
-        *model_flags(model, numerics, seq_len, vocabulary_rows(workload, layout.tp) * layout.tp),
+        *model_flags(model, numerics, seq_len, vocabulary_rows(workload.setup, layout.tp) * layout.tp),
         *plan_flags(workload, layout, features),
     ]
     notes = [*_notes(workload, layout, features), *numerics_notes(model), *differences(model, numerics)]
@@ -67,16 +66,16 @@ def _environment(workload: Workload, layout: Layout, features: Features) -> dict
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     elif layout.tp * layout.cp > 1 and workload.gpu.generation != "blackwell":
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    if features.cuda_graphs:
+    if features.cuda_graphs != "none":
         environment["NCCL_GRAPH_REGISTER"] = "0"
     return environment
 
 
 def _notes(workload: Workload, layout: Layout, features: Features) -> Iterator[str]:
-    software = workload.software
+    stack = workload.stack
     yield f"Launch on {layout.num_gpus} GPUs (dp={layout.dp}): {torchrun(workload, layout)} pretrain_gpt.py FLAGS"
     yield "Add the data, tokenizer, learning rate, evaluation and checkpoint flags. `export --dir` starts on mock data."
-    if software.fused_loss and software.loss_kernel == "te":
+    if stack.style.loss == "fused":
         yield (
             "software.loss_kernel: te launches only through Megatron-Bridge: pretrain_gpt.py refuses it with "
             "Transformer Engine before 2.19. Otherwise search again with `native`, which needs more memory."
@@ -84,7 +83,7 @@ def _notes(workload: Workload, layout: Layout, features: Features) -> Iterator[s
     if features.dispatcher != "alltoall":
         branch = ", from its hybrid-ep branch" if features.dispatcher == "hybridep" else ""
         yield f"Install DeepEP{branch}: the plan assumes its dispatcher."
-    if workload.style.fused_attention and workload.style.attention_kernel != "vendor":
+    if workload.stack.style.fused_attention and workload.stack.style.attention_kernel != "vendor":
         yield "Install flash-attn: the plan assumes its attention kernels."
-    if workload.model.experts and software.routing == "balanced":
+    if workload.model.experts and stack.routing == "balanced":
         yield "The plan assumes even routing. --moe-router-force-load-balancing forces it, for benchmarks only."

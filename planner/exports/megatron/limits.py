@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from math import isclose
 
-from ....models.architecture.model import Architecture, Experts
+from ....models.architecture.model import Architecture
 from ....models.architecture.numerics import Numerics, Rope, Router
 from ....models.base.errors import InputError
+from ....models.layers.moe import Experts
 from .model_flags import scores_sum_to_one
 
 QUICK_GELU_ALPHA = 1.702

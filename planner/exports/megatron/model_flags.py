@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from math import log
 
-from ....models.architecture.model import Architecture, Experts
+from ....models.architecture.model import Architecture
 from ....models.architecture.numerics import Numerics, RopeScaling, Router
+from ....models.layers.moe import Experts
 from .words import Flag, layer_pattern
 
 

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from itertools import count
 
-from ....models.architecture.blocks import layer_blocks
 from ....models.architecture.model import Architecture
-from ....models.frameworks.features import Features
-from ....models.frameworks.megatron import Megatron
+from ....models.frameworks.stack import Features
 from ....models.layout.layout import Layout
 from ....models.workload.workload import Workload
 from .words import Flag
@@ -17,6 +15,7 @@ RECOMPUTE_MODULES = {
     "norm": "layernorm",
     "expert_activation": "moe_act",
 }
+LOSS_KERNELS = {"compiled": "native", "fused": "te"}
 FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
 # Megatron's help says `allgather`, but it hands the word to Transformer Engine, which knows only this spelling.
 CP_COMM_TYPES = {"ring": "p2p", "all_to_all": "a2a", "all_gather": "all_gather"}
@@ -33,8 +32,11 @@ def plan_flags(workload: Workload, layout: Layout, features: Features) -> Iterat
     yield from _dispatch(workload, features)
     yield from _cuda_graphs(workload, features)
     yield from _overlap(workload, layout, features)
-    if workload.software.fused_loss:
-        yield from (("--cross-entropy-loss-fusion",), ("--cross-entropy-fusion-impl", workload.software.loss_kernel))
+    if workload.stack.style.fused_loss:
+        yield from (
+            ("--cross-entropy-loss-fusion",),
+            ("--cross-entropy-fusion-impl", LOSS_KERNELS[workload.stack.style.loss]),
+        )
 
 
 def _batch(workload: Workload, layout: Layout) -> Iterator[Flag]:
@@ -72,7 +74,7 @@ def _sharding(workload: Workload, layout: Layout) -> Iterator[Flag]:
     if layout.zero in FSDP_STRATEGIES:
         yield from (("--use-megatron-fsdp",), ("--data-parallel-sharding-strategy", FSDP_STRATEGIES[layout.zero]))
         yield from (("--ckpt-format", "fsdp_dtensor"), ("--no-gradient-accumulation-fusion",))
-        if workload.style.unquantized == "bf16":  # FSDP ignores the usual flag, and would keep them in bf16
+        if workload.stack.style.unquantized == "bf16":  # FSDP ignores the usual flag, and would keep them in bf16
             yield "--megatron-fsdp-main-grads-dtype", "fp32"
     if layout.zero == 3:  # or each rank would build all of its layers whole before sharding them
         yield ("--init-model-with-meta-device",)
@@ -84,7 +86,7 @@ def _recompute(workload: Workload, layout: Layout) -> Iterator[Flag]:
     elif any(layout.recompute_layers):
         yield from _full_recompute("block", _block_size(layout))
     elif layout.recompute == "selective":
-        modules = Megatron().selective_modules(workload.model, workload.software)
+        modules = [module for module in RECOMPUTE_MODULES if module in workload.stack.selective.replayed]
         yield "--recompute-granularity", "selective"
         yield "--recompute-modules", *(RECOMPUTE_MODULES[module] for module in modules)
 
@@ -113,14 +115,14 @@ def _precision(workload: Workload, layout: Layout) -> Iterator[Flag]:
 
 def _attention(workload: Workload, features: Features) -> Iterator[Flag]:
     yield "--transformer-impl", "transformer_engine"
-    if not workload.style.fused_attention:
+    if not workload.stack.style.fused_attention:
         yield "--attention-backend", "unfused"
         return
     # Never `auto`, which falls back to unfused attention without a word. `fused` is the vendor's: cuDNN.
-    vendor = workload.style.attention_kernel == "vendor" or workload.model.attention.sinks
+    vendor = workload.stack.style.attention_kernel == "vendor" or workload.model.attention.sinks
     yield "--attention-backend", "fused" if vendor else "flash"
     yield ("--no-create-attention-mask-in-dataloader",)
-    kinds = [CP_COMM_TYPES[features.cp_kind(block)] for block in layer_blocks(workload.model)]
+    kinds = [CP_COMM_TYPES[features.cp_kind(block)] for block in workload.setup.blocks.layers]
     if set(kinds) != {"p2p"}:
         yield "--cp-comm-type", *(kinds if len(set(kinds)) > 1 else kinds[:1])
 
@@ -128,7 +130,7 @@ def _attention(workload: Workload, features: Features) -> Iterator[Flag]:
 def _dispatch(workload: Workload, features: Features) -> Iterator[Flag]:
     if not workload.model.experts:
         return
-    if workload.software.routing == "capacity":
+    if workload.stack.routing == "capacity":
         yield "--moe-expert-capacity-factor", 1.0
     yield from (("--moe-grouped-gemm",), ("--moe-permute-fusion",), ("--moe-router-fusion",))
     if features.dispatcher == "alltoall":
@@ -139,14 +141,14 @@ def _dispatch(workload: Workload, features: Features) -> Iterator[Flag]:
 
 
 def _cuda_graphs(workload: Workload, features: Features) -> Iterator[Flag]:
-    if features.cuda_graphs:
-        waits_for_host = workload.software.routing == "capacity" and features.dispatcher == "alltoall"
+    if features.cuda_graphs != "none":
+        waits_for_host = workload.stack.routing == "capacity" and features.dispatcher == "alltoall"
         yield from (("--cuda-graph-impl", "transformer_engine"), ("--te-rng-tracker",))
         yield "--cuda-graph-modules", "attn", "moe_router", *(() if waits_for_host else ("moe_preprocess",))
 
 
 def _overlap(workload: Workload, layout: Layout, features: Features) -> Iterator[Flag]:
-    if workload.software.dp_overlap:
+    if workload.stack.dp_overlap:
         yield ("--overlap-grad-reduce",)
         if layout.zero:
             yield ("--overlap-param-gather",)
@@ -154,5 +156,7 @@ def _overlap(workload: Workload, layout: Layout, features: Features) -> Iterator
         yield ("--tp-comm-overlap",)
     if features.ep_overlap:
         yield ("--overlap-moe-expert-parallel-comm",)
-        if not (features.cuda_graphs and workload.model.attention.qkv_bias):  # a graph cannot delay a bias's gradient
+        if not (
+            features.cuda_graphs != "none" and workload.model.attention.qkv_bias
+        ):  # a graph cannot delay a bias's gradient
             yield ("--delay-wgrad-compute",)

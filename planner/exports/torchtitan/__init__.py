@@ -10,10 +10,9 @@ from mako.template import Template
 
 from ....models.base.errors import InputError
 from ....models.catalogue import numerics_notes, numerics_of
-from ....models.graph.build import LOSS_CHUNKS
-from ....models.layout.axes import axes_of
+from ....models.layers.ends import LOSS_CHUNKS
 from ....models.layout.layout import Layout
-from ....models.workload.workload import Workload
+from ....models.workload.workload import Workload, features_of
 from ..common import Launch, Setting, Written, fsdp_degrees, micro_batches, torchrun
 from .blocks import PACKAGES, family_of, refuse_missing_features, rope_block
 
@@ -57,8 +56,8 @@ def write(workload: Workload, layout: Layout) -> Written:
         family=family,
         package=PACKAGES[family],
         train=workload.train,
-        software=workload.software,
-        loss_chunks=LOSS_CHUNKS if workload.style.loss == "chunked" else None,
+        stack=workload.stack,
+        loss_chunks=LOSS_CHUNKS if workload.stack.style.loss == "chunked" else None,
         layout=layout,
         notes=notes,
         learning_rate=LEARNING_RATE.default,
@@ -71,7 +70,7 @@ def write(workload: Workload, layout: Layout) -> Written:
         micro_batches=micro_batches(workload, layout),
         steps=workload.train.total_steps,
         remat=REMAT_CONFIGS[layout.recompute],
-        async_tp=workload.features_of(workload.pipeline_of(layout), axes_of(layout)).tp_overlap,
+        async_tp=features_of(workload, layout).tp_overlap,
     )
     return Written(text, [*notes, *numerics_notes(model)])  # those quote the user's config, so stay out of the code
 
@@ -97,7 +96,7 @@ def _uses_flex_attention(workload: Workload, layout: Layout) -> bool:
 
 
 def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
-    model, software, router = workload.model, workload.software, numerics_of(workload.model).router
+    model, stack, router = workload.model, workload.stack, numerics_of(workload.model).router
     yield f"Save as {FILE_NAME} and launch on {layout.num_gpus} GPUs: {_command(workload, layout)}"
     yield "torchtitan 0.4 needs torch 2.15, which installing it does not bring."
     if _uses_flex_attention(workload, layout):
@@ -110,13 +109,13 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
             f"Check the load-balancing loss. It has the config's coefficient, {router.aux_loss_coefficient}, but "
             "torchtitan adds it for every layer, where transformers takes the layers' mean."
         )
-    if model.experts and software.routing != "dropless":
-        yield f"The plan assumes {software.routing} routing. torchtitan drops no token, so loads will be uneven."
+    if model.experts and stack.routing != "dropless":
+        yield f"The plan assumes {stack.routing} routing. torchtitan drops no token, so loads will be uneven."
     if model.mtp_layers and layout.recompute != "none":
         yield "torchtitan does not recompute the multi-token prediction layers, so they hold more than the plan says."
     if workload.train.precision == "fp32":
         yield "torchtitan runs varlen attention and routed experts in bf16, even in an fp32 job."
-    if not software.dp_overlap:
+    if not stack.dp_overlap:
         yield "FSDP2 always overlaps its communication. The plan assumes that it does not."
-    if software.compiled:
+    if stack.compiled:
         yield "torchtitan 0.4 compiles the loss, RoPE and activation regions, not whole blocks."

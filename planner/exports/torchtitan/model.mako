@@ -227,7 +227,7 @@ def model_config():
             param_init=LINEAR_INIT,
             sharding_config=decoder_sharding.lm_head_sharding_config(),
         ),
-% if not software.compiled:
+% if not stack.compiled:
         local_compile_regions=${'["loss"]' if loss_chunks else "[]"},
 % endif
     )

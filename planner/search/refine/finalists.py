@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....models.costs.pieces import Pricer
 from ....models.costs.step import LayoutPrices
-from ....models.layout.axes import axes_of, layout_of
+from ....models.layout.axes import axes_of
 from ....models.layout.layout import Layout
 from ....models.workload.workload import Workload
 from ..candidates import FEATURES, Candidates, bounded, objective_value
@@ -61,13 +60,13 @@ def refine_finalists(
         if done and out_of_time():
             break
         report("refine", done, len(starts))
-        pipeline, axes = start.workload.pipeline_of(start.layout), axes_of(start.layout)
+        pipeline, axes = start.workload.setup.pipeline_of(start.layout), axes_of(start.layout)
         variants[start] = refiners[start.workload].variants(pipeline, axes)
 
     def entry(start: _Start, variant: Variant) -> Entry:
         step_s, num_gpus = np.array([variant.step_s]), np.array([start.layout.num_gpus])
         value = float(objective_value(settings.objective, start.workload, step_s, num_gpus)[0])
-        return Entry(value, start.workload, layout_of(variant.axes, variant.pipeline), start.layout)
+        return Entry(value, start.workload, variant.pipeline.layout(variant.axes), start.layout)
 
     ranked = sorted(_one_each(starts, variants, entry), key=lambda choice: choice[0].value)
     entries = []
@@ -84,7 +83,7 @@ def _one_each(
 ) -> Iterator[tuple[Entry, _Start, Variant | None]]:
     """Layouts that differ only in `recompute` share variants. The one that recomputes least has the first claim."""
     taken = set()
-    for start in sorted(starts, key=lambda start: axes_of(start.layout).recompute):
+    for start in sorted(starts, key=lambda start: axes_of(start.layout).micro.recompute):
         shape = (start.workload, start.layout.schedule, start.layout.pp, start.layout.vpp)
         variant = next((each for each in variants.get(start, ()) if (shape, each.axes) not in taken), None)
         if variant and (refined := entry(start, variant)).value < start.value * (1 - LEAST_GAIN):
@@ -113,7 +112,7 @@ def _hopefuls(candidates: Candidates | None, finalists: list[int]) -> list[tuple
 def _near_misses(spaces: Sequence[Space], report: Callable[[str, int, int], None]) -> list[tuple[float, _Start]]:
     misses = []
     for space in spaces:
-        settings, prices = space.settings, LayoutPrices(Pricer(space.workload))
+        settings, prices = space.settings, LayoutPrices(space.workload)
         roomier = settings.model_copy(update={"max_memory_fraction": settings.max_memory_fraction * (1 + NEAR_MISS)})
         for done, feasible in enumerate(feasible_layouts(replace(space, settings=roomier))):
             report("near misses", done, len(space.pipelines))

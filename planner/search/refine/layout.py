@@ -6,9 +6,8 @@ from itertools import permutations
 from typing import NamedTuple
 
 from ....models.base.arithmetic import SCALARS
-from ....models.costs.pieces import Pricer
 from ....models.costs.step import LayoutPrices, StepCosts
-from ....models.layout.axes import FULL_RECOMPUTE, Axes
+from ....models.layout.axes import Axes, RecomputeMode
 from ....models.pipeline.shape import Pipeline
 from ..space import Space
 from .slopes import MemorySlopes, layer_pieces, piece_seconds, stage_peak_bytes
@@ -23,27 +22,27 @@ LEAST_GAIN = 0.001  # worth an uneven layout
 class Variant(NamedTuple):
     step_s: float
     pipeline: Pipeline
-    axes: Axes
+    axes: Axes[int]
 
 
 class Refiner:
     """For one GPU type. Layouts that differ only in `recompute` share their variants, so it remembers them."""
 
     def __init__(self, space: Space):
-        self.space, self._prices = space, LayoutPrices(Pricer(space.workload))
+        self.space, self._prices = space, LayoutPrices(space.workload)
         self._known: dict[tuple[object, ...], list[Variant]] = {}
 
-    def variants(self, pipeline: Pipeline, axes: Axes) -> list[Variant]:
+    def variants(self, pipeline: Pipeline, axes: Axes[int]) -> list[Variant]:
         """Those that launch and fit, fastest first. With some whole layers recomputed, the rest may keep more."""
-        variants, modes = [], self.space.domains(pipeline.pp).recompute
+        variants, modes = [], self.space.domains(pipeline.pp)["recompute"]
         for mode in modes:
-            if mode <= axes.recompute:
-                lighter = axes._replace(recompute=mode)
+            if mode <= axes.micro.recompute:
+                lighter = axes._replace(micro=axes.micro._replace(recompute=mode))
                 key = (pipeline.schedule_name, pipeline.pp, pipeline.vpp, lighter)
                 if key not in self._known:
                     self._known[key] = list(self._variants(pipeline, lighter))
                 variants += self._known[key]
-        if FULL_RECOMPUTE in modes and not self.space.pins.recompute_layers:  # which says the same more plainly
+        if RecomputeMode.full in modes and not self.space.pins.recompute_layers:  # which says the same more plainly
             variants = [each for each in variants if each.pipeline.recompute_layers != _every_layer(each.pipeline)]
         return sorted(variants, key=lambda variant: variant.step_s)
 
@@ -85,10 +84,10 @@ class Refiner:
             if valid and self._launches(moved, axes):
                 yield moved
 
-    def _simulated(self, split: Pipeline, axes: Axes) -> Variant:
+    def _simulated(self, split: Pipeline, axes: Axes[int]) -> Variant:
         return Variant(StepCosts(self._prices, split, [axes]).simulate(0)[0], split, axes)
 
-    def _variants(self, start: Pipeline, axes: Axes) -> Iterator[Variant]:
+    def _variants(self, start: Pipeline, axes: Axes[int]) -> Iterator[Variant]:
         for recomputing, priced in self._ways_to_recompute(start, axes):
             model = SplitModel(start, self.space.pins, recomputing)
             micro_batches = axes.micro_batches(self.space.workload.train.global_batch_size)
@@ -98,7 +97,7 @@ class Refiner:
                 if self._has_room_for_a_layer(split, axes):  # memory does not bind, so recomputing cannot help
                     return
 
-    def _fitting_split(self, model: SplitModel, start: Pipeline, axes: Axes) -> Pipeline | None:
+    def _fitting_split(self, model: SplitModel, start: Pipeline, axes: Axes[int]) -> Pipeline | None:
         workload, limit = self.space.workload, self.space.memory_limit_bytes
         split: Pipeline | None = start
         for _ in range(MOST_PROPOSALS + 1):
@@ -114,12 +113,12 @@ class Refiner:
             split = model.solve()
         return None
 
-    def _ways_to_recompute(self, start: Pipeline, axes: Axes) -> Iterator[tuple[Recomputing, Pipeline]]:
+    def _ways_to_recompute(self, start: Pipeline, axes: Axes[int]) -> Iterator[tuple[Recomputing, Pipeline]]:
         """Each with a pipeline to price by. The launch rules are asked what the framework offers."""
         pinned = self.space.pins.recompute_layers
         if not any(pinned or ()):
             yield Recomputing.NONE, start  # apart, since recomputing any layer may cost the experts' overlap
-            if pinned or axes.recompute == FULL_RECOMPUTE:
+            if pinned or axes.micro.recompute == RecomputeMode.full:
                 return
         fullest = max(range(start.pp), key=start.layers_of)
         one_layer = replace(start, recompute_layers=tuple(int(stage == fullest) for stage in range(start.pp)))
@@ -129,7 +128,7 @@ class Refiner:
         elif self._launches(every_layer, axes):
             yield Recomputing.ALIKE, every_layer
 
-    def _has_room_for_a_layer(self, split: Pipeline, axes: Axes) -> bool:
+    def _has_room_for_a_layer(self, split: Pipeline, axes: Axes[int]) -> bool:
         """On every stage."""
         workload = self.space.workload
         slopes = MemorySlopes(workload, split, axes)
@@ -138,7 +137,7 @@ class Refiner:
             for stage, peak in enumerate(stage_peak_bytes(workload, split, axes))
         )
 
-    def _launches(self, pipeline: Pipeline, axes: Axes) -> bool:
+    def _launches(self, pipeline: Pipeline, axes: Axes[int]) -> bool:
         return all(rule.holds for rule in self.space.rules(SCALARS, pipeline, axes))
 
 

@@ -4,11 +4,10 @@ from collections import Counter
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
-from ....models.architecture.blocks import layer_blocks
 from ....models.base.arithmetic import SCALARS
-from ....models.costs.step import COST, LayoutPrices, StepCosts
+from ....models.costs.step import LayoutPrices, StepCosts
 from ....models.layout.axes import Axes
-from ....models.memory.loads import stage_load
+from ....models.memory.in_flight import stage_pieces
 from ....models.memory.stages import MemoryTerms
 from ....models.pipeline.shape import Piece, Pipeline
 from ....models.workload.workload import Workload
@@ -32,26 +31,26 @@ class _Probe(Pipeline):
 
 def layer_pieces(pipeline: Pipeline) -> list[Piece]:
     """Each kind of layer, kept and recomputed."""
-    blocks = dict.fromkeys(layer_blocks(pipeline.model))
+    blocks = dict.fromkeys(pipeline.blocks.layers)
     return [Piece(block, recomputed) for block in blocks for recomputed in (False, True)]
 
 
-def piece_seconds(prices: LayoutPrices, pipeline: Pipeline, axes: Axes) -> dict[Piece, PieceSeconds]:
+def piece_seconds(prices: LayoutPrices, pipeline: Pipeline, axes: Axes[int]) -> dict[Piece, PieceSeconds]:
     probe = _probe(pipeline, dict.fromkeys(layer_pieces(pipeline), 1))
-    costs = StepCosts(prices, probe, [axes]).pieces[0]
-    passes = costs[:, [COST.forward_s, COST.input_gradient_s, COST.weight_gradient_s]].sum(axis=1)
-    return dict(zip(probe.pieces, map(PieceSeconds, passes, costs[:, COST.optimizer_s]), strict=True))
+    costs = StepCosts(prices, probe, [axes]).pieces
+    passes_s = costs.pass_s.sum(axis=0) + costs.weight_gradient_s
+    return dict(zip(probe.pieces, map(PieceSeconds, passes_s[:, 0], costs.optimizer_s[:, 0]), strict=True))
 
 
-def stage_peak_bytes(workload: Workload, pipeline: Pipeline, axes: Axes) -> list[int]:
+def stage_peak_bytes(workload: Workload, pipeline: Pipeline, axes: Axes[int]) -> list[int]:
     terms = MemoryTerms(SCALARS, workload, pipeline, axes)
-    return [terms.stage(stage_load(workload, pipeline, stage)).peak for stage in range(pipeline.pp)]
+    return [terms.stage(stage_pieces(workload.setup, pipeline, stage)).peak for stage in range(pipeline.pp)]
 
 
 class MemorySlopes:
     """Every layer piece is listed throughout, if only 0 times, so no slope includes what a kind costs just once."""
 
-    def __init__(self, workload: Workload, pipeline: Pipeline, axes: Axes):
+    def __init__(self, workload: Workload, pipeline: Pipeline, axes: Axes[int]):
         self._pieces = layer_pieces(pipeline)
         self._workload, self._probe = workload, _probe(pipeline, dict.fromkeys(self._pieces, 0))
         self._terms = MemoryTerms(SCALARS, workload, self._probe, axes)
@@ -68,7 +67,7 @@ class MemorySlopes:
         return slopes
 
     def _peak(self, stage: int) -> int:
-        return self._terms.stage(stage_load(self._workload, self._probe, stage)).peak
+        return self._terms.stage(stage_pieces(self._workload.setup, self._probe, stage)).peak
 
 
 def _probe(pipeline: Pipeline, added: dict[Piece, int]) -> _Probe:

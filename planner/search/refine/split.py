@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ortools.sat.python import cp_model
 
-from ....models.architecture.blocks import Block, layer_blocks
+from ....models.architecture.blocks import Block
 from ....models.base.arithmetic import ceil_div
 from ....models.base.values import MIB
 from ....models.jobs.job import LayoutPins
@@ -44,7 +44,7 @@ class SplitModel:
     """A chunk is a range of the model's layers, and a slot recomputes the first few of its chunk's."""
 
     def __init__(self, start: Pipeline, pins: LayoutPins, recomputing: Recomputing):
-        self._start, self._model, self._blocks = start, cp_model.CpModel(), layer_blocks(start.model)
+        self._start, self._model, self._blocks = start, cp_model.CpModel(), start.blocks.layers
         self._kinds = [block for block, _ in Counter(self._blocks).most_common()]
         self._sizes, edges = self._chunks(movable=not pins.stage_layers and start.pp > 1)
         self._recomputed = self._recomputed_layers(recomputing)

@@ -13,16 +13,15 @@ import numpy as np
 
 from ....models.base.arithmetic import ARRAYS
 from ....models.base.values import GIB
-from ....models.costs.pieces import Pricer
 from ....models.costs.step import MAX_TIMELINE_PASSES, LayoutPrices
 from ....models.estimates.estimate import estimate_layout
 from ....models.jobs.job import Job
 from ....models.jobs.results import Estimate
-from ....models.layout.axes import Axes, axes_of
+from ....models.layout.axes import AXIS_NAMES, axes_of, named_axes
 from ....models.layout.layout import Layout
-from ....models.memory.loads import heaviest_loads
+from ....models.memory.in_flight import heaviest_stages
 from ....models.memory.stages import MemoryTerms
-from ....models.workload.workload import Workload
+from ....models.workload.workload import Workload, launch_rules
 from ...api import Database, Progress, active_workload
 from ...search.best_first import Rank, best_first
 from ...search.candidates import Candidates, bounded
@@ -54,7 +53,7 @@ def best_schemes(
     for pod_size, zero in product(pod_sizes, sorted({train.zero, 3} if train.use_zero else {0})):
         for parallel in _parallels(workload, train, pod_size):
             by_pp[parallel.pp].append(layout_of(workload, train, parallel, zero))
-    prices, schemes, batches = LayoutPrices(Pricer(workload)), [], []
+    prices, schemes, batches = LayoutPrices(workload), [], []
     for layouts in by_pp.values():
         feasible, fitting = _feasible(workload, train, layouts, margin)
         if fitting:
@@ -77,16 +76,17 @@ def _feasible(
     workload: Workload, train: SimTrain, layouts: list[Layout], margin: float
 ) -> tuple[Feasible, list[_Scheme]]:
     """Of layouts that share one pipeline."""
-    pipeline, capacity = workload.pipeline_of(layouts[0]), workload.gpu.memory_gib * GIB
-    axes = Axes(*np.array([axes_of(layout) for layout in layouts], dtype=float).T)
+    pipeline, capacity = workload.setup.pipeline_of(layouts[0]), workload.gpu.memory_gib * GIB
+    rows = [axes_of(layout).by_name() for layout in layouts]
+    axes = named_axes({name: np.array([row[name] for row in rows], dtype=float) for name in AXIS_NAMES})
     terms = MemoryTerms(ARRAYS, workload, pipeline, axes)
-    stages = [terms.stage(load) for load in heaviest_loads(workload, pipeline)]
+    stages = [terms.stage(held) for held in heaviest_stages(workload.setup, pipeline)]
     utilisations = ARRAYS.maximum(*(stage.allocated for stage in stages)) * (1 + margin) / capacity
     peak_bytes = ARRAYS.maximum(*(stage.peak for stage in stages))
     holds = ARRAYS.all_of(
         utilisations <= train.tab1_max_hbm_util,
         peak_bytes <= capacity,  # a small margin may not cover the context and fragmentation
-        *(rule.holds for rule in workload.rules(ARRAYS, pipeline, axes)),
+        *(rule.holds for rule in launch_rules(ARRAYS, workload, pipeline, axes)),
         axes.micro_batches(train.global_batch_size) * pipeline.pp <= MAX_TIMELINE_PASSES,
     )
     kept = np.flatnonzero(holds).tolist()

@@ -7,11 +7,12 @@ from fastapi import APIRouter, Path
 
 from ....models.base.values import Frozen
 from ....models.catalogue import builtin_gpus
+from ....models.catalogue.cost_tables import builtin_table
 from ....models.hardware.gpu import Gpu
 from ....models.hardware.kernels import Collective, Kernel, Stream
 from ....models.hardware.measurements import describe_kernel
 from ....models.hardware.rooflines import floor_time_s, flops, hbm_bytes
-from ....models.hardware.table import CostTable, builtin_table
+from ....models.hardware.table import CostTable
 from ....storage.cost_tables import list_tables
 from ....storage.errors import NotFoundError
 from ...calibration.tables import load_cost_table

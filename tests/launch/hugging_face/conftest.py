@@ -149,12 +149,12 @@ def launched(loopback):
 @pytest.fixture(scope="session")
 def trains_as_planned():
     def check(folder, run):
-        layout, (stage,), software = folder.estimate.layout, folder.estimate.stages, folder.workload.software
+        layout, (stage,), stack = folder.estimate.layout, folder.estimate.stages, folder.workload.stack
         assert run.ended_well, run.log[-6000:]
         assert run.losses == pytest.approx([math.log(VOCABULARY)] * STEPS, rel=0.05)
         assert len(run.ranks) == layout.num_gpus
         optimized = (stage.memory_gib["optimizer"] - stage.master_weights_gib) * GIB / 8  # two fp32 moments each
-        keeps_shards = layout.zero == 3 or (layout.zero and software.framework == "transformers")
+        keeps_shards = layout.zero == 3 or (layout.zero and folder.workload.framework.name == "transformers")
         recomputed = 2 if layout.recompute == "full" else sum(layout.recompute_layers)
         dtype = {"bf16": "torch.bfloat16", "fp32": "torch.float32"}[folder.estimate.precision]
         for rank in run.ranks:
@@ -166,10 +166,10 @@ def trains_as_planned():
             shapes = [(len(batch), len(batch[0])) for batch in rank["batches"]]
             assert shapes == [(MICRO_BATCH_SIZE, SEQ_LEN)] * STEPS * MICRO_BATCHES
             assert rank["learning_rate"] == float(SETTINGS["LEARNING_RATE"])
-            assert rank["attention"] == ("sdpa" if software.attention == "flash" else "eager")
-            assert rank["returns_logits"] != software.fused_loss
-            assert bool(rank["compiled_graphs"]) == software.compiled
-            assert software.fused_loss or rank["computes_in"] == dtype
+            assert rank["attention"] == ("sdpa" if stack.style.fused_attention else "eager")
+            assert rank["returns_logits"] != stack.style.fused_loss
+            assert bool(rank["compiled_graphs"]) == stack.compiled
+            assert stack.style.fused_loss or rank["computes_in"] == dtype
         assert len({json.dumps(rank["batches"]) for rank in run.ranks}) == layout.dp
         # Replicas have stayed alike, though their data differed. Shards are not copies of each other.
         distinct = layout.shard_size if keeps_shards else layout.tp * layout.ep

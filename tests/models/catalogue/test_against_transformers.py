@@ -7,9 +7,10 @@ from importlib.resources import files
 
 import pytest
 
-from meshplan.models.architecture.counts import forward_flops_per_token, parameter_counts, visible_keys
+from meshplan.models.architecture.counts import forward_flops_per_token, parameter_counts
 from meshplan.models.catalogue import load_model
 from meshplan.models.catalogue.huggingface.families import FAMILIES
+from meshplan.models.hardware.kernels import visible_keys
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -20,7 +20,7 @@ ANSWERS = {
 CLIENT = """
 import sys
 from meshplan.models.catalogue import load_model
-from meshplan.models.errors import InputError
+from meshplan.models.base.errors import InputError
 
 for reference in sys.argv[1:]:
     try:

@@ -2,10 +2,11 @@ import json
 
 import pytest
 
-from meshplan.models.architecture.counts import parameter_counts, visible_keys
+from meshplan.models.architecture.counts import parameter_counts
 from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_models, load_model, model_credit
 from meshplan.models.catalogue.stored import model_to_dict
+from meshplan.models.hardware.kernels import visible_keys
 
 SHAPE = {
     "hidden_size": 64,

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from meshplan.models.architecture.blocks import blocks_of
 from meshplan.models.architecture.model import Architecture
-from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.jobs import load_job
+from meshplan.models.inputs.workloads import estimate_job
 from meshplan.models.layout.schedules import SCHEDULES
 from meshplan.models.pipeline import timeline
 from meshplan.models.pipeline.shape import Pipeline
@@ -25,7 +26,7 @@ def pipeline_of():
             attention={"num_heads": 4, "num_kv_heads": 4, "head_dim": 16},
             mlp_size=128,
         )
-        return Pipeline(model, 0, schedule, pp, vpp, stage_layers, (0,) * pp)
+        return Pipeline(blocks_of(model), 0, schedule, pp, vpp, stage_layers, (0,) * pp)
 
     return build
 
@@ -35,8 +36,17 @@ def run_uniform():
     """Simulates chunks that all take the same time, with free communication."""
 
     def run(pipeline, micro_batches, forward=1.0, input_gradient=1.0, weight_gradient=1.0, round_size=None):
-        durations = np.zeros((len(pipeline.chunk_of_slot), timeline.COLUMNS))
-        durations[:, : timeline.LINK_USE_S] = forward, input_gradient, weight_gradient
+        ones = np.ones(len(pipeline.chunk_of_slot))
+        zeros, links = 0 * ones, np.zeros((2, len(ones)), dtype=np.int64)
+        durations = timeline.SlotTimes(
+            pass_s=np.outer([forward, input_gradient], ones),
+            weight_gradient_s=weight_gradient * ones,
+            link_use_s=np.zeros((2, 1, len(ones))),
+            send_s=0.0 * links,
+            send_link=links,
+            sync_link=links[0],
+            **dict.fromkeys(("sync_s", "sync_tail_s", "contention_s", "weights_ready_s"), zeros),
+        )
         return timeline.simulate(pipeline, durations, micro_batches, round_size or pipeline.pp, record=True)
 
     return run

@@ -9,13 +9,12 @@ from contextlib import contextmanager
 
 import pytest
 
-from meshplan.models.architecture.blocks import EMBEDDING, HEAD, layer_blocks
 from meshplan.models.base.values import GIB
 from meshplan.models.catalogue.huggingface.families import FAMILIES
-from meshplan.models.estimates.estimate import estimate_job
-from meshplan.models.graph.ops import Share
+from meshplan.models.graph.policy import KEEP_ALL
+from meshplan.models.graph.tensors import Share
+from meshplan.models.inputs.workloads import estimate_job, workload_of
 from meshplan.models.memory.stages import WORKSPACE_BYTES
-from meshplan.models.workload.workload import workload_of
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -187,8 +186,9 @@ def test_each_block_saves_what_autograd_saves(job_of, family, fused):
     theirs = saved_bytes_per_token(model.train())
 
     workload = workload_of(transformers_job(job_of, config | {"model_type": family}, fused))
-    kept = [workload.retention(block, 0).kept for block in (EMBEDDING, *layer_blocks(workload.model), HEAD)]
-    ours = [sum(sizes[: Share.RING]) for sizes in kept]
+    blocks = workload.setup.blocks
+    kept = [workload.setup.retention(block, KEEP_ALL).kept for block in (blocks.embedding, *blocks.layers, blocks.head)]
+    ours = [sizes.total() - sizes[Share.RING] - sizes[Share.GATHERED] for sizes in kept]
     # The graph leaves out a few bytes for each row's statistics, and the position tables, which early layers save.
     assert ours[3:] == pytest.approx(theirs[3:], rel=0.01)
     assert sum(ours) == pytest.approx(sum(theirs), rel=0.01)

@@ -3,11 +3,11 @@
 import pytest
 
 from meshplan.models.base.values import GIB
-from meshplan.models.costs.shapes import job_kernels
+from meshplan.models.costs.calls import job_kernels
 from meshplan.models.hardware.kernels import Collective
-from meshplan.models.layout.axes import axes_of
+from meshplan.models.inputs.workloads import workload_of
 from meshplan.models.workload.resolve import layout_of_job
-from meshplan.models.workload.workload import workload_of
+from meshplan.models.workload.workload import features_of
 
 LONG = {"seq_len": 131072, "recompute": "full"}
 
@@ -54,7 +54,7 @@ def test_the_default_loss_kernel(estimate_of, framework, default):
 )
 def test_deepep_is_priced_only_where_it_runs(planned, model, options, expected):
     workload, layout = planned(model, 768, batch=768, **options)
-    assert workload.features_of(workload.pipeline_of(layout), axes_of(layout)).dispatcher == expected
+    assert features_of(workload, layout).dispatcher == expected
     exchanges = {kernel for kernel in job_kernels(workload, layout) if getattr(kernel, "op", "") == "all_to_all"}
     if layout.ep > workload.gpu.gpus_per_node:  # DeepEP's goes in two hops, neither of all the ranks
         assert any(exchange.ranks == layout.ep for exchange in exchanges) == (expected == "alltoall")
@@ -80,7 +80,7 @@ def test_an_overlap_helps_only_where_megatron_has_it(estimate_of, setting, model
 @pytest.mark.parametrize(("options", "graphed"), [({}, True), ({"zero": 3}, False), ({"recompute_layers": [1]}, False)])
 def test_cuda_graphs_are_priced_only_where_they_are_captured(estimate_of, monkeypatch, options, graphed):
     with_graphs_s = estimate_of("qwen3-30b-a3b", 8, ep=8, **options).step_time_s
-    monkeypatch.setattr("meshplan.models.frameworks.megatron.GRAPHED_MOE_YEAR", 2100)
+    monkeypatch.setattr("meshplan.models.frameworks.transformer_engine.GRAPHED_MOE_YEAR", 2100)
     # A later year is no older or newer to the constants, and shares no remembered prices with the first estimate.
     without_s = estimate_of("qwen3-30b-a3b", 8, ep=8, software={"year": 2027}, **options).step_time_s
     assert with_graphs_s < without_s if graphed else with_graphs_s == without_s
@@ -124,7 +124,7 @@ def test_gathered_keys_take_memory(estimate_of):
     ],
 )
 def test_cudnn_is_priced_only_for_heads_that_it_has(planned, model, gpu, kernel):
-    assert planned(model, 8, gpu=gpu)[0].style.attention_kernel == kernel
+    assert planned(model, 8, gpu=gpu)[0].stack.style.attention_kernel == kernel
 
 
 def test_fp32_attention_is_unfused_and_so_has_no_cp(estimate_of):

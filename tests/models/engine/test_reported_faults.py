@@ -2,20 +2,19 @@
 
 import pytest
 
-from meshplan.models.architecture.blocks import EMBEDDING, HEAD, layer_blocks
+from meshplan.models.architecture.blocks import blocks_of
 from meshplan.models.architecture.counts import block_forward_flops_per_token, parameter_counts
 from meshplan.models.base.arithmetic import SCALARS
 from meshplan.models.base.values import GIB
 from meshplan.models.catalogue import load_model
-from meshplan.models.costs.shapes import job_kernels
-from meshplan.models.estimates.estimate import estimate_job, model_flops_utilisation
-from meshplan.models.graph.weights import block_weights
+from meshplan.models.costs.calls import job_kernels
+from meshplan.models.estimates.estimate import model_flops_utilisation
 from meshplan.models.hardware.kernels import Gemm, GroupedGemm
+from meshplan.models.inputs.workloads import estimate_job, workload_of
 from meshplan.models.layout.axes import axes_of
 from meshplan.models.memory.parameters import piece_parameters
 from meshplan.models.pipeline.shape import Piece
 from meshplan.models.workload.resolve import resolve_layout
-from meshplan.models.workload.workload import workload_of
 
 
 def resolved(job):
@@ -73,16 +72,16 @@ def test_zero_2_shards_the_gradients(estimate_of):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_tying_the_embeddings_does_not_change_flops(tied):
-    model = load_model("llama-3.2-1b").model_copy(update={"tied_embeddings": tied})
-    assert sum(block_forward_flops_per_token(model, block, 4096) for block in (EMBEDDING, HEAD)) == 525_336_576
+    blocks = blocks_of(load_model("llama-3.2-1b").model_copy(update={"tied_embeddings": tied}))
+    assert sum(block_forward_flops_per_token(block, 4096) for block in (blocks.embedding, blocks.head)) == 525_336_576
 
 
 @pytest.mark.parametrize(("name", "flops"), [("qwen3-30b-a3b", 75_497_472), ("mixtral-8x7b", 704_643_072)])
 def test_expert_flops_use_the_experts_own_width(name, flops):
     model = load_model(name)
-    block = layer_blocks(model)[-1]
     more = model.model_copy(update={"experts": model.experts.model_copy(update={"top_k": 2 * model.experts.top_k})})
-    assert block_forward_flops_per_token(more, block, 4096) - block_forward_flops_per_token(model, block, 4096) == flops
+    larger, smaller = (block_forward_flops_per_token(blocks_of(each).layers[-1], 4096) for each in (more, model))
+    assert larger - smaller == flops
 
 
 def test_mfu_is_against_the_dense_peak(job_of):
@@ -102,10 +101,11 @@ def test_a_shape_that_was_never_measured_still_gets_an_estimate(estimate_of):
 
 def test_every_expert_counts_in_memory_and_not_only_the_active_ones(job_of):
     workload, layout = resolved(job_of("mixtral-8x7b", 1))
-    block = layer_blocks(workload.model)[0]
-    held = piece_parameters(SCALARS, workload, Piece(block), axes_of(layout))
+    block = workload.setup.blocks.layers[0]
+    axes = axes_of(layout)
+    held = piece_parameters(SCALARS, workload.setup, Piece(block), axes.mesh, axes.sharding)
     assert held.expert == 8 * 3 * 4096 * 14336
-    assert held.whole == sum(weight.size for weight in block_weights(workload.model, block))
+    assert held.whole == sum(weight.size for weight in block.weights)
 
 
 def test_earlier_stages_hold_more_micro_batches(estimate_of):

@@ -61,7 +61,7 @@ def most_held(pipeline, result, sizes=None):
     """By stage, the most chunks whose forward has run and whose weight gradient has not."""
     held, most = Counter(), Counter()
     change = {schedules.FORWARD: 1, schedules.BACKWARD: -1, schedules.WEIGHT_GRADIENT: -1}
-    for kind, slot, *_ in result.events.tolist():
+    for kind, slot, *_ in result.events:
         stage = int(slot) // pipeline.slots_per_stage
         held[stage] += change.get(kind, 0) * (sizes[int(slot)] if sizes else 1)
         most[stage] = max(most[stage], held[stage])
@@ -89,7 +89,9 @@ def test_memory_in_flight_is_the_published_one(pipeline_of, run_uniform, schedul
         expected = [IN_FLIGHT[schedule](pp, vpp, micro_batches, stage) for stage in range(pp)]
         assert most_held(pipeline, run_uniform(pipeline, micro_batches)) == expected, (pp, vpp, rounds)
         each = micro_batches // pipeline.schedule.copies
-        counted = [sum(min(held, each) for held in flight.held) for flight in pipeline.in_flight]
+        counted = [
+            sum(min(pipeline.in_flight[slot].held, each) for slot in pipeline.slots_of(stage)) for stage in range(pp)
+        ]
         assert counted == expected, (pp, vpp, rounds)
 
 
@@ -104,7 +106,7 @@ def test_every_pass_runs_once_for_any_number_of_micro_batches(pipeline_of, run_u
             assert sum(counts) == micro_batches * pp * pipeline.vpp
             expected = sorted((slot, batch) for slot, count in enumerate(counts) for batch in range(count))
             for round_size in {pp, max(micro_batches // max(micro_batches // pp, 1), pp)}:
-                events = run_uniform(pipeline, micro_batches, round_size=round_size).events.tolist()
+                events = run_uniform(pipeline, micro_batches, round_size=round_size).events
                 for kinds in (
                     [schedules.FORWARD],
                     [schedules.BACKWARD, schedules.INPUT_GRADIENT],
@@ -140,8 +142,8 @@ def test_layers_in_flight_on_uneven_chunks_are_those_of_the_timeline(pipeline_of
         sizes = [pipeline.stage_layers[chunk] for chunk in pipeline.chunk_of_slot]
         each = rounds * pp // pipeline.schedule.copies
         counted = [
-            sum(min(held, each) * sizes[slot] for held, slot in zip(flight.held, pipeline.slots_of(stage), strict=True))
-            for stage, flight in enumerate(pipeline.in_flight)
+            sum(min(pipeline.in_flight[slot].held, each) * sizes[slot] for slot in pipeline.slots_of(stage))
+            for stage in range(pp)
         ]
         found = most_held(pipeline, run_uniform(pipeline, rounds * pp), sizes)
         # The stage with the loss is counted at a moment when it also holds the logits, which may be one layer fewer.

@@ -9,6 +9,7 @@ import pytest
 
 from meshplan.models.estimates.estimate import estimate_layout
 from meshplan.models.estimates.trace import trace_step
+from meshplan.models.inputs.workloads import workload_of
 from meshplan.models.layout.schedules import (
     BACKWARD,
     CHUNK_LIMIT,
@@ -21,7 +22,6 @@ from meshplan.models.layout.schedules import (
 )
 from meshplan.models.pipeline import timeline
 from meshplan.models.workload.resolve import resolve_layout
-from meshplan.models.workload.workload import workload_of
 
 
 def units_of(pipeline, stage, counts):
@@ -42,7 +42,7 @@ def units_of(pipeline, stage, counts):
 
 def stage_process(pipeline, stage, counts, durations, arrivals, log):
     """Yields each message that it waits for, and each time that it sleeps until."""
-    now, link_free, weight_gradients = 0.0, [0.0, 0.0], Counter()
+    now, link_free, weight_gradients = 0.0, [0.0] * durations.link_use_s.shape[1], Counter()
     before = {after: slot for route in pipeline.routes for slot, after in pairwise(route)}
     peers = [{slot: after for after, slot in before.items()}, before]
     for unit in units_of(pipeline, stage, counts):
@@ -53,24 +53,29 @@ def stage_process(pipeline, stage, counts, durations, arrivals, log):
                 yield slot, back, batch
                 now = max(now, arrivals[slot, back, batch])
         for kind, slot, batch in unit:
-            row, back, start, link_s = durations[slot], int(kind != FORWARD), now, 0.0
+            row, back, start, link_s = (
+                timeline.SlotTimes._make(times[..., slot] for times in durations),
+                int(kind != FORWARD),
+                now,
+                0.0,
+            )
             if kind != WEIGHT_GRADIENT:
-                uses = row[timeline.LINK_USE_S + 2 * back :][:2]
+                uses = row.link_use_s[back]
                 queued = [free + use for free, use in zip(link_free, uses, strict=True) if use]
-                weights_ready = row[timeline.WEIGHTS_READY_S] if (kind, batch) == (FORWARD, 0) else 0
-                now, link_s = max(now + row[back], *queued, weights_ready), uses[int(row[timeline.SYNC_LINK])]
+                weights_ready = row.weights_ready_s if (kind, batch) == (FORWARD, 0) else 0
+                now, link_s = max(now + row.pass_s[back], *queued, weights_ready), uses[int(row.sync_link)]
             last = kind in (BACKWARD, WEIGHT_GRADIENT) and weight_gradients[slot] == counts[slot] - 1
             if kind in (BACKWARD, WEIGHT_GRADIENT):
                 weight_gradients[slot] += 1
-                now += row[timeline.WEIGHT_GRADIENT_S] + last * row[timeline.CONTENTION_S]
-            sync = (row[timeline.SYNC_S], row[timeline.SYNC_TAIL_S]) if last else (0, 0)
+                now += row.weight_gradient_s + last * row.contention_s
+            sync = (row.sync_s, row.sync_tail_s) if last else (0, 0)
             log.append(((kind, slot, batch), start, now, start - idle_from, max(now - start - link_s, 0), *sync))
             idle_from = now
         yield now
         finished = now
         for slot, back, batch in messages:
             if slot in peers[back]:
-                link, send_s = int(durations[slot][timeline.SEND_LINK + back]), durations[slot][timeline.SEND_S + back]
+                link, send_s = durations.send_link[back, slot], durations.send_s[back, slot]
                 if send_s:
                     link_free[link] = max(link_free[link], finished) + send_s
                 arrivals[peers[back][slot], back, batch] = link_free[link] if send_s else finished
@@ -105,22 +110,35 @@ def sync_backlog(passes):
     return backlog
 
 
+def random_times(draw, slots, links):
+    def often(*shape):
+        return draw.uniform(0.1, 2, (*shape, slots)) * (draw.random((*shape, slots)) < 0.7)
+
+    return timeline.SlotTimes(
+        pass_s=draw.uniform(0.1, 2, (2, slots)),
+        weight_gradient_s=draw.uniform(0.1, 2, slots),
+        link_use_s=often(2, links),
+        send_s=often(2),
+        send_link=draw.integers(0, links, (2, slots)),
+        sync_s=8 * often(),
+        sync_tail_s=often(),
+        sync_link=draw.integers(0, links, slots),
+        contention_s=often(),
+        weights_ready_s=8 * often(),
+    )
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_timeline_equals_an_event_simulation_on_uneven_stages(pipeline_of, schedule):
     for seed in range(25):
         draw = np.random.default_rng(seed)
         pp = int(draw.integers(1, 4)) * 2 if schedule == "dualpipe" else int(draw.integers(1, 7))
         pipeline, micro_batches = pipeline_of(schedule, pp, int(draw.integers(2, 5))), int(draw.integers(1, 4 * pp + 2))
-        shape = (len(pipeline.chunk_of_slot), timeline.COLUMNS)
-        durations = draw.uniform(0.1, 2, shape)
-        durations[:, timeline.LINK_USE_S :] *= draw.random(shape)[:, timeline.LINK_USE_S :] < 0.7
-        durations[:, [timeline.SYNC_S, timeline.WEIGHTS_READY_S]] *= 8
-        for column in (timeline.SEND_LINK, timeline.SEND_LINK + 1, timeline.SYNC_LINK):
-            durations[:, column] = draw.integers(0, 2, len(durations))
+        durations = random_times(draw, len(pipeline.chunk_of_slot), links=2 + seed % 2)
 
         result = timeline.simulate(pipeline, durations, micro_batches, pp, record=True)
-        logs = event_simulation(pipeline, durations.tolist(), micro_batches)
-        ran = {tuple(row[:3]): row[3:5] for row in result.events.tolist() if row[0] != timeline.SEND}
+        logs = event_simulation(pipeline, durations, micro_batches)
+        ran = {tuple(row[:3]): row[3:5] for row in result.events if row[0] != timeline.SEND}
         expected = {name: [start, end] for log in logs for name, start, end, *_ in log[:-1]}
         assert ran.keys() == expected.keys()
         np.testing.assert_allclose([ran[name] for name in expected], list(expected.values()))

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from meshplan.models.catalogue import find_gpu
+from meshplan.models.catalogue.cost_tables import builtin_table
 from meshplan.models.hardware.kernels import Gemm
-from meshplan.models.hardware.table import builtin_table
 
 SHAPES = [(m, n, k) for m in (2048, 8192, 32768) for n in (1024, 4096, 16384) for k in (1024, 4096, 16384)]
 

@@ -5,8 +5,8 @@ import pytest
 
 import meshplan
 from meshplan.models.catalogue import find_gpu
-from meshplan.models.estimates.estimate import estimate_job
-from meshplan.models.hardware.table import builtin_table
+from meshplan.models.catalogue.cost_tables import builtin_table
+from meshplan.models.inputs.workloads import estimate_job
 
 # model, GPUs, tp, pp, sequence
 FITTED = [("llama-3.1-8b", 8, 1, 1, 4096), ("llama-3.1-8b", 64, 8, 1, 16384), ("llama-3.1-70b", 64, 8, 4, 4096)]

@@ -11,10 +11,10 @@ from meshplan.models.base.values import GIB
 from meshplan.models.catalogue import find_gpu
 from meshplan.models.frameworks import FRAMEWORKS
 from meshplan.models.jobs.job import Cluster, Job
-from meshplan.models.layout.axes import Axes
+from meshplan.models.layout.axes import named_axes
 from meshplan.planner.search.explain import every_layout
 from meshplan.planner.search.run import spaces_of
-from meshplan.planner.search.solve import peak_memory_bytes
+from meshplan.planner.search.solve import layouts_of, peak_memory_bytes
 
 PINS = {
     "tp": [[1], [2], [1, 4], [3]],
@@ -61,11 +61,10 @@ def random_model(draw):
 def whole_space(space):
     """For each pipeline: every layout of the space, whether it launches, and its memory."""
     for pipeline in space.pipelines:
-        table = every_layout(space, pipeline)
-        if len(table):
-            axes = Axes(*table.T)
-            launches = ARRAYS.all_of(np.ones(len(table)), *(rule.holds for rule in space.rules(ARRAYS, pipeline, axes)))
-            yield pipeline, table.astype(int), launches, peak_memory_bytes(space, pipeline, axes)
+        if columns := every_layout(space, pipeline):
+            axes, everything = named_axes(columns), np.ones(len(columns["dp"]), dtype=bool)
+            launches = ARRAYS.all_of(everything, *(rule.holds for rule in space.rules(ARRAYS, pipeline, axes)))
+            yield pipeline, layouts_of(columns, everything), launches, peak_memory_bytes(space, pipeline, axes)
 
 
 def build_job(seed, counts, fitting_share, pins, search):

@@ -2,21 +2,27 @@
 
 import re
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import pytest
 
 from meshplan.models.base.arithmetic import ARRAYS
-from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.jobs import job_to_dict, load_job
-from meshplan.models.layout.axes import Axes
+from meshplan.models.inputs.workloads import estimate_job
+from meshplan.models.layout.axes import named_axes
+from meshplan.planner.search.explain import every_layout
 from meshplan.planner.search.run import run_search, spaces_of
 from meshplan.planner.search.solve import fewest_gpus
 
 
 def some_layout_meets(space, whole_space, names):
-    for pipeline, table, _, peaks in whole_space(space):
-        holds = [rule.holds for rule in space.rules(ARRAYS, pipeline, Axes(*table.T)) if rule.name in names]
+    for pipeline, _, _, peaks in whole_space(space):
+        holds = [
+            rule.holds
+            for rule in space.rules(ARRAYS, pipeline, named_axes(every_layout(space, pipeline)))
+            if rule.name in names
+        ]
         if ARRAYS.all_of(peaks <= (space.memory_limit_bytes if "memory" in names else np.inf), *holds).any():
             return True
     return False
@@ -44,10 +50,11 @@ def test_the_fewest_gpus_equal_brute_force(random_job, whole_space, seed):
     job = random_job(600 + seed, counts=(6, 8), pins={"vpp": [1, 2]}, fitting_share=0.05, degrees="auto")
     space = replace(spaces_of(job)[0], num_gpus=(1, 2, 3, 4, 6, 8, 12, 16))
     counts = [
-        pipeline.pp * table[launches & (peaks <= space.memory_limit_bytes), :3].prod(axis=1)
-        for pipeline, table, launches, peaks in whole_space(space)
+        pipeline.pp * axes.mesh.stage_gpus
+        for pipeline, layouts, launches, peaks in whole_space(space)
+        for axes in compress(layouts, launches & (peaks <= space.memory_limit_bytes))
     ]
-    assert fewest_gpus(space) == np.concatenate(counts).min()
+    assert fewest_gpus(space) == min(counts)
 
 
 def reasons_of(model, num_gpus, batch=256, search=None, **layout):

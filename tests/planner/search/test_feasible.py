@@ -2,7 +2,7 @@
 
 import os
 import random
-from itertools import product
+from itertools import compress, product
 
 import pytest
 
@@ -10,9 +10,10 @@ from meshplan.models.base.arithmetic import ARRAYS
 from meshplan.models.base.values import GIB
 from meshplan.models.estimates.estimate import estimate_layout
 from meshplan.models.jobs.job import LayoutPins
-from meshplan.models.layout.axes import Axes, layout_of
-from meshplan.models.memory.loads import stage_load
+from meshplan.models.layout.axes import named_axes
+from meshplan.models.memory.in_flight import stage_pieces
 from meshplan.models.memory.stages import MemoryTerms
+from meshplan.planner.search.explain import every_layout
 from meshplan.planner.search.run import spaces_of
 from meshplan.planner.search.solve import feasible_layouts
 
@@ -27,9 +28,9 @@ def solved(space):
 
 def brute_force(space, whole_space):
     return {
-        (pipeline, Axes(*row))
-        for pipeline, table, launches, peaks in whole_space(space)
-        for row in table[launches & (peaks <= space.memory_limit_bytes)].tolist()
+        (pipeline, row)
+        for pipeline, layouts, launches, peaks in whole_space(space)
+        for row in compress(layouts, launches & (peaks <= space.memory_limit_bytes))
     }
 
 
@@ -40,25 +41,29 @@ def test_the_feasible_set_equals_brute_force(random_job, whole_space, seed):
 
 
 def can_be_estimated(space, axes):
-    whole_batch = space.workload.train.global_batch_size % (axes.dp * axes.micro_batch_size) == 0
-    return whole_batch and axes.dp * axes.cp % axes.shard_size == 0 and axes.ep * axes.etp <= axes.stage_gpus
+    whole_batch = space.workload.train.global_batch_size % (axes.mesh.dp * axes.micro.micro_batch_size) == 0
+    return (
+        whole_batch
+        and axes.mesh.dp * axes.mesh.cp % axes.sharding.shard_size == 0
+        and axes.mesh.ep * axes.mesh.etp <= axes.mesh.stage_gpus
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS[:15])
 def test_arrays_agree_with_plain_estimates_to_the_byte(random_job, whole_space, seed):
     (space,) = spaces_of(random_job(100 + seed))
     rows = [
-        (pipeline, Axes(*row), launch, peak)
-        for pipeline, table, launches, peaks in whole_space(space)
-        for row, launch, peak in zip(table.tolist(), launches, peaks, strict=True)
-        if can_be_estimated(space, Axes(*row))
+        (pipeline, row, launch, peak)
+        for pipeline, layouts, launches, peaks in whole_space(space)
+        for row, launch, peak in zip(layouts, launches, peaks, strict=True)
+        if can_be_estimated(space, row)
     ]
     draw = random.Random(seed)
     launchable = [row for row in rows if row[2]]
     for pipeline, axes, launch, peak in draw.sample(rows, min(len(rows), 8)) + draw.sample(
         launchable, min(len(launchable), 12)
     ):
-        estimate = estimate_layout(space.workload, layout_of(axes, pipeline))
+        estimate = estimate_layout(space.workload, pipeline.layout(axes))
         assert (estimate.launchable, estimate.peak_memory_gib * GIB) == (launch, peak)
         assert estimate.fits == (peak <= space.memory_limit_bytes)
 
@@ -73,10 +78,10 @@ def test_pinned_recompute_modes_lose_no_layout(random_job, whole_space, seed):
 
 def test_a_pinned_search_is_the_part_of_the_whole_that_meets_the_pins(random_job):
     job = random_job(4, counts=(16,), pins={"schedule": ["1f1b", "zbv"]})
-    whole = {layout_of(axes, pipeline) for pipeline, axes in solved(spaces_of(job)[0])}
+    whole = {pipeline.layout(axes) for pipeline, axes in solved(spaces_of(job)[0])}
     for axis, value in product(("dp", "tp", "pp", "zero", "micro_batch_size"), (1, 2)):
         pinned = job.model_copy(update={"layout": LayoutPins(schedule=["1f1b", "zbv"], **{axis: value})})
-        found = {layout_of(axes, pipeline) for pipeline, axes in solved(spaces_of(pinned)[0])}
+        found = {pipeline.layout(axes) for pipeline, axes in solved(spaces_of(pinned)[0])}
         assert found == {layout for layout in whole if getattr(layout, axis) == value}
     assert len(whole) > 100
 
@@ -84,7 +89,7 @@ def test_a_pinned_search_is_the_part_of_the_whole_that_meets_the_pins(random_job
 @pytest.mark.parametrize("seed", SEEDS[:10])
 def test_no_stage_that_was_set_aside_is_the_fullest(random_job, whole_space, seed):
     (space,) = spaces_of(random_job(700 + seed, counts=(8, 6), pins={"cp": 1}, degrees="auto"))
-    for pipeline, table, _, peaks in whole_space(space):
-        terms = MemoryTerms(ARRAYS, space.workload, pipeline, Axes(*table.T))
-        stages = [terms.stage(stage_load(space.workload, pipeline, stage)).peak for stage in range(pipeline.pp)]
+    for pipeline, _, _, peaks in whole_space(space):
+        terms = MemoryTerms(ARRAYS, space.workload, pipeline, named_axes(every_layout(space, pipeline)))
+        stages = [terms.stage(stage_pieces(space.workload.setup, pipeline, stage)).peak for stage in range(pipeline.pp)]
         assert (ARRAYS.maximum(*stages) == peaks).all()

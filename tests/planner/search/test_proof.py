@@ -3,14 +3,13 @@
 import os
 import random
 
+import numpy as np
 import pytest
 
 from meshplan.models.costs.bound import lower_bound
-from meshplan.models.costs.pieces import Pricer
 from meshplan.models.costs.step import LayoutPrices, StepCosts
-from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.jobs import job_to_dict, load_job
-from meshplan.models.layout.axes import Axes
+from meshplan.models.inputs.workloads import estimate_job
 from meshplan.models.layout.schedules import SCHEDULES
 from meshplan.planner.search.run import run_search, spaces_of
 from meshplan.planner.search.solve import feasible_layouts
@@ -29,13 +28,14 @@ OBJECTIVES = {
 def test_the_bound_never_exceeds_the_timeline(random_job, whole_space, schedule, seed):
     """Also for layouts that would not launch, and with the costs of pieces and sends scrambled."""
     (space,) = spaces_of(random_job(200 + seed, counts=(8, 12), pins={"schedule": schedule}, degrees="auto"))
-    prices, draw, checked = LayoutPrices(Pricer(space.workload)), random.Random(seed), 0
-    for pipeline, table, _, _ in whole_space(space):
+    prices, draw, checked = LayoutPrices(space.workload), random.Random(seed), 0
+    for pipeline, layouts, _, _ in whole_space(space):
         batch = space.workload.train.global_batch_size
         layouts = [
             axes
-            for axes in map(Axes._make, draw.sample(table.tolist(), min(len(table), 200)))
-            if batch % (axes.dp * axes.micro_batch_size) == 0 and axes.stage_gpus % (axes.shard_size * axes.tp) == 0
+            for axes in draw.sample(layouts, min(len(layouts), 200))
+            if batch % (axes.mesh.dp * axes.micro.micro_batch_size) == 0
+            and axes.mesh.stage_gpus % (axes.sharding.shard_size * axes.mesh.tp) == 0
         ][:6]
         if not layouts:
             continue
@@ -44,8 +44,12 @@ def test_the_bound_never_exceeds_the_timeline(random_job, whole_space, schedule,
             for index, bound_s in enumerate(lower_bound(costs).step_s):
                 assert 0 < bound_s <= costs.simulate(index)[0], (pipeline.pp, pipeline.vpp, layouts[index])
                 checked += 1
-            costs.pieces = costs.pieces * [[[10 ** draw.uniform(-1, 1) for _ in row] for row in costs.pieces[0]]]
-            costs.links.send_scaleout_s[:] *= 10 ** draw.uniform(0, 2)
+            costs.pieces = costs.pieces._make(
+                times * np.reshape([10 ** draw.uniform(-1, 1) for _ in times[..., 0].flat], (*times.shape[:-1], 1))
+                for times in costs.pieces
+            )
+            if pipeline.pp > 1:
+                costs.send_s[-1] *= 10 ** draw.uniform(0, 2)
     assert checked
 
 
@@ -63,11 +67,11 @@ def on_two_gpu_types(job):
 def simulate_everything(job):
     rows = []
     for space in spaces_of(job):
-        prices = LayoutPrices(Pricer(space.workload))
+        prices = LayoutPrices(space.workload)
         for feasible in feasible_layouts(space):
             for axes in feasible.layouts:
                 step_s = StepCosts(prices, feasible.pipeline, [axes]).simulate(0)[0]
-                rows.append((step_s, axes.stage_gpus * feasible.pipeline.pp, space.workload.price_per_gpu_hour))
+                rows.append((step_s, axes.mesh.stage_gpus * feasible.pipeline.pp, space.workload.price_per_gpu_hour))
     return rows
 
 

@@ -7,11 +7,11 @@ from itertools import product
 import pytest
 
 from meshplan.models.base.arithmetic import SCALARS
-from meshplan.models.costs.pieces import Pricer
 from meshplan.models.costs.step import LayoutPrices, StepCosts
-from meshplan.models.estimates.estimate import estimate_job
 from meshplan.models.inputs.jobs import load_job
+from meshplan.models.inputs.workloads import estimate_job
 from meshplan.models.layout.axes import axes_of
+from meshplan.models.workload.workload import launch_rules
 from meshplan.planner.api import job_of_plan
 from meshplan.planner.search.refine.slopes import stage_peak_bytes
 from meshplan.planner.search.run import run_search, spaces_of
@@ -61,12 +61,12 @@ def small_job(framework, memory_share=None, **layout):
 def best_of_every_split(job, most_recomputed):
     (space,) = spaces_of(job)
     workload, layout = space.workload, estimate_job(job).layout
-    start, axes, prices, times = workload.pipeline_of(layout), axes_of(layout), LayoutPrices(Pricer(workload)), []
+    start, axes, prices, times = workload.setup.pipeline_of(layout), axes_of(layout), LayoutPrices(workload), []
     for sizes in (sizes for sizes in product(range(10), repeat=layout.pp * layout.vpp) if sum(sizes) == 9):
         split = replace(start, stage_layers=sizes)
         for counts in product(*(range(min(split.layers_of(stage), most_recomputed) + 1) for stage in range(layout.pp))):
             split = replace(split, recompute_layers=counts)
-            launches = all(rule.holds for rule in workload.rules(SCALARS, split, axes))
+            launches = all(rule.holds for rule in launch_rules(SCALARS, workload, split, axes))
             if launches and max(stage_peak_bytes(workload, split, axes)) <= space.memory_limit_bytes:
                 times.append(StepCosts(prices, split, [axes]).simulate(0)[0])
     return min(times)

@@ -5,9 +5,10 @@ from itertools import product
 import pytest
 
 from meshplan.models.inputs.jobs import load_job
-from meshplan.models.layout.axes import RECOMPUTE_MODES, Axes
+from meshplan.models.layout.axes import Axes, Mesh, MicroBatch, RecomputeMode, Sharding
 from meshplan.planner.search.explain import every_layout
 from meshplan.planner.search.run import spaces_of
+from meshplan.planner.search.solve import layouts_of
 
 POWERS = [2**power for power in range(18)]
 
@@ -21,9 +22,10 @@ def space_of(model, num_gpus, *, seq_len=8192, batch=1536, framework="megatron",
 
 def covered(space):
     return {
-        (pipeline.pp, pipeline.vpp, Axes(*row))
+        (pipeline.pp, pipeline.vpp, row)
         for pipeline in space.pipelines
-        for row in every_layout(space, pipeline).astype(int).tolist()
+        if (columns := every_layout(space, pipeline))
+        for row in layouts_of(columns, columns["dp"] > 0)
     }
 
 
@@ -42,7 +44,11 @@ def documented(model, num_gpus, seq_len, degrees):
         etps = {1, tp} if 1 < experts <= 16 else {1}
         for vpp, ep, etp, zero, size, recompute in product(vpps, plain, etps, (0, 1), sizes, range(3)):
             if experts % ep == 0 and (size == 1 or size * seq_len <= 32768) and pp * vpp <= model.num_layers + 2:
-                yield pp, vpp, Axes(dp, tp, cp, ep, etp, zero, dp * cp, int(tp > 1), size, recompute)
+                yield (
+                    pp,
+                    vpp,
+                    Axes(Mesh(dp, tp, cp, ep, etp), Sharding(zero, dp * cp), MicroBatch(int(tp > 1), size, recompute)),
+                )
 
 
 @pytest.mark.parametrize(
@@ -69,14 +75,14 @@ def test_without_a_count_it_doubles_from_8():
 )
 def test_zero_3_also_shards_within_one_domain(node, num_gpus, tp, sizes):
     space = space_of("llama-2-7b", num_gpus, framework="generic", node=node, layout={"tp": tp, "pp": 1, "cp": 1})
-    found = {(axes.zero, axes.shard_size) for *_, axes in covered(space)}
+    found = {(axes.sharding.zero, axes.sharding.shard_size) for *_, axes in covered(space)}
     assert found == {*((zero, max(sizes)) for zero in range(3)), *((3, size) for size in sizes)}
 
 
 def test_a_pin_may_go_outside_the_ranges():
     pins = {"tp": 32, "cp": 8, "pp": 3, "vpp": 5, "micro_batch_size": 12, "zero": 3, "shard_size": 2}
     found = covered(space_of("llama-3.1-70b", 1536, layout=pins | {"recompute": "full"}))
-    assert found == {(3, 5, Axes(2, 32, 8, 1, 1, 3, 2, 1, 12, RECOMPUTE_MODES.index("full")))}
+    assert found == {(3, 5, Axes(Mesh(2, 32, 8), Sharding(3, 2), MicroBatch(1, 12, RecomputeMode.full)))}
 
 
 def test_each_framework_offers_its_own_schedules():

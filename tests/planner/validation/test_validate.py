@@ -5,10 +5,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from meshplan.models.estimates.estimate import estimate_job
+from meshplan.models.catalogue.fitted import DEFAULT_CONSTANTS, FITTED_PATH
 from meshplan.models.inputs.jobs import load_job
 from meshplan.models.inputs.runs import read_runs
-from meshplan.models.workload.constants import DEFAULT_CONSTANTS, FITTED_PATH, Constants
+from meshplan.models.inputs.workloads import estimate_job
+from meshplan.models.workload.constants import Constants
 from meshplan.planner.validation import BUILTIN_RUNS_PATH
 from meshplan.planner.validation.score import predict, score
 

@@ -5,8 +5,7 @@ Read from the modeling files of transformers 5.17. Frameworks that have their ow
 
 from typing import NamedTuple
 
-from ..architecture.model import Architecture
-from .ops import Style
+from ..graph.style import Style
 
 
 class ModelCode(NamedTuple):
@@ -34,5 +33,5 @@ _BY_FAMILY = {
 }
 
 
-def model_code(model: Architecture, style: Style) -> ModelCode:
-    return _BY_FAMILY.get(model.family, ModelCode()) if style.runs_model_code else ModelCode()
+def model_code(family: str, style: Style) -> ModelCode:
+    return _BY_FAMILY.get(family, ModelCode()) if style.runs_model_code else ModelCode()

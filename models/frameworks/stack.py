@@ -1,0 +1,82 @@
+"""The software that trains a job, as explicit features, and what one layout really gets of them.
+
+A job's `framework` and `year` are presets that fill a `Stack`. Prices, memory, launch rules and exports all read it.
+"""
+
+from typing import Literal, NamedTuple
+
+from ..architecture.blocks import Block
+from ..base.values import Routing
+from ..graph.policy import KEEP_ALL, REPLAY_ALL, Policy
+from ..graph.style import Style
+from ..layout.axes import MicroBatch, RecomputeMode
+from ..layout.placement import LayerGroups
+
+Dispatcher = Literal["alltoall", "deepep", "hybridep"]
+CudaGraphs = Literal["none", "partial"]  # partial: the parts of an MoE model's layers whose shapes are fixed
+CpKind = Literal["ring", "all_to_all", "all_gather"]
+
+
+class Optimizer(NamedTuple):
+    """Bytes for each parameter that a rank updates."""
+
+    traffic_bytes: int  # through HBM, in a step
+    state_bytes: int = 8  # Adam's two moments, in fp32
+
+
+class Stack(NamedTuple):
+    """The defaults are plain PyTorch's."""
+
+    style: Style
+    optimizer: Optimizer
+    selective: Policy  # what `recompute: selective` means
+    routing: Routing
+    compiled: bool
+    age_years: int  # older kernels and launches are slower
+    current_release: bool  # the launch rules that were read in today's source apply
+    expandable_segments: bool  # of the allocator
+
+    # Asked for. `Features` says which of them a layout gets.
+    tp_overlap: bool
+    dp_overlap: bool
+    ep_overlap: bool
+    dispatcher: Dispatcher = "alltoall"
+    cuda_graphs: CudaGraphs = "none"
+
+    shares_nics: bool = True  # a sharded collective spreads over all of a node's NICs
+    heavy_launches: bool = False  # a kernel library does much in Python for each kernel
+    launches_each_expert: bool = False  # a grouped GEMM is one kernel for each expert, and not one in all
+    accumulates_in_gemm: bool = False  # the weight-gradient GEMM adds straight into the gradient buffer
+    caches_head_gradient: bool = False  # a stand-in as large as the head's gradient lives throughout backward
+    hides_tp_in_backward: bool = False  # the input gradient's collective runs beside the weight-gradient GEMM
+    saves_input_shards: bool = False  # under sequence parallelism, so the weight gradient gathers its input again
+    gathers_fp8_inputs: bool = False  # a layer casts a matmul's input before it gathers it
+
+    def policy(self, recompute: int) -> Policy:
+        if recompute == RecomputeMode.selective:
+            return self.selective
+        return REPLAY_ALL if recompute == RecomputeMode.full else KEEP_ALL
+
+
+class Situation(NamedTuple):
+    """All of a layout that its features and its passes' times may depend on."""
+
+    groups: LayerGroups
+    micro: MicroBatch[int]
+    shards_gradients: bool
+    recomputes_layers: bool  # some or all of them, whole
+    pairs_passes: bool  # one micro-batch's forward can run beside another's backward
+
+
+class Features(NamedTuple):
+    """What a layout gets, once the framework's limits have applied."""
+
+    tp_overlap: bool
+    ep_overlap: bool
+    dispatcher: Dispatcher
+    cuda_graphs: CudaGraphs
+    full_cp_kind: CpKind = "ring"
+    window_cp_kind: CpKind = "ring"  # of layers with a window
+
+    def cp_kind(self, block: Block) -> CpKind:
+        return self.window_cp_kind if block.has_window else self.full_cp_kind

@@ -1,0 +1,101 @@
+"""Transformer Engine's kernels around a distributed optimizer: Megatron, and the stacks that are built like it."""
+
+from collections.abc import Iterator
+
+from ..architecture.model import Architecture
+from ..base.arithmetic import N
+from ..graph.ops import Module
+from ..graph.policy import Policy
+from ..graph.style import Loss
+from ..hardware.gpu import Gpu
+from ..jobs.job import LossKernel, Software, Train
+from ..layout.rule import Rule
+from .base import Framework
+from .rules import Candidate
+from .stack import Stack
+from .state import Holding, State
+
+OVERLAP_YEAR = 2024  # overlapped collectives and the fused loss became usual
+FUSED_MOE_YEAR = 2025  # fused permutation, and dispatch through DeepEP
+GRAPHED_MOE_YEAR = 2026
+
+
+class TransformerEngine(Framework):
+    default_zero = 1
+    vocabulary_multiple = 128
+    scatters_sends = True
+    staggers_steps = True
+    optimizer_traffic_bytes = 46  # the gradient's norm and clipping, Adam, and the copy back to 16 bits
+    default_loss_kernel: LossKernel
+    unfused_loss: Loss
+
+    def stack(self, software: Software, train: Train, model: Architecture, gpu: Gpu) -> Stack:
+        stack = super().stack(software, train, model, gpu)
+
+        def once_usual(setting: bool | None) -> bool:
+            return software.year >= OVERLAP_YEAR if setting is None else setting
+
+        fused_loss: Loss = "compiled" if (software.loss_kernel or self.default_loss_kernel) == "native" else "fused"
+        return stack._replace(
+            style=stack.style._replace(
+                fused_elementwise=True,
+                fused_norm=True,
+                fused_projections=True,
+                fused_routing=True,
+                loss=fused_loss if once_usual(software.fused_loss) else self.unfused_loss,
+            ),
+            selective=_selective(model, stack.style.fused_attention),
+            tp_overlap=once_usual(software.tp_overlap),
+            dp_overlap=once_usual(software.dp_overlap),
+            dispatcher="deepep" if software.year >= FUSED_MOE_YEAR or software.ep_overlap else "alltoall",
+            cuda_graphs="partial" if software.year >= GRAPHED_MOE_YEAR else "none",
+            heavy_launches=True,
+            launches_each_expert=True,
+            accumulates_in_gemm=True,
+            caches_head_gradient=True,
+            hides_tp_in_backward=True,
+            saves_input_shards=True,
+            gathers_fp8_inputs=True,
+        )
+
+    def state(self, stack: Stack, zero: int, pipelined: bool) -> State:
+        """Stages 2 and 3 stand for Megatron's FSDP modes, as an approximation."""
+        precision = stack.style.precision
+        # fp32 weights are their own master copy. fp16 gradients get an fp32 copy beside the optimizer's state.
+        master = Holding(0 if precision == "fp32" else 4).sharded_if(zero >= 1)
+        gradients = Holding(4)
+        if precision == "fp16":
+            gradients = Holding(2, 4) if zero >= 1 else Holding(6)
+        # fp8 keeps a copy in each orientation. The distributed optimizer gathers those, and needs no 16-bit weights.
+        fp8_copies = 2 if precision == "fp8" and zero == 0 else 0
+        return State(
+            Holding(stack.style.element_bytes + fp8_copies).sharded_if(zero >= 3),
+            gradients.sharded_if(zero >= 2),
+            master,
+            Holding(stack.optimizer.state_bytes).sharded_if(zero >= 1),
+            reduce_bytes=2 if precision == "fp16" else 4,
+            gathers_per_micro_batch=2 if zero >= 3 else 0,
+            reduces_per_micro_batch=zero >= 2,
+        )
+
+    def own_rules(self, candidate: Candidate[N]) -> Iterator[Rule[N]]:
+        math, mesh, pipeline = candidate.math, candidate.axes.mesh, candidate.pipeline
+        kv_heads, seq_len = candidate.model.attention.num_kv_heads, candidate.train.seq_len
+        holds = math.any_of(math.divides(mesh.tp, kv_heads), math.divides(kv_heads, mesh.tp))
+        yield Rule("kv_heads_share_evenly", holds, f"tp must divide the {kv_heads} KV heads, or be a multiple", ("tp",))
+        holds = math.any_of(mesh.cp == 1, math.divides(2 * mesh.cp, seq_len))
+        yield Rule("sequence_splits_for_ring", holds, f"2 * cp must divide the {seq_len} tokens of a sequence", ("cp",))
+        if pipeline.schedule_name == "interleaved":
+            holds = math.divides(pipeline.pp, candidate.micro_batches)
+            needs = "interleaving needs a multiple of pp micro-batches"
+            yield Rule("rounds_are_whole", holds, needs, ("micro_batch_size",))
+
+
+def _selective(model: Architecture, fused_attention: bool) -> Policy:
+    """Core attention by default. MLA and MoE recipes name what is cheap to redo instead, unless scores are kept."""
+    modules: set[Module] = {"latent_up"} if model.attention.latent else set()
+    if model.experts:
+        modules |= {"norm", "expert_activation"}
+    if not (modules and fused_attention):
+        modules.add("core_attention")
+    return Policy(frozenset(modules))

@@ -1,0 +1,43 @@
+"""Which kernels a software stack runs. The defaults are plain, eager PyTorch with fused attention."""
+
+from typing import Literal, NamedTuple
+
+from ..base.values import Precision
+
+Loss = Literal[
+    "plain",  # PyTorch's own, on each tp rank's share of the vocabulary
+    "gathered",  # PyTorch's own, on logits gathered over tp
+    "vocabulary_parallel",  # an fp32 softmax over the shares, turned into the gradient in place
+    "compiled",  # the same steps, joined by a compiler and still in fp32
+    "fused",  # one kernel, whose gradient overwrites the logits
+    "chunked",  # the head and the loss for a part of the tokens at a time
+]
+
+
+class Style(NamedTuple):
+    precision: Precision = "bf16"
+    fused_elementwise: bool = False  # rotary embeddings, activations, softmax and dropout, one kernel each
+    fused_norm: bool = False
+    fused_projections: bool = False  # one GEMM for query, key and value, and one for gate and up
+    fused_attention: bool = True
+    fused_routing: bool = False  # permutation kernels, with the router's weights applied inside the experts
+    attention_kernel: Literal["flash1", "flash2", "vendor"] = "vendor"
+    loss: Loss = "plain"
+    runs_model_code: bool = False  # Hugging Face's, as written: a sliding window is then a dense mask
+    ring_has_windows: bool = True  # otherwise cp splits the heads of a layer with a window, or gathers its keys
+
+    @property
+    def fused_loss(self) -> bool:
+        return self.loss in ("compiled", "fused", "chunked")
+
+    @property
+    def element_bytes(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def matmul_input_bytes(self) -> int:
+        return 1 if self.precision == "fp8" else self.element_bytes
+
+    @property
+    def unquantized(self) -> Precision:
+        return "bf16" if self.precision == "fp8" else self.precision

@@ -1,0 +1,60 @@
+"""Multi-head latent attention (MLA): queries, keys and values come up from narrow latents."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..base.arithmetic import Arithmetic, N
+from ..base.values import Frozen
+from ..graph.ops import Elementwise, Launches, Op
+from ..graph.tensors import Share, Tensor
+from ..graph.weights import Weight
+from ..layout.axes import Axes
+from ..layout.rule import Rule
+from .attention_core import Core
+from .common import linear, norm, rotary
+from .model_code import ModelCode
+from .part import Build, HeadDim, Part, Width
+
+
+class LatentAttention(Frozen):
+    """With this, `Attention.head_dim` is the query width, rotary part included."""
+
+    query_rank: Width | None
+    kv_rank: Width
+    rope_dim: HeadDim
+    value_dim: HeadDim
+
+
+@dataclass(frozen=True)
+class LatentAttentionPart(Part):
+    config: LatentAttention
+    core: Core
+    bias: bool  # of the down-projections
+
+    def ops(self, build: Build) -> list[Op]:
+        latent, shape, style, hidden = self.config, self.core.shape, build.style, build.hidden_size
+        query, kv_up = shape.heads * shape.head_dim, shape.heads * (shape.head_dim - latent.rope_dim + latent.value_dim)
+        if latent.query_rank:
+            ops = self._down(build, "q_a_proj", latent.query_rank, 0)
+            ops += linear(build, latent.query_rank, {"q_b_proj": query}, "column", module="latent_up")
+        else:
+            ops = linear(build, hidden, {"q_proj": query}, "column", module="latent_up")
+        ops += self._down(build, "kv_a_proj_with_mqa", latent.kv_rank, latent.rope_dim)
+        ops += linear(build, latent.kv_rank, {"kv_b_proj": kv_up}, "column", module="latent_up")
+        ops.append(rotary(build, (shape.heads + 1) * latent.rope_dim, "latent_up"))
+        # Queries and keys are each joined from two parts. Eager values are a view that pins the whole up-projection.
+        values = kv_up if self.core.is_fused(build) and not style.fused_elementwise else shape.heads * latent.value_dim
+        size, passes = style.element_bytes, 2 if style.fused_elementwise else 5
+        join = Elementwise(2 * size * (query + kv_up), passes * size * (query + kv_up), Share.TENSOR)
+        ops.append(Op("latent_up", join, Launches(4, 8), (Tensor(size * (2 * query + values), Share.TENSOR),)))
+        return self.core.after(build, ops)
+
+    def rules(self, math: Arithmetic[N], axes: Axes[N]) -> Iterator[Rule[N]]:
+        return self.core.rules(math, axes)
+
+    def input_readers(self, code: ModelCode) -> int:
+        return 2
+
+    def _down(self, build: Build, name: str, rank: int, rope_dim: int) -> list[Op]:
+        down = linear(build, build.hidden_size, {name: rank + rope_dim}, "none", bias=self.bias)
+        return down + norm(build, rank, Share.SEQUENCE, (Weight("latent_norm", (rank,)),), "projection", True)

@@ -1,0 +1,24 @@
+"""How unevenly a router spreads tokens over the expert-parallel ranks."""
+
+from math import log, sqrt
+
+from ..base.arithmetic import Arithmetic, N, Value
+from .workload import Workload
+
+
+def expert_load(workload: Workload, ep: int) -> float:
+    """The busiest rank's expert rows over the mean. With real routing, the fewer experts a rank has and the more
+    ranks there are, the further its load strays: the expected maximum of ep sums of like variables."""
+    experts = workload.model.experts
+    if experts is None or workload.stack.routing != "dropless":
+        return 1.0
+    ranks = min(1 << ep.bit_length() - 1, experts.count)
+    return 1 + workload.constants.dropless_imbalance * sqrt(2 * log(ranks) * ranks / experts.count)
+
+
+def expert_load_percent(math: Arithmetic[N], workload: Workload, ep: Value[N]) -> Value[N]:
+    percent: Value[N] = 100
+    if workload.model.experts and workload.stack.routing == "dropless":
+        for ranks in (2**power for power in range(1, workload.model.experts.count.bit_length())):
+            percent = math.where(ep >= ranks, round(100 * expert_load(workload, ranks)), percent)
+    return percent

@@ -1,0 +1,102 @@
+"""A model and its software on one kind of GPU, and all that has been worked out for them."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+from ..architecture.blocks import Block, Blocks, blocks_of
+from ..architecture.model import Architecture
+from ..base.values import ScheduleName
+from ..frameworks.base import Framework
+from ..frameworks.stack import Features, Situation, Stack
+from ..frameworks.state import State
+from ..graph.ops import Graph
+from ..graph.policy import KEEP_ALL, REPLAY_ALL, Policy, Retention, retention
+from ..hardware.gpu import Gpu
+from ..hardware.kernels import Kernel
+from ..hardware.table import CostTable
+from ..layout.layout import Layout
+from ..pipeline.shape import Piece, Pipeline, balanced_split
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def per_setup(
+    function: Callable[Concatenate["Setup", Arguments], Result],
+) -> Callable[Concatenate["Setup", Arguments], Result]:
+    """Memoises a function of a setup and hashable, positional arguments."""
+
+    @wraps(function)
+    def memoised(setup: "Setup", /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result:
+        if (result := setup.memo.get(key := (function, arguments))) is None:
+            result = setup.memo.setdefault(key, function(setup, *arguments, **none))
+        return cast(Result, result)
+
+    return memoised
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """It has no batch, price or fitted constant, so workloads that differ only in those can share its results."""
+
+    model: Architecture
+    gpu: Gpu
+    framework: Framework
+    stack: Stack
+    seq_len: int
+    table: CostTable
+    memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return blocks_of(self.model)
+
+    @property
+    def mtp_layers(self) -> int:
+        return self.model.mtp_layers if self.framework.trains_mtp else 0
+
+    def benchmark_s(self, kernel: Kernel) -> float:
+        return self.table.timing(self.gpu, kernel).time_s
+
+    def policy(self, piece: Piece, recompute: int) -> Policy:
+        if not piece.block.is_layer:
+            return KEEP_ALL
+        return REPLAY_ALL if piece.recomputed else self.stack.policy(recompute)
+
+    @per_setup
+    def graph(self, block: Block) -> Graph:
+        return block.graph(self.stack.style, self.seq_len)
+
+    @per_setup
+    def retention(self, block: Block, policy: Policy) -> Retention:
+        return retention(self.graph(block), policy)
+
+    @per_setup
+    def state(self, zero: int, pipelined: bool) -> State:
+        return self.framework.state(self.stack, zero, pipelined)
+
+    @per_setup
+    def features(self, situation: Situation) -> Features:
+        return self.framework.features(self.stack, self.model, self.gpu, situation)
+
+    @per_setup
+    def pipeline(
+        self,
+        schedule: ScheduleName,
+        pp: int,
+        vpp: int,
+        stage_layers: tuple[int, ...] | None,
+        recompute_layers: tuple[int, ...] | None,
+    ) -> Pipeline:
+        stage_layers = stage_layers or balanced_split(self.model.num_layers, pp * vpp)
+        return Pipeline(self.blocks, self.mtp_layers, schedule, pp, vpp, stage_layers, recompute_layers or (0,) * pp)
+
+    def pipeline_of(self, layout: Layout) -> Pipeline:
+        return self.pipeline(layout.schedule, layout.pp, layout.vpp, layout.stage_layers, layout.recompute_layers)
+
+    def overlaps_experts(self, pipeline: Pipeline, fully_recomputed: bool) -> bool:
+        """Whether one micro-batch's compute can hide another's all-to-alls."""
+        wanted = self.stack.ep_overlap and self.framework.overlaps_experts(pipeline, fully_recomputed)
+        return self.model.experts is not None and (wanted or pipeline.schedule.pairs_passes)
