@@ -23,9 +23,9 @@ def parameter_counts(model: Architecture) -> ParameterCounts:
     for block, count in _block_counts(model).items():
         total += count * sum(weight.size for weight in block.weights)
         active += count * sum(_active_size(block, weight) for weight in block.weights)
-    return ParameterCounts(
-        total, active, model.mtp_layers * sum(weight.size for weight in blocks_of(model).mtp.weights)
-    )
+    blocks = blocks_of(model)
+    own = blocks.mtp.weights + [weight for weight in blocks.head.weights if not weight.matmul]  # with a last norm
+    return ParameterCounts(total, active, model.mtp_layers * sum(weight.size for weight in own))
 
 
 def block_forward_flops_per_token(block: Block, seq_len: int) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..graph.ops import NO_LAUNCHES, Elementwise, Launches, Linear, Op, TensorExchange
 from ..graph.tensors import Share, Tensor
 from ..graph.weights import Weight, WeightSplit
-from .common import FP32, enter_tp, leave_tp, linear, stream_norm, stream_norm_weights
+from .common import FP32, enter_tp, leave_tp, linear, stream_norm
 from .part import Build, Part
 
 LOSS_CHUNKS = 8
@@ -33,9 +33,7 @@ class PredictionInput(Part):
     """Multi-token prediction joins the stream with the next token's embedding, before a layer of its own."""
 
     def ops(self, build: Build) -> list[Op]:
-        *ops, last = linear(build, 2 * build.hidden_size, {"eh_proj": build.hidden_size}, "column")
-        # The module has its own norm before the head, which runs with the head's ops.
-        return [*stream_norm(build) * 2, *ops, last._replace(weights=last.weights + stream_norm_weights(build))]
+        return stream_norm(build) * 2 + linear(build, 2 * build.hidden_size, {"eh_proj": build.hidden_size}, "column")
 
 
 @dataclass(frozen=True)

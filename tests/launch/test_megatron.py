@@ -242,10 +242,10 @@ def test_each_stage_has_the_parameters_that_the_plan_says(accepted):
     for case in accepted:
         stages = [case.estimate.stages[stage] for stage in case.launched["stages"]]
         for stage, found in zip(stages, case.found["parameters"], strict=True):
-            # Under multi-token prediction, the plan counts each module's last norm again with its head. And Megatron
-            # then keeps the model's own last norm with its last layer, which may be a stage before the head.
+            # Under multi-token prediction Megatron keeps the model's last norm with its last layer, which may be a
+            # stage before the head.
             model = case.workload.model
-            norms = range(-1, model.mtp_layers + 2) if model.mtp_layers else [0]
+            norms = (-1, 0, 1) if model.mtp_layers else (0,)
             assert (stage.dense_params - found["dense"]) / model.hidden_size in norms, case.job
             assert stage.expert_params == found["expert"], case.job
 

@@ -171,9 +171,9 @@ def results(answers):
 
 
 def overcounted(model, layout):
-    """The plan's two known errors, both for each MTP layer. It has a norm too many, and splits the projection by tp."""
+    """The plan's known error: it splits each MTP layer's projection by tp, which torchtitan keeps whole."""
     projection = 2 * model.hidden_size**2
-    return model.mtp_layers * (model.hidden_size + projection // layout.tp - projection) // layout.shard_size
+    return model.mtp_layers * (projection // layout.tp - projection) // layout.shard_size
 
 
 def test_launch_sh_trains_as_it_is_and_logs_time_and_memory(environment, exported_folder):
