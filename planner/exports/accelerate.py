@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from ...models.base.values import Precision
 from ...models.layout.layout import Layout
 from ...models.workload.workload import Workload
 from .common import Launch, Written, fsdp_degrees, micro_batches, nodes
@@ -23,7 +24,7 @@ def write(workload: Workload, layout: Layout) -> Written:
         "rdzv_backend": "static",
         "mixed_precision": "no" if precision == "fp32" else precision,
         "dynamo_config": _dynamo(workload),
-        **_parallelism(layout),
+        **_parallelism(layout, precision),
     }
     if precision == "fp8":
         config["fp8_config"] = {"backend": "AO"}
@@ -45,7 +46,7 @@ def _dynamo(workload: Workload) -> dict[str, Any]:
     return {"dynamo_backend": "INDUCTOR", "dynamo_use_regional_compilation": True}
 
 
-def _parallelism(layout: Layout) -> dict[str, Any]:
+def _parallelism(layout: Layout, precision: Precision) -> dict[str, Any]:
     replicate, shard = fsdp_degrees(layout)
     if shard == 1:  # Accelerate refuses FSDP2 with nothing to shard over
         return {"distributed_type": "MULTI_GPU" if layout.num_gpus > 1 else "NO"}
@@ -57,7 +58,7 @@ def _parallelism(layout: Layout) -> dict[str, Any]:
             "fsdp_reshard_after_forward": layout.zero == 3,
             "fsdp_activation_checkpointing": layout.recompute == "full",
             "fsdp_offload_params": False,
-            "fsdp_cpu_ram_efficient_loading": True,
+            "fsdp_cpu_ram_efficient_loading": precision != "fp8",  # accelerate refuses it with torchao
             "fsdp_state_dict_type": "SHARDED_STATE_DICT",
         },
         "parallelism_config": {

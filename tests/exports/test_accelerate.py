@@ -39,6 +39,11 @@ def test_the_file_names_the_batch_that_its_script_must_use(cases, name):
     assert ("--gradient_checkpointing" in export.text) == (name == "ddp")
 
 
+def test_fp8_turns_off_the_loading_that_accelerate_refuses_with_it(exported):
+    config = yaml.safe_load(exported("accelerate", "llama-3.1-8b", 8, {}, train={"precision": "fp8"}).export.text)
+    assert config["fp8_config"] == {"backend": "AO"} and not config["fsdp_config"]["fsdp_cpu_ram_efficient_loading"]
+
+
 @pytest.mark.parametrize(
     ("model", "compiled", "attention"),
     [("gemma-2-2b", False, "flex_attention"), ("gpt-oss-20b", True, "flex_attention"), ("gpt-oss-20b", False, "eager")],

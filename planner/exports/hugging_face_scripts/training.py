@@ -121,5 +121,9 @@ def train(step: Callable[[], torch.Tensor], device: torch.device) -> None:
         if os.environ.get("RANK", "0") == "0":
             memory = f"peak_allocated_gib {most[1] / 2**30:.2f} | peak_reserved_gib {most[2] / 2**30:.2f}"
             print(f"step {number} | loss {mean:.4f} | step_time_s {most[0]:.4f} | {memory}", flush=True)
+
+
+def leave() -> None:
+    """Call it once the model is gone: if DDP drops the last reference to a gloo group, it can deadlock."""
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -1,5 +1,6 @@
 """Imports a framework once, then forks the ranks of each request on stdin. It answers whether all ended well."""
 
+import faulthandler
 import gc
 import importlib
 import json
@@ -12,12 +13,13 @@ from pathlib import Path
 
 import stand_ins
 
-TIME_LIMIT_S = 240
+TIME_LIMIT_S = 120
 FRAMEWORK = sys.argv[1]
 PRELOADED = (
     "observer",
     "accelerate.commands.launch",
     "torch._dynamo.backends.debugging",
+    "torch._inductor.compile_fx",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
@@ -37,7 +39,7 @@ def launcher_environment(port):
 
 
 def run_rank(rank, folder, ranks, script, environment):
-    signal.alarm(TIME_LIMIT_S)
+    faulthandler.dump_traceback_later(TIME_LIMIT_S, exit=True)
     os.chdir(folder)
     log = os.open(f"rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(log, 1)
