@@ -81,8 +81,7 @@ def job_of_plan(job: Job, plan: Estimate) -> Job:
         num_gpus=(plan.num_gpus,),
         prices_per_gpu_hour=(job.cluster.prices_per_gpu_hour[index],),
     )
-    pins = {axis: value if isinstance(value, tuple) else (value,) for axis, value in plan.layout}
-    return job.model_copy(update={"cluster": cluster, "layout": LayoutPins.model_validate(pins)})
+    return job.model_copy(update={"cluster": cluster, "layout": LayoutPins.model_validate(dict(plan.layout))})
 
 
 def active_tables(db: Database, gpus: Collection[str] | None = None) -> dict[str, CostTable]:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, assert_never
 
 from ..architecture.blocks import Block
 from ..base.arithmetic import SCALARS, ceil_div
-from ..frameworks.stack import CpKind
+from ..base.values import CpKind
 from ..graph.ops import CoreAttention, Elementwise, ExpertExchange, Linear, Routes, TensorExchange, Work
 from ..graph.tensors import Share, Tokens
 from ..hardware.kernels import (

@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
-from ..frameworks.stack import CudaGraphs
+from ..base.values import CudaGraphs
 from ..graph.policy import REPLAY_ALL, Policy
 from ..hardware.kernels import outermost_link
 from ..workload.routing import expert_load

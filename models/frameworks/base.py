@@ -10,9 +10,10 @@ from ..base.values import CURRENT_YEAR, FrameworkName, Recompute, ScheduleName
 from ..graph.policy import Policy
 from ..graph.style import Style
 from ..hardware.gpu import Gpu
-from ..jobs.job import Software, Train
+from ..jobs.job import Job
 from ..layout.axes import RecomputeMode
 from ..layout.rule import Rule
+from ..layout.savings import Offload
 from ..pipeline.shape import Pipeline
 from .rules import Candidate, common_rules
 from .stack import Features, Optimizer, Situation, Stack
@@ -40,12 +41,14 @@ class Framework(ABC):
     optimizer_traffic_bytes: int  # through HBM, for each parameter that a rank updates
     attention_years: tuple[int, int]  # when it took up FlashAttention 2, and the vendor's kernels
 
-    def stack(self, software: Software, train: Train, model: Architecture, gpu: Gpu) -> Stack:
+    def stack(self, job: Job, gpu: Gpu) -> Stack:
         """What the job states, and for the rest what a tuned job of its year had. Each framework builds on this."""
+        software, train = job.software, job.train
         year, (flash2_year, vendor_year) = software.year, self.attention_years
         vendor = year >= vendor_year or gpu.generation == "blackwell"  # every stack moved to it for Blackwell
         style = Style(
             train.precision,
+            software.fp8_recipe or "tensorwise",
             fused_elementwise=software.compiled,
             fused_norm=software.compiled,
             fused_attention=software.attention == "flash",
@@ -54,7 +57,13 @@ class Framework(ABC):
         )
         return Stack(
             style,
-            Optimizer(self.optimizer_traffic_bytes),
+            Optimizer(
+                self.optimizer_traffic_bytes,
+                train.optimizer,
+                train.optimizer_state_dtype,
+                train.gradient_dtype,
+                train.master_weights,
+            ),
             selective=Policy(frozenset({"core_attention"})),
             routing=software.routing,
             compiled=software.compiled,
@@ -64,6 +73,15 @@ class Framework(ABC):
             tp_overlap=bool(software.tp_overlap),
             dp_overlap=software.dp_overlap is not False,
             ep_overlap=bool(software.ep_overlap),
+            dispatcher=software.dispatcher or "alltoall",
+            cuda_graphs=software.cuda_graphs or "none",
+            cp_kind=software.cp_kind,
+            stated=frozenset(name for name, value in software if value is not None),
+            lora=train.lora,
+            mean_document_len=train.mean_document_len,
+            recompute_modules=job.layout.recompute_modules,
+            offload=job.layout.offload or Offload(),
+            pipeline_micro_batches=job.layout.pipeline_micro_batches,
         )
 
     def features(self, stack: Stack, model: Architecture, gpu: Gpu, situation: Situation) -> Features:
@@ -72,7 +90,9 @@ class Framework(ABC):
             tp_overlap=stack.tp_overlap and splits_sequence_in_node,
             ep_overlap=situation.pairs_passes,
             dispatcher=stack.dispatcher if model.experts else "alltoall",
-            cuda_graphs=stack.cuda_graphs if model.experts else "none",
+            cuda_graphs=stack.cuda_graphs if model.experts or "cuda_graphs" in stack.stated else "none",
+            full_cp_kind=stack.cp_kind or "ring",
+            window_cp_kind=stack.cp_kind or "ring",
         )
 
     @abstractmethod

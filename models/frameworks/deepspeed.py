@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator
 
-from ..architecture.model import Architecture
 from ..base.arithmetic import N
 from ..base.values import FrameworkName
 from ..hardware.gpu import Gpu
-from ..jobs.job import Software, Train
+from ..jobs.job import Job
 from ..layout.rule import Rule
 from .rules import Candidate, divides_kv_heads, only_one
 from .stack import Stack
-from .state import Holding, State
 from .transformers import Transformers, fused_attention_exists
+from .zero import Zero
 
 COALESCED_YEAR = 2022
-BUCKET_ELEMENTS = 500_000_000  # its default reduce_bucket_size
 # AutoTP follows the model code's own plan. Others have none, or a projection or embedding that it cannot split.
 AUTOTP_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "nemotron", "gpt_neox")
 AUTOEP_PRESETS = {
@@ -25,7 +23,7 @@ AUTOEP_PRESETS = {
 }
 
 
-class DeepSpeed(Transformers):
+class DeepSpeed(Zero, Transformers):
     name: FrameworkName = "deepspeed"
     zero_stages = (0, 1, 2, 3)
     default_zero = 2
@@ -34,22 +32,9 @@ class DeepSpeed(Transformers):
     optimizer_traffic_bytes = 52  # gradients are copied to fp32 first, and weights back to 16 bits afterwards
     unfused_loss = "plain"  # under tp the export splits the embedding, the head and the loss by vocabulary
 
-    def stack(self, software: Software, train: Train, model: Architecture, gpu: Gpu) -> Stack:
+    def stack(self, job: Job, gpu: Gpu) -> Stack:
         # Inferred, not read in its source: the first ZeRO-3 runs moved their weights at the rate of one NIC.
-        return super().stack(software, train, model, gpu)._replace(shares_nics=software.year >= COALESCED_YEAR)
-
-    def state(self, stack: Stack, zero: int, pipelined: bool) -> State:
-        size = stack.style.element_bytes
-        return State(
-            Holding(size).sharded_if(zero >= 3),
-            Holding(size).sharded_if(zero >= 2),
-            Holding(0 if stack.style.precision == "fp32" and zero == 0 else 4).sharded_if(zero >= 1),
-            Holding(stack.optimizer.state_bytes).sharded_if(zero >= 1),
-            reduce_bytes=size,
-            gathers_per_micro_batch=2 if zero >= 3 else 0,
-            reduces_per_micro_batch=zero >= 2,
-            bucket_bytes=size * BUCKET_ELEMENTS if zero >= 1 else 0,
-        )
+        return super().stack(job, gpu)._replace(shares_nics=job.software.year >= COALESCED_YEAR)
 
     def own_rules(self, candidate: Candidate[N]) -> Iterator[Rule[N]]:
         math, model, mesh, sharding = candidate.math, candidate.model, candidate.axes.mesh, candidate.axes.sharding

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 from ..architecture.model import Architecture
 from ..base.arithmetic import SCALARS, N
-from ..base.values import FrameworkName
+from ..base.values import Dispatcher, FrameworkName
 from ..graph.tensors import cp_splits_heads
 from ..hardware.gpu import Gpu
-from ..jobs.job import Software, Train
+from ..jobs.job import Job
 from ..layers.attention import Attention
 from ..layout.axes import RecomputeMode
 from ..layout.placement import LayerGroups
 from ..layout.rule import Rule
 from ..pipeline.shape import Pipeline
 from .rules import Candidate
-from .stack import Dispatcher, Features, Situation, Stack
+from .stack import Features, Situation, Stack
 from .transformer_engine import TransformerEngine
 
 DEEPEP_NODE_GPUS = 8
@@ -32,11 +32,12 @@ class Megatron(TransformerEngine):
     default_loss_kernel = "native"
     unfused_loss = "vocabulary_parallel"
 
-    def stack(self, software: Software, train: Train, model: Architecture, gpu: Gpu) -> Stack:
-        attention, sixteen_bits = model.attention, train.precision != "fp32"
+    def stack(self, job: Job, gpu: Gpu) -> Stack:
+        model = job.model
+        attention, sixteen_bits = model.attention, job.train.precision != "fp32"
         if not (sixteen_bits and (_cudnn_runs(model, gpu) or (_flash_runs(attention, gpu) and not attention.sinks))):
-            software = software.model_copy(update={"attention": "unfused"})
-        stack = super().stack(software, train, model, gpu)
+            job = job.model_copy(update={"software": job.software.model_copy(update={"attention": "unfused"})})
+        stack = super().stack(job, gpu)
         style = stack.style._replace(ring_has_windows=False)
         if gpu.generation in _CUDNN_HEAD_DIMS and style.attention_kernel == "vendor":
             # Transformer Engine prefers cuDNN from Hopper on, and FlashAttention before. Only cuDNN has sinks.

@@ -25,8 +25,14 @@ class Candidate(NamedTuple, Generic[N]):
     axes: Axes[N]
 
     @property
-    def micro_batches(self) -> Value[N]:
+    def step_micro_batches(self) -> Value[N]:
         return self.math.maximum(self.axes.micro_batches(self.train.global_batch_size), 1)
+
+    @property
+    def micro_batches(self) -> Value[N]:
+        """Between two flushes of the pipeline."""
+        most = self.stack.pipeline_micro_batches
+        return self.math.minimum(self.step_micro_batches, most) if most else self.step_micro_batches
 
 
 def batch_divides(candidate: Candidate[N]) -> Rule[N]:
@@ -42,11 +48,19 @@ def shards_divide_replicas(candidate: Candidate[N]) -> Rule[N]:
     return Rule("shards_divide_replicas", holds, "shard_size must divide dp * cp", ("shard_size", "dp", "cp"))
 
 
+def flushes_divide_step(candidate: Candidate[N]) -> Rule[N]:
+    each = candidate.stack.pipeline_micro_batches or 1
+    needs = f"pipeline_micro_batches of {each} must divide the step's micro-batches"
+    holds = candidate.math.divides(each, candidate.step_micro_batches) if each > 1 else True
+    return Rule("flushes_divide_step", holds, needs, ("dp", "micro_batch_size"), holds_at_smaller_micro_batches=False)
+
+
 def common_rules(candidate: Candidate[N]) -> Iterator[Rule[N]]:
     math, axes, pipeline, seq_len = candidate.math, candidate.axes, candidate.pipeline, candidate.train.seq_len
     mesh = axes.mesh
     yield batch_divides(candidate)
     yield shards_divide_replicas(candidate)
+    yield flushes_divide_step(candidate)
     parts = (part for block in dict.fromkeys(pipeline.blocks.layers) for part in block.parts)
     yield from {rule.needs: rule for part in parts for rule in part.rules(math, axes)}.values()
     yield Rule(

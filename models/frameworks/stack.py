@@ -3,25 +3,29 @@
 A job's `framework` and `year` are presets that fill a `Stack`. Prices, memory, launch rules and exports all read it.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ..architecture.blocks import Block
-from ..base.values import Routing
+from ..base.values import CpKind, CudaGraphs, Dispatcher, GradientDtype, OptimizerName, Routing, StateDtype
 from ..graph.policy import KEEP_ALL, REPLAY_ALL, Policy
 from ..graph.style import Style
+from ..jobs.job import Lora
 from ..layout.axes import MicroBatch, RecomputeMode
 from ..layout.placement import LayerGroups
-
-Dispatcher = Literal["alltoall", "deepep", "hybridep"]
-CudaGraphs = Literal["none", "partial"]  # partial: the parts of an MoE model's layers whose shapes are fixed
-CpKind = Literal["ring", "all_to_all", "all_gather"]
+from ..layout.savings import Offload, RecomputedModule
 
 
 class Optimizer(NamedTuple):
-    """Bytes for each parameter that a rank updates."""
+    traffic_bytes: int  # through HBM in a step, for each parameter that a rank updates with fp32 Adam
+    name: OptimizerName = "adam"
+    state_dtype: StateDtype = "fp32"
+    gradient_dtype: GradientDtype | None = None  # as kept and as reduced; None: the framework's
+    master_weights: bool = True
 
-    traffic_bytes: int  # through HBM, in a step
-    state_bytes: int = 8  # Adam's two moments, in fp32
+    @property
+    def state_bytes(self) -> int:
+        """Of Adam's two moments."""
+        return 2 * {"fp32": 4, "bf16": 2, "int8": 1}[self.state_dtype]
 
 
 class Stack(NamedTuple):
@@ -42,6 +46,17 @@ class Stack(NamedTuple):
     ep_overlap: bool
     dispatcher: Dispatcher = "alltoall"
     cuda_graphs: CudaGraphs = "none"
+    cp_kind: CpKind | None = None  # None: the framework chooses, layer by layer
+    stated: frozenset[str] = (
+        frozenset()
+    )  # the job's own `software` keys: a rule refuses these, where a preset gives way
+
+    lora: Lora | None = None
+    mean_document_len: int | None = None
+    # Of the job's layout. They are one value for a whole search, and change what every layout stores.
+    recompute_modules: tuple[RecomputedModule, ...] = ()
+    offload: Offload = Offload()
+    pipeline_micro_batches: int | None = None
 
     shares_nics: bool = True  # a sharded collective spreads over all of a node's NICs
     heavy_launches: bool = False  # a kernel library does much in Python for each kernel

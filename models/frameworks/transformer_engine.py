@@ -4,23 +4,23 @@ from collections.abc import Iterator
 
 from ..architecture.model import Architecture
 from ..base.arithmetic import N
+from ..base.values import LossKernel
 from ..graph.ops import Module
 from ..graph.policy import Policy
 from ..graph.style import Loss
 from ..hardware.gpu import Gpu
-from ..jobs.job import LossKernel, Software, Train
+from ..jobs.job import Job
 from ..layout.rule import Rule
-from .base import Framework
+from .distributed_optimizer import DistributedOptimizer
 from .rules import Candidate
 from .stack import Stack
-from .state import Holding, State
 
 OVERLAP_YEAR = 2024  # overlapped collectives and the fused loss became usual
 FUSED_MOE_YEAR = 2025  # fused permutation, and dispatch through DeepEP
 GRAPHED_MOE_YEAR = 2026
 
 
-class TransformerEngine(Framework):
+class TransformerEngine(DistributedOptimizer):
     default_zero = 1
     vocabulary_multiple = 128
     scatters_sends = True
@@ -29,8 +29,8 @@ class TransformerEngine(Framework):
     default_loss_kernel: LossKernel
     unfused_loss: Loss
 
-    def stack(self, software: Software, train: Train, model: Architecture, gpu: Gpu) -> Stack:
-        stack = super().stack(software, train, model, gpu)
+    def stack(self, job: Job, gpu: Gpu) -> Stack:
+        stack, software, model = super().stack(job, gpu), job.software, job.model
 
         def once_usual(setting: bool | None) -> bool:
             return software.year >= OVERLAP_YEAR if setting is None else setting
@@ -47,8 +47,9 @@ class TransformerEngine(Framework):
             selective=_selective(model, stack.style.fused_attention),
             tp_overlap=once_usual(software.tp_overlap),
             dp_overlap=once_usual(software.dp_overlap),
-            dispatcher="deepep" if software.year >= FUSED_MOE_YEAR or software.ep_overlap else "alltoall",
-            cuda_graphs="partial" if software.year >= GRAPHED_MOE_YEAR else "none",
+            dispatcher=software.dispatcher
+            or ("deepep" if software.year >= FUSED_MOE_YEAR or software.ep_overlap else "alltoall"),
+            cuda_graphs=software.cuda_graphs or ("partial" if software.year >= GRAPHED_MOE_YEAR else "none"),
             heavy_launches=True,
             launches_each_expert=True,
             accumulates_in_gemm=True,
@@ -56,26 +57,6 @@ class TransformerEngine(Framework):
             hides_tp_in_backward=True,
             saves_input_shards=True,
             gathers_fp8_inputs=True,
-        )
-
-    def state(self, stack: Stack, zero: int, pipelined: bool) -> State:
-        """Stages 2 and 3 stand for Megatron's FSDP modes, as an approximation."""
-        precision = stack.style.precision
-        # fp32 weights are their own master copy. fp16 gradients get an fp32 copy beside the optimizer's state.
-        master = Holding(0 if precision == "fp32" else 4).sharded_if(zero >= 1)
-        gradients = Holding(4)
-        if precision == "fp16":
-            gradients = Holding(2, 4) if zero >= 1 else Holding(6)
-        # fp8 keeps a copy in each orientation. The distributed optimizer gathers those, and needs no 16-bit weights.
-        fp8_copies = 2 if precision == "fp8" and zero == 0 else 0
-        return State(
-            Holding(stack.style.element_bytes + fp8_copies).sharded_if(zero >= 3),
-            gradients.sharded_if(zero >= 2),
-            master,
-            Holding(stack.optimizer.state_bytes).sharded_if(zero >= 1),
-            reduce_bytes=2 if precision == "fp16" else 4,
-            gathers_per_micro_batch=2 if zero >= 3 else 0,
-            reduces_per_micro_batch=zero >= 2,
         )
 
     def own_rules(self, candidate: Candidate[N]) -> Iterator[Rule[N]]:

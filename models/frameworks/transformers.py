@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from ..architecture.model import Architecture
 from ..base.arithmetic import N
 from ..base.values import FrameworkName
 from ..graph.style import Loss
 from ..hardware.gpu import Gpu
-from ..jobs.job import Software, Train
+from ..jobs.job import Job
 from ..layout.rule import Rule
 from .base import ShardPadding
 from .fsdp import Fsdp
@@ -37,8 +36,8 @@ class Transformers(Fsdp):
     attention_years = (2024, 2026)
     unfused_loss: Loss = "gathered"
 
-    def stack(self, software: Software, train: Train, model: Architecture, gpu: Gpu) -> Stack:
-        stack = super().stack(software, train, model, gpu)
+    def stack(self, job: Job, gpu: Gpu) -> Stack:
+        stack, software = super().stack(job, gpu), job.software
         loss = "fused" if software.fused_loss else self.unfused_loss
         return stack._replace(style=stack.style._replace(loss=loss, runs_model_code=True))
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from ..base.values import Precision
+from ..base.values import Fp8Recipe, Precision
 
 Loss = Literal[
     "plain",  # PyTorch's own, on each tp rank's share of the vocabulary
@@ -16,6 +16,7 @@ Loss = Literal[
 
 class Style(NamedTuple):
     precision: Precision = "bf16"
+    fp8_recipe: Fp8Recipe = "tensorwise"
     fused_elementwise: bool = False  # rotary embeddings, activations, softmax and dropout, one kernel each
     fused_norm: bool = False
     fused_projections: bool = False  # one GEMM for query, key and value, and one for gate and up

@@ -18,6 +18,7 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
     split: WeightSplit = WeightSplit.REPLICATED
     matmul: bool = False  # every token that reaches it multiplies with it
+    frozen: bool = False  # it has no gradient and no optimizer state
 
     @property
     def size(self) -> int:

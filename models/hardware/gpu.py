@@ -13,6 +13,7 @@ Topology = Literal["switched", "mesh", "pcie"]
 Tflops = Annotated[float, real(0.1, 1e6, thousands=True, fix="The unit is TFLOP/s.")]
 GbPerS = Annotated[float, real(0.1, 1e6, thousands=True, fix="The unit is GB/s.")]
 ScaleoutGbps = Annotated[float, real(0.1, 1e5, thousands=True, fix="The unit is gigabits a second, per GPU.")]
+HostMemoryGib = Annotated[float, real(1, 1e6, thousands=True, fix="The unit is GiB, of one host.")]
 GpusPerNode = Annotated[int, count(1, MAX_GPUS)]
 
 
@@ -27,6 +28,7 @@ class Gpu(Section):
     hbm_gb_per_s: GbPerS
     bf16_tflops: Tflops
     fp8_tflops: Tflops | None = None
+    fp4_tflops: Tflops | None = None
     tf32_tflops: Tflops | None = None
     fp32_tflops: Tflops | None = None
     burst_matmul_tflops: Annotated[float, real(0.01, 1e6, thousands=True)] | None = None  # the best measured bf16 GEMM
@@ -34,6 +36,7 @@ class Gpu(Section):
     scaleup_topology: Annotated[Topology, choice(Topology, {"fullmesh": "mesh"})] = "switched"
     gpus_per_node: GpusPerNode = 8  # the scale-up domain
     scaleout_gbps: ScaleoutGbps
+    host_memory_gib: HostMemoryGib | None = None  # of one host
     tdp_w: Annotated[float, real(1, 1e5, thousands=True)] | None = None
     sources: tuple[str, ...] = ()  # where the figures were read
     doubts: tuple[str, ...] = ()
@@ -42,4 +45,4 @@ class Gpu(Section):
         """The matmul peak, or None where the GPU lacks the precision. fp32 matmuls run as TF32 where they can."""
         if precision == "fp32":
             return self.tf32_tflops or self.fp32_tflops
-        return self.fp8_tflops if precision == "fp8" else self.bf16_tflops
+        return {"fp8": self.fp8_tflops, "fp4": self.fp4_tflops}.get(precision, self.bf16_tflops)

@@ -12,7 +12,7 @@ from .fabric import fabric_of
 from .gpu import Generation, Gpu
 from .kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, Stream, visible_keys
 
-ELEMENT_BYTES: dict[Precision, int] = {"fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
+ELEMENT_BYTES: dict[Precision, float] = {"fp4": 0.5, "fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
 ATTENTION_BACKWARD_FLOPS = 2.5  # five matmuls, the scores recomputed among them, against forward's two
 
 

@@ -21,7 +21,7 @@ _recent_setup = lru_cache(maxsize=32)(Setup)
 def workload_of(job: Job, gpu_index: int = 0, table: CostTable | None = None, *, shared: bool = False) -> Workload:
     """With `shared`, jobs that differ only in layout, batch or price reuse what the earlier ones worked out."""
     gpu, framework = job.cluster.gpus[gpu_index], FRAMEWORKS[job.software.framework]
-    stack = framework.stack(job.software, job.train, job.model, gpu)
+    stack = framework.stack(job, gpu)
     setup = (_recent_setup if shared else Setup)(
         job.model, gpu, framework, stack, job.train.seq_len, table or builtin_table(gpu)
     )

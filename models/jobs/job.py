@@ -6,17 +6,36 @@ from pydantic import AfterValidator, Field
 
 from ..architecture.model import Architecture
 from ..base import limits
-from ..base.fields import ONE_OR_SEVERAL, SEQUENCE, Flag, Section, choice, count, real
-from ..base.values import CURRENT_YEAR, FrameworkName, Frozen, Objective, Precision, Recompute, Routing, ScheduleName
+from ..base.fields import ONE_OR_SEVERAL, SEQUENCE, Flag, Name, Section, choice, count, real
+from ..base.values import (
+    CURRENT_YEAR,
+    CpKind,
+    CudaGraphs,
+    Dispatcher,
+    Fp8Recipe,
+    FrameworkName,
+    Frozen,
+    GradientDtype,
+    LossKernel,
+    Objective,
+    OptimizerName,
+    Precision,
+    Recompute,
+    Routing,
+    ScheduleName,
+    StateDtype,
+)
 from ..hardware.gpu import Gpu
+from ..layout.savings import Offload, RecomputedModules
 
 AttentionKernel = Literal["flash", "unfused"]
-LossKernel = Literal["native", "te"]
+BaseDtype = Literal["bf16", "fp32", "nf4"]
 Degrees = Literal["pow2", "any", "auto"]
 
-_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float8": "fp8", "float32": "fp32"}
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float8": "fp8", "float32": "fp32", "nvfp4": "fp4"}
+_DTYPES = {"bfloat16": "bf16", "float32": "fp32"}
 _FRAMEWORKS = {"megatronlm": "megatron", "megatroncore": "megatron"}
-_NO_RECOMPUTE = dict.fromkeys(("no", "off", "false"), "none")
+_NONE = dict.fromkeys(("no", "off", "false"), "none")
 _IN_SEQUENCES = "It counts sequences, not tokens: divide by seq_len."
 
 Value = TypeVar("Value")
@@ -31,9 +50,15 @@ LayerCounts = Annotated[
 
 
 class Cluster(Frozen):
-    gpus: tuple[Gpu, ...]  # with the job's gpus_per_node and scaleout_gbps applied
+    gpus: tuple[Gpu, ...]  # with the job's network and host memory applied
     num_gpus: tuple[int, ...] = ()  # empty: 8, 16, ... up to search.max_gpus, or what an estimate's layout needs
     prices_per_gpu_hour: tuple[float | None, ...]  # one for each of `gpus`
+
+
+class Lora(Section):
+    rank: Annotated[int, count(1, limits.MAX_WIDTH)]
+    targets: Several[Name] = ("all",)  # all, attention, or Hugging Face's names of matrices
+    base_dtype: Annotated[BaseDtype, choice(BaseDtype, _DTYPES | {"4bit": "nf4"})] = "bf16"
 
 
 class Train(Section):
@@ -41,6 +66,12 @@ class Train(Section):
     global_batch_size: BatchSize
     total_tokens: Annotated[int, count(1, limits.MAX_TOTAL_TOKENS, binary=False)] | None = None
     precision: Annotated[Precision, choice(Precision, _PRECISIONS)] = "bf16"
+    optimizer: Annotated[OptimizerName, choice(OptimizerName, {"adamw": "adam"})] = "adam"
+    optimizer_state_dtype: Annotated[StateDtype, choice(StateDtype, _DTYPES | {"8bit": "int8"})] = "fp32"
+    gradient_dtype: Annotated[GradientDtype, choice(GradientDtype, _DTYPES)] | None = None  # None: the framework's
+    master_weights: Flag = True
+    mean_document_len: Annotated[int, count(1, limits.MAX_SEQ_LEN)] | None = None  # None: one document a sequence
+    lora: Lora | None = None
 
     @property
     def total_steps(self) -> int | None:
@@ -60,6 +91,12 @@ class Software(Section):
     fused_loss: Flag | None = None
     loss_kernel: Annotated[LossKernel, choice(LossKernel)] | None = None
     routing: Annotated[Routing, choice(Routing)] = "balanced"
+    fp8_recipe: Annotated[Fp8Recipe, choice(Fp8Recipe)] | None = None
+    dispatcher: Annotated[Dispatcher, choice(Dispatcher)] | None = None
+    cuda_graphs: Annotated[CudaGraphs, choice(CudaGraphs, _NONE)] | None = None
+    cp_kind: Annotated[CpKind, choice(CpKind, {"ulysses": "all_to_all", "a2a": "all_to_all", "p2p": "ring"})] | None = (
+        None
+    )
 
 
 class LayoutPins(Section):
@@ -75,12 +112,15 @@ class LayoutPins(Section):
     zero: Several[Annotated[int, count(0, 3, fix="The stages are 0 to 3.")]] = ()
     shard_size: GpuCounts = ()
     micro_batch_size: Several[BatchSize] = ()
-    recompute: Several[Annotated[Recompute, choice(Recompute, _NO_RECOMPUTE)]] = ()
+    recompute: Several[Annotated[Recompute, choice(Recompute, _NONE)]] = ()
     sequence_parallel: Several[Flag] = ()
     schedule: Several[Annotated[ScheduleName, choice(ScheduleName)]] = ()
-    # These two are one value each, not a choice of values.
+    # These are one value each, not a choice of values.
     recompute_layers: LayerCounts | None = None
     stage_layers: LayerCounts | None = None
+    recompute_modules: RecomputedModules = ()
+    offload: Offload | None = None
+    pipeline_micro_batches: BatchSize | None = None
 
 
 class SearchSettings(Section):

@@ -68,6 +68,9 @@ class Estimate(Frozen):
     cost_table_id: int | None  # None: the built-in table
     cost_basis: dict[str, float]  # shares of time: measured, interpolated, datasheet
     stages: tuple[StageEstimate, ...]
+    # None in plans that were stored before these were worked out.
+    host_memory_gib: float | None = None  # on the fullest host
+    trainable_params: int | None = None
 
 
 class Origin(Frozen):

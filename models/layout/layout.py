@@ -1,6 +1,7 @@
 """One way to spread a training step over GPUs."""
 
 from ..base.values import Frozen, Recompute, ScheduleName
+from .savings import Offload, RecomputedModule
 
 
 class Layout(Frozen):
@@ -21,6 +22,9 @@ class Layout(Frozen):
     sequence_parallel: bool
     schedule: ScheduleName
     stage_layers: tuple[int, ...]  # one count per chunk, pp * vpp of them, in model order
+    recompute_modules: tuple[RecomputedModule, ...] = ()  # what `selective` means; empty: the framework's own choice
+    offload: Offload | None = None
+    pipeline_micro_batches: int | None = None  # between flushes of the pipeline; None: all of the step's
 
     @property
     def num_gpus(self) -> int:

@@ -55,9 +55,10 @@ class MemoryTerms(Generic[N]):
         round_size: Value[N] | None = None,
     ):
         self.math, self.workload, self.pipeline, self.axes = math, workload, pipeline, axes
-        micro_batches = workload.candidate(math, pipeline, axes).micro_batches
+        candidate = workload.candidate(math, pipeline, axes)
+        micro_batches = candidate.micro_batches
         self.micro_batches = ceil_div(micro_batches, pipeline.schedule.copies)
-        self.accumulates = micro_batches > 1 if accumulates is None else accumulates
+        self.accumulates = candidate.step_micro_batches > 1 if accumulates is None else accumulates
         if round_size is None and pipeline.schedule.vpp is None:
             round_size = workload.framework.round_size(math, micro_batches, pipeline.pp)
         self.round_size = pipeline.pp if round_size is None else round_size

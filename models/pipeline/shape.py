@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from ..architecture.blocks import Block, Blocks
 from ..architecture.model import Architecture
 from ..base.values import ScheduleName
 from ..layout import schedules
-from ..layout.axes import Axes, RecomputeMode
-from ..layout.layout import Layout
 from ..layout.schedules import CHUNK_LIMIT, SCHEDULES, Position, Schedule
 
 UNLIMITED = 2**31  # in flight: every micro-batch there is
@@ -166,11 +164,6 @@ class Pipeline:
                 tuple(weights[self.chunk_of_slot[slot]] for slot in self.slots_of(stage)),
             )
         ]
-
-    def layout(self, axes: Axes[int]) -> Layout:
-        values: dict[str, Any] = axes.by_name() | {"recompute": RecomputeMode(axes.micro.recompute).name}
-        split: dict[str, Any] = {"stage_layers": self.stage_layers, "recompute_layers": self.recompute_layers}
-        return Layout(**values, **split, pp=self.pp, vpp=self.vpp, schedule=self.schedule_name)
 
     def _ends_of(self, chunk: int) -> list[Block]:
         blocks = self.blocks

@@ -5,7 +5,7 @@ from typing import Any
 from ..base.arithmetic import SCALARS
 from ..base.errors import InputError
 from ..base.values import ScheduleName
-from ..frameworks.rules import batch_divides, shards_divide_replicas
+from ..frameworks.rules import batch_divides, flushes_divide_step, shards_divide_replicas
 from ..jobs.job import Job, LayoutPins
 from ..layout.axes import Axes, Mesh, MicroBatch, RecomputeMode, Sharding
 from ..layout.layout import Layout
@@ -39,11 +39,16 @@ def resolve_layout(workload: Workload, pins: LayoutPins, num_gpus: int | None) -
     axes: Axes[int] = Axes(
         mesh := Mesh(dp, tp, cp, pinned("ep", 1), pinned("etp", 1)),
         Sharding(pinned("zero", workload.framework.default_zero), pinned("shard_size", dp * cp)),
-        MicroBatch(sequence_parallel, pinned("micro_batch_size", 1), RecomputeMode[pinned("recompute", "none")]),
+        MicroBatch(
+            sequence_parallel,
+            pinned("micro_batch_size", 1),
+            RecomputeMode[pinned("recompute", "selective" if pins.recompute_modules else "none")],
+        ),
     )
     candidate = workload.candidate(SCALARS, pipeline, axes)
     for field, rule in (
         ("micro_batch_size", batch_divides(candidate)),
+        ("pipeline_micro_batches", flushes_divide_step(candidate)),
         ("shard_size", shards_divide_replicas(candidate)),
     ):
         if not rule.holds:
@@ -54,7 +59,7 @@ def resolve_layout(workload: Workload, pins: LayoutPins, num_gpus: int | None) -
             field="layout.ep",
             fix="ep is carved out of the same GPUs: lower it, or raise dp.",
         )
-    return pipeline.layout(axes)
+    return workload.layout(pipeline, axes)
 
 
 def checked_pipeline(workload: Workload, pins: LayoutPins, name: ScheduleName, pp: int, vpp: int) -> Pipeline:

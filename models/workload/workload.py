@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ..architecture.counts import TRAINING_FLOPS_PER_FORWARD_FLOP, forward_flops_per_token
 from ..architecture.model import Architecture
@@ -15,6 +16,7 @@ from ..layout.axes import Axes, RecomputeMode, axes_of
 from ..layout.layout import Layout
 from ..layout.placement import place
 from ..layout.rule import Rule
+from ..layout.savings import Offload
 from ..pipeline.shape import Pipeline
 from .constants import Constants, Validated
 from .setup import Setup
@@ -50,6 +52,21 @@ class Workload:
         """Causal model FLOPs, forward and backward."""
         per_token = TRAINING_FLOPS_PER_FORWARD_FLOP * forward_flops_per_token(self.model, self.train.seq_len)
         return per_token * (self.train.global_batch_size * self.train.seq_len)
+
+    def layout(self, pipeline: Pipeline, axes: Axes[int]) -> Layout:
+        stack = self.stack
+        values: dict[str, Any] = axes.by_name() | {"recompute": RecomputeMode(axes.micro.recompute).name}
+        return Layout(
+            **values,
+            pp=pipeline.pp,
+            vpp=pipeline.vpp,
+            schedule=pipeline.schedule_name,
+            stage_layers=pipeline.stage_layers,
+            recompute_layers=pipeline.recompute_layers,
+            recompute_modules=stack.recompute_modules,
+            offload=stack.offload if stack.offload != Offload() else None,
+            pipeline_micro_batches=stack.pipeline_micro_batches,
+        )
 
     def candidate(self, math: Arithmetic[N], pipeline: Pipeline, axes: Axes[N]) -> Candidate[N]:
         return Candidate(math, self.model, self.gpu, self.train, self.stack, pipeline, axes)

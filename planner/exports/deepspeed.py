@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ...models.frameworks.deepspeed import AUTOEP_PRESETS, BUCKET_ELEMENTS
+from ...models.frameworks.deepspeed import AUTOEP_PRESETS
+from ...models.frameworks.zero import BUCKET_ELEMENTS
 from ...models.layout.layout import Layout
 from ...models.workload.workload import Workload
 from .common import Launch, Written, micro_batches, nodes, torchrun

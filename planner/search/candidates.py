@@ -93,7 +93,7 @@ class Candidates:
 
     def layout(self, number: int) -> tuple[Workload, Layout]:
         costs, index = self._locate(number)
-        return costs.workload, costs.pipeline.layout(costs.layouts[index])
+        return costs.workload, costs.workload.layout(costs.pipeline, costs.layouts[index])
 
     def _locate(self, number: int) -> tuple[StepCosts, int]:
         batch = int(np.searchsorted(self._starts, number, side="right")) - 1

@@ -46,7 +46,11 @@ def why_infeasible(space: Space) -> list[str]:
     needs = {MEMORY_RULE: f"every stage must fit in {limit}"}
     broken_together, nearest = _violations(space, needs)
     where = f"on {counts} x {gpu.name}"
-    pinned = [f"{axis}={','.join(map(str, values))}" for axis, values in space.pins if values]
+    pinned = [
+        f"{axis}={','.join(map(str, values)) if isinstance(values, tuple) else values}"
+        for axis, values in space.pins
+        if values
+    ]
     if broken_together:
         clash = [f"{name} ({needs[name]})" for name in _minimal_clash(broken_together, list(needs))]
         rules = "this rule" if len(clash) == 1 else "these rules together"
@@ -63,7 +67,7 @@ def why_infeasible(space: Space) -> list[str]:
 
 def _about_nearest(space: Space, nearest: Nearest) -> list[str]:
     peak_gib, limit_gib = nearest.peak_bytes / GIB, space.memory_limit_bytes / GIB
-    axes = " ".join(f"{axis}={str(value).lower()}" for axis, value in nearest.layout if not isinstance(value, tuple))
+    axes = " ".join(f"{axis}={str(value).lower()}" for axis, value in nearest.layout if isinstance(value, int | str))
     over = f"{max(peak_gib - limit_gib, 0.1):,.1f} GiB over the memory limit"
     reasons = [f"The nearest layout ({axes}) needs {peak_gib:,.1f} GiB a GPU: {over}."]
     if (fraction := ceil(1000 * peak_gib / space.workload.gpu.memory_gib) / 1000) <= 1:
@@ -89,7 +93,7 @@ def _violations(space: Space, needs: dict[str, str]) -> tuple[set[frozenset[str]
         launchable_bytes = np.where(masks == 1, peak_bytes, np.inf)
         best = int(launchable_bytes.argmin())
         if launchable_bytes[best] < (nearest.peak_bytes if nearest else np.inf):
-            nearest = Nearest(peak_bytes[best], pipeline.layout(*layouts_of(columns, np.array([best]))))
+            nearest = Nearest(peak_bytes[best], space.workload.layout(pipeline, *layouts_of(columns, np.array([best]))))
     return broken_together, nearest
 
 

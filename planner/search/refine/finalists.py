@@ -66,7 +66,7 @@ def refine_finalists(
     def entry(start: _Start, variant: Variant) -> Entry:
         step_s, num_gpus = np.array([variant.step_s]), np.array([start.layout.num_gpus])
         value = float(objective_value(settings.objective, start.workload, step_s, num_gpus)[0])
-        return Entry(value, start.workload, variant.pipeline.layout(variant.axes), start.layout)
+        return Entry(value, start.workload, start.workload.layout(variant.pipeline, variant.axes), start.layout)
 
     ranked = sorted(_one_each(starts, variants, entry), key=lambda choice: choice[0].value)
     entries = []

@@ -9,6 +9,7 @@ import pytest
 from meshplan.models.base.arithmetic import ARRAYS
 from meshplan.models.base.values import GIB
 from meshplan.models.estimates.estimate import estimate_layout
+from meshplan.models.inputs.workloads import workload_of
 from meshplan.models.jobs.job import LayoutPins
 from meshplan.models.layout.axes import named_axes
 from meshplan.models.memory.in_flight import stage_pieces
@@ -63,7 +64,7 @@ def test_arrays_agree_with_plain_estimates_to_the_byte(random_job, whole_space, 
     for pipeline, axes, launch, peak in draw.sample(rows, min(len(rows), 8)) + draw.sample(
         launchable, min(len(launchable), 12)
     ):
-        estimate = estimate_layout(space.workload, pipeline.layout(axes))
+        estimate = estimate_layout(space.workload, space.workload.layout(pipeline, axes))
         assert (estimate.launchable, estimate.peak_memory_gib * GIB) == (launch, peak)
         assert estimate.fits == (peak <= space.memory_limit_bytes)
 
@@ -78,10 +79,10 @@ def test_pinned_recompute_modes_lose_no_layout(random_job, whole_space, seed):
 
 def test_a_pinned_search_is_the_part_of_the_whole_that_meets_the_pins(random_job):
     job = random_job(4, counts=(16,), pins={"schedule": ["1f1b", "zbv"]})
-    whole = {pipeline.layout(axes) for pipeline, axes in solved(spaces_of(job)[0])}
+    whole = {workload_of(job).layout(pipeline, axes) for pipeline, axes in solved(spaces_of(job)[0])}
     for axis, value in product(("dp", "tp", "pp", "zero", "micro_batch_size"), (1, 2)):
         pinned = job.model_copy(update={"layout": LayoutPins(schedule=["1f1b", "zbv"], **{axis: value})})
-        found = {pipeline.layout(axes) for pipeline, axes in solved(spaces_of(pinned)[0])}
+        found = {workload_of(job).layout(pipeline, axes) for pipeline, axes in solved(spaces_of(pinned)[0])}
         assert found == {layout for layout in whole if getattr(layout, axis) == value}
     assert len(whole) > 100
 
