@@ -10,11 +10,12 @@ from ..base.errors import InputError
 from ..base.fields import Reading, as_name, validate
 from ..base.messages import located, nearest, shown
 from ..base.scalars import folded, is_blank, with_key_names
+from ..hardware.gpu import MOST_GPUS_IN_A_HOST as MOST_GPUS_IN_A_HOST
 from ..hardware.gpu import Gpu
 
-MOST_GPUS_IN_A_HOST = 16  # a larger scale-up domain spans hosts
 _VENDOR = re.compile("^(nvidia|amd|huawei)?(instinct|tesla)?")
-_NOT_THE_CHIP = frozenset({"name", "base", "aliases", "sources", "doubts", "gpus_per_node", "scaleout_gbps"})
+_OF_THE_SITE = ("gpus_per_node", "scaleout_gbps", "gpus_per_host", "host_memory_gib", "host_link_gb_per_s")
+_NOT_THE_CHIP = frozenset({"name", "base", "aliases", "sources", "doubts", *_OF_THE_SITE})
 
 
 @cache

@@ -16,6 +16,9 @@ ScaleoutGbps = Annotated[float, real(0.1, 1e5, thousands=True, fix="The unit is 
 HostMemoryGib = Annotated[float, real(1, 1e6, thousands=True, fix="The unit is GiB, of one host.")]
 GpusPerNode = Annotated[int, count(1, MAX_GPUS)]
 
+MOST_GPUS_IN_A_HOST = 16  # a larger scale-up domain spans hosts
+GPUS_IN_A_RACK_HOST = 4
+
 
 class Gpu(Section):
     """Rates are dense datasheet peaks; bandwidths are per GPU, in one direction."""
@@ -36,10 +39,19 @@ class Gpu(Section):
     scaleup_topology: Annotated[Topology, choice(Topology, {"fullmesh": "mesh"})] = "switched"
     gpus_per_node: GpusPerNode = 8  # the scale-up domain
     scaleout_gbps: ScaleoutGbps
+    gpus_per_host: GpusPerNode | None = None  # read `host_gpus`, which has the default
     host_memory_gib: HostMemoryGib | None = None  # of one host
+    host_link_gb_per_s: GbPerS = 32.0  # to the host's memory; the default is PCIe 4 x16
     tdp_w: Annotated[float, real(1, 1e5, thousands=True)] | None = None
     sources: tuple[str, ...] = ()  # where the figures were read
     doubts: tuple[str, ...] = ()
+
+    @property
+    def host_gpus(self) -> int:
+        """GPUs that share one host's memory and processors. A job may make the scale-up domain smaller than a host."""
+        if self.gpus_per_host:
+            return min(self.gpus_per_host, self.gpus_per_node)
+        return self.gpus_per_node if self.gpus_per_node <= MOST_GPUS_IN_A_HOST else GPUS_IN_A_RACK_HOST
 
     def peak_tflops(self, precision: Precision) -> float | None:
         """The matmul peak, or None where the GPU lacks the precision. fp32 matmuls run as TF32 where they can."""
