@@ -6,7 +6,18 @@ from math import log2
 import numpy as np
 
 from .gpu import Gpu
-from .kernels import FusedAttention, Gemm, GroupedGemm, Kernel, Stream
+from .kernels import (
+    CausalConvolution,
+    ChunkedScan,
+    FusedAttention,
+    Gemm,
+    GroupedGemm,
+    IndexScores,
+    Kernel,
+    MixingKernel,
+    SelectedAttention,
+    Stream,
+)
 from .rooflines import analytic_time_s, floor_time_s
 
 Family = tuple[str, ...]
@@ -17,6 +28,8 @@ FAR = 5.0
 CORRELATION_LENGTH = 8.0
 SHAPE_NOISE = 0.03  # the share of variance that belongs to one shape alone: tile fit, kernel choice, timing noise
 
+_PASSES = ("forward", "backward")
+
 
 def families(kernel: Kernel) -> tuple[Family, ...]:
     """The kernel's own family of measurements, then those that stand in where it has none."""
@@ -26,7 +39,15 @@ def families(kernel: Kernel) -> tuple[Family, ...]:
         own = ("grouped_gemm", "bf16" if kernel.dtype == "fp16" else kernel.dtype)
         return (own, ("grouped_gemm", "bf16")) if kernel.dtype == "fp8" else (own,)
     if isinstance(kernel, FusedAttention):
-        return (("attention", kernel.kernel, "backward" if kernel.backward else "forward"),)
+        return (("attention", kernel.kernel, _PASSES[kernel.backward]),)
+    if isinstance(kernel, ChunkedScan):
+        return (("scan", kernel.rule, _PASSES[kernel.backward]),)
+    if isinstance(kernel, CausalConvolution):
+        return (("convolution", kernel.kernel, _PASSES[kernel.backward]),)
+    if isinstance(kernel, SelectedAttention):
+        return (("sparse_attention", _PASSES[kernel.backward]),)
+    if isinstance(kernel, IndexScores):
+        return (("indexer", _PASSES[kernel.backward]),)
     if isinstance(kernel, Stream):
         return ("stream", kernel.op), ("stream", "copy")
     link = "scaleup" if kernel.nodes == 1 else "scaleout"
@@ -51,12 +72,30 @@ def position(gpu: Gpu, kernel: Kernel) -> tuple[float, ...]:
             log2(kernel.heads / kernel.kv_heads) / 3,
             _octaves(kernel.seq_len / band, 2),
         )
+    if isinstance(kernel, MixingKernel):
+        return _mixing_position(kernel)
     if isinstance(kernel, Stream):
         return (_octaves(kernel.bytes, 2**28),)
     # Wire time over latency says which of the two decides, whatever the group's size.
     latency_s = analytic_time_s(gpu, kernel._replace(size_bytes=1))
     regime = log2(max(floor_time_s(gpu, kernel), 1e-15) / max(latency_s, 1e-9))
     return min(max(regime, -10.0), 10.0), log2(kernel.nodes) / 6, log2(kernel.ranks / kernel.nodes) / 3
+
+
+def _mixing_position(kernel: MixingKernel) -> tuple[float, ...]:
+    if isinstance(kernel, ChunkedScan):
+        return (
+            _octaves(kernel.seq_len, 4096),
+            _octaves(kernel.batch * kernel.heads, 64),  # the states that advance side by side
+            1.5 * log2(kernel.key_dim),  # each size of state or chunk is another kernel
+            1.5 * log2(kernel.value_dim),
+            log2(kernel.chunk),
+            log2(kernel.heads / kernel.key_heads) / 3,
+        )
+    if isinstance(kernel, CausalConvolution):
+        elements = kernel.batch * kernel.seq_len * kernel.channels
+        return _octaves(elements, 2**25), log2(kernel.channels) / 3, log2(kernel.taps)
+    return _octaves(kernel.queries, 4096), _octaves(kernel.keys, 2048), log2(kernel.heads), 3 * log2(kernel.head_dim)
 
 
 def _octaves(size: float, knee: float) -> float:

@@ -6,6 +6,7 @@ from ..base.values import Precision
 
 CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv", "broadcast"]
 StreamOp = Literal["copy", "rmsnorm", "swiglu", "cross_entropy", "permute", "router", "adamw"]
+ScanRule = Literal["gated_delta", "kimi_delta", "mamba2"]
 Basis = Literal["measured", "interpolated", "datasheet"]
 
 
@@ -43,6 +44,53 @@ class FusedAttention(NamedTuple):
     window: int  # seq_len when there is none
 
 
+class ChunkedScan(NamedTuple):
+    """A recurrence, as matmuls within each chunk and a state handed from chunk to chunk. It is several launches."""
+
+    rule: ScanRule
+    backward: bool
+    batch: int
+    heads: int
+    key_heads: int
+    seq_len: int
+    key_dim: int
+    value_dim: int
+    chunk: int
+
+
+class CausalConvolution(NamedTuple):
+    """Depthwise, with a SiLU after it, on 16-bit values whose channels are contiguous."""
+
+    kernel: Literal["fused", "eager"]
+    backward: bool
+    batch: int
+    seq_len: int
+    channels: int
+    taps: int
+
+
+class SelectedAttention(NamedTuple):
+    """Attention in which each query gathers `keys` of its own."""
+
+    backward: bool
+    queries: int
+    heads: int
+    kv_heads: int
+    keys: int
+    head_dim: int
+    value_dim: int
+
+
+class IndexScores(NamedTuple):
+    """An indexer's scores of `keys` for each query, summed over its heads on the chip and written in fp32."""
+
+    backward: bool
+    queries: int
+    heads: int
+    keys: int
+    head_dim: int
+
+
 class Stream(NamedTuple):
     """A memory-bound kernel. `bytes` is the least that it must read and write; a table without `op` prices a copy."""
 
@@ -64,7 +112,8 @@ class Collective(NamedTuple):
         return self.ranks, self.nodes, 1
 
 
-Kernel = Gemm | GroupedGemm | FusedAttention | Stream | Collective
+MixingKernel = ChunkedScan | CausalConvolution | SelectedAttention | IndexScores
+Kernel = Gemm | GroupedGemm | FusedAttention | MixingKernel | Stream | Collective
 
 
 class Timing(NamedTuple):

@@ -6,10 +6,31 @@ from statistics import geometric_mean
 from typing import Any, cast, get_args, get_type_hints
 
 from ..base.values import Precision
-from .kernels import Collective, CollectiveOp, FusedAttention, Gemm, GroupedGemm, Kernel, Stream
+from .kernels import (
+    CausalConvolution,
+    ChunkedScan,
+    Collective,
+    CollectiveOp,
+    FusedAttention,
+    Gemm,
+    GroupedGemm,
+    IndexScores,
+    Kernel,
+    SelectedAttention,
+    Stream,
+)
 
 COLLECTIVE_OPS: tuple[str, ...] = get_args(CollectiveOp)
 STREAM_OPS: tuple[str, ...] = get_args(get_type_hints(Stream)["op"])
+# The ops whose shape is the kernel's fields, one for one.
+MIXER_OPS: dict[str, Any] = {
+    "attention": FusedAttention,
+    "scan": ChunkedScan,
+    "convolution": CausalConvolution,
+    "sparse_attention": SelectedAttention,
+    "indexer": IndexScores,
+}
+_OPS_BY_TYPE = {Gemm: "gemm", GroupedGemm: "grouped_gemm"} | {kind: op for op, kind in MIXER_OPS.items()}
 
 
 def kernel_of(op: str, dtype: str, shape: Mapping[str, Any]) -> Kernel | None:
@@ -18,8 +39,8 @@ def kernel_of(op: str, dtype: str, shape: Mapping[str, Any]) -> Kernel | None:
         return Gemm(cast(Precision, dtype), shape["m"], shape["n"], shape["k"])
     if op == "grouped_gemm":
         return GroupedGemm(cast(Precision, dtype), shape["groups"], shape["m"], shape["n"], shape["k"])
-    if op == "attention":
-        return FusedAttention(*[shape[field] for field in FusedAttention._fields])
+    if kind := MIXER_OPS.get(op):
+        return cast(Kernel, kind(*[shape[field] for field in kind._fields]))
     if op in STREAM_OPS and shape.get("variant", "fused") == "fused":
         return Stream(cast(Any, op), shape["bytes"])
     if op in COLLECTIVE_OPS:
@@ -30,8 +51,7 @@ def kernel_of(op: str, dtype: str, shape: Mapping[str, Any]) -> Kernel | None:
 def describe_kernel(kernel: Kernel) -> tuple[str, str, dict[str, Any]]:
     """The op, dtype and shape that `kernel_of` turns back into the kernel."""
     shape = kernel._asdict()
-    kinds = {Gemm: "gemm", GroupedGemm: "grouped_gemm", FusedAttention: "attention"}
-    return kinds.get(type(kernel)) or shape.pop("op"), shape.pop("dtype", "bf16"), shape
+    return _OPS_BY_TYPE.get(type(kernel)) or shape.pop("op"), shape.pop("dtype", "bf16"), shape
 
 
 def mean_times_s(timed: Iterable[tuple[Kernel, float]]) -> dict[Kernel, float]:
