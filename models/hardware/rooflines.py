@@ -35,7 +35,8 @@ CHIPS: dict[Generation, Chip] = {
     "ascend": Chip(24, 0.75, 0.95, _PORTABLE_ATTENTION),
     "other": Chip(128, 0.75, 0.85, _PORTABLE_ATTENTION),
 }
-UNTHROTTLED_TFLOPS_PER_W = 0.5  # a part cut down this far, such as the H20, never reaches its power limit
+UNTHROTTLED_TFLOPS_PER_W = 0.3  # a part cut down this far, such as the H20, never reaches its power limit
+THROTTLED_TFLOPS_PER_W = 0.75  # from about the A100's on, a part runs at its limit
 UNTHROTTLED_OF_PEAK = 0.92
 FP8_OF_BF16_EFFICIENCY = 0.87
 COPY_OF_PEAK = 0.89
@@ -92,10 +93,8 @@ def sustained_flops_per_s(gpu: Gpu, dtype: Precision) -> float:
     chip = CHIPS[gpu.generation]
     if gpu.burst_matmul_tflops:
         of_peak = min(gpu.burst_matmul_tflops / gpu.bf16_tflops, 1.0) * chip.sustained_of_burst
-    elif _unthrottled(gpu):
-        of_peak = UNTHROTTLED_OF_PEAK
     else:
-        of_peak = chip.burst_of_peak * chip.sustained_of_burst
+        of_peak = _with_headroom(gpu, chip.burst_of_peak * chip.sustained_of_burst, UNTHROTTLED_OF_PEAK)
     return _peak_flops_per_s(gpu, dtype) * of_peak * (FP8_OF_BF16_EFFICIENCY if dtype == "fp8" else 1)
 
 
@@ -110,8 +109,13 @@ def link_bytes(collective: Collective) -> list[float]:
     return [sent * (inner - outer) for inner, outer in pairwise(leaving)]
 
 
-def _unthrottled(gpu: Gpu) -> bool:
-    return gpu.tdp_w is not None and gpu.bf16_tflops / gpu.tdp_w < UNTHROTTLED_TFLOPS_PER_W
+def _with_headroom(gpu: Gpu, throttled: float, unthrottled: float) -> float:
+    """An efficiency, which moves evenly from the first to the second as a part has more power for each FLOP."""
+    if gpu.tdp_w is None:
+        return throttled
+    spare = THROTTLED_TFLOPS_PER_W - gpu.bf16_tflops / gpu.tdp_w
+    headroom = min(max(spare / (THROTTLED_TFLOPS_PER_W - UNTHROTTLED_TFLOPS_PER_W), 0.0), 1.0)
+    return throttled + headroom * max(unthrottled - throttled, 0.0)
 
 
 def _copy_time_s(gpu: Gpu, kernel: Gemm | GroupedGemm | FusedAttention | Stream) -> float:
@@ -154,8 +158,7 @@ def _attention_time_s(gpu: Gpu, attention: FusedAttention) -> float:
     width_efficiency = width / padded_width * min(1.0, 1.45 * padded_width / (padded_width + 115))
     tiles = attention.batch * attention.heads * ceil(attention.seq_len / TILE)
     of_gemm = CHIPS[gpu.generation].attention_of_gemm[attention.kernel][attention.backward]
-    if _unthrottled(gpu):
-        of_gemm = max(of_gemm, _AMPERE_ATTENTION[attention.kernel][attention.backward])
+    of_gemm = _with_headroom(gpu, of_gemm, _AMPERE_ATTENTION[attention.kernel][attention.backward])
     # Causal tiles differ in length, so the longest ones leave about a whole wave idle.
     occupancy = tiles / (tiles + CHIPS[gpu.generation].processors)
     efficiency = of_gemm * width_efficiency * occupancy * keys / (keys + ATTENTION_RAMP_KEYS)
