@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, assert_never
 from ..architecture.blocks import Block
 from ..base.arithmetic import SCALARS, ceil_div
 from ..base.values import CpKind
+from ..graph.mixing import Indexer, Scan, ShortConvolution, SparseAttention
 from ..graph.ops import CoreAttention, Elementwise, ExpertExchange, Linear, Routes, TensorExchange, Work
 from ..graph.tensors import Share, Tokens
 from ..hardware.kernels import (
@@ -22,6 +23,7 @@ from ..layout.axes import Axes, Mesh, MicroBatch, Sharding
 from ..layout.placement import Group, LayerGroups
 from ..memory.parameters import vocabulary_rows
 from ..workload.setup import Setup
+from .mixing import Site, mixing_calls
 
 Phase = Literal["forward", "input_gradient", "weight_gradient"]
 # What time is summed by. hidden_tp runs beside the weight gradient, even without tp_overlap.
@@ -76,6 +78,10 @@ class CallLister:
                 self._tensor_parallel(work)
             case ExpertExchange():
                 self._expert_parallel(work)
+            case Scan() | ShortConvolution() | SparseAttention() | Indexer():
+                batch, size = self.split.micro_batch_size, self.style.element_bytes
+                site = Site(self.groups.tp, self.groups.cp, batch, self.setup.seq_len, size)
+                self._calls += [Call(*call) for call in mixing_calls(work, site)]
             case _:
                 assert_never(work)
         return self._calls
@@ -100,20 +106,25 @@ class CallLister:
         if work.to_vocabulary:
             outputs = vocabulary_rows(self.setup, ranks)
         experts, rows = 1, self.tokens[Share.SEQUENCE if work.split == "none" else Share.WHOLE]
-        kind: KernelKind = "fp8_matmul" if work.dtype == "fp8" else "matmul"
+        narrow = work.dtype in ("fp8", "fp4")
+        kind: KernelKind = "fp8_matmul" if narrow else "matmul"
         if work.routes:
             experts = ceil_div(work.routes.experts, self.groups.ep.ranks)
             rows = ceil_div(self.tokens[Share.ROUTED] * work.routes.top_k, experts)
-            kind = "fp8_expert_matmul" if work.dtype == "fp8" else "expert_matmul"
+            kind = "fp8_expert_matmul" if narrow else "expert_matmul"
         shapes: dict[Phase, tuple[int, int, int]] = {
             "forward": (rows, outputs, inputs),
             "input_gradient": (rows, inputs, outputs),
             "weight_gradient": (outputs, inputs, rows),
         }
+        if work.frozen:
+            del shapes["weight_gradient"]
         for phase, shape in shapes.items():
             self._call(
                 phase, kind, Gemm(work.dtype, *shape) if experts == 1 else GroupedGemm(work.dtype, experts, *shape)
             )
+        if work.frozen:
+            return
         # Summing into an fp32 buffer reads and writes it. Inside the GEMM, the math hides about half of that.
         if self.stack.accumulates_in_gemm:
             self._stream("weight_gradient", 3 * experts * inputs * outputs)

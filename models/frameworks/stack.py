@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..architecture.blocks import Block
 from ..base.values import CpKind, CudaGraphs, Dispatcher, GradientDtype, OptimizerName, Routing, StateDtype
-from ..graph.policy import KEEP_ALL, REPLAY_ALL, Policy
+from ..graph.policy import KEEP_ALL, REPLAY_ALL, Policy, policy_of
 from ..graph.style import Style
 from ..jobs.job import Lora
 from ..layout.axes import MicroBatch, RecomputeMode
@@ -69,7 +69,7 @@ class Stack(NamedTuple):
 
     def policy(self, recompute: int) -> Policy:
         if recompute == RecomputeMode.selective:
-            return self.selective
+            return policy_of(self.recompute_modules) if self.recompute_modules else self.selective
         return REPLAY_ALL if recompute == RecomputeMode.full else KEEP_ALL
 
 

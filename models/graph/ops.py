@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from ..base.values import Precision
+from .mixing import Mixing
 from .tensors import ByHeads, Share, Tensor
 from .weights import Weight
 
@@ -23,6 +24,7 @@ class Linear(NamedTuple):
     dtype: Precision
     routes: Routes | None = None  # with these, one matrix for each expert
     to_vocabulary: bool = False  # the framework pads the outputs
+    frozen: bool = False  # so backward has no weight-gradient GEMM
 
     @property
     def size(self) -> int:
@@ -65,7 +67,7 @@ class ExpertExchange(NamedTuple):
     routes: Routes
 
 
-Work = Linear | CoreAttention | Elementwise | TensorExchange | ExpertExchange
+Work = Linear | CoreAttention | Elementwise | TensorExchange | ExpertExchange | Mixing
 
 # What a recompute policy chooses among.
 Module = Literal[
@@ -73,6 +75,7 @@ Module = Literal[
     "projection",
     "latent_up",
     "core_attention",
+    "gated_norm",
     "activation",
     "residual",
     "router",
@@ -81,6 +84,10 @@ Module = Literal[
     "experts_down",
     "loss",
 ]
+
+
+# A stretch of ops, of any modules, that can be recomputed as one from its input. The names are Megatron's.
+Region = Literal["mlp", "moe", "shared_experts", "gdn"]
 
 
 class Launches(NamedTuple):
@@ -99,6 +106,8 @@ class Op(NamedTuple):
     output: Tensor | None = None  # what is kept of it under a policy that saves the results of costly ops
     scratch: tuple[Tensor, ...] = ()  # alive during its backward only
     weights: tuple[Weight, ...] = ()
+    regions: frozenset[Region] = frozenset()
+    input: Tensor | None = None  # of a matmul that can take adapters, in the form in which it is saved
 
 
 class Graph(NamedTuple):

@@ -1,5 +1,6 @@
 """Which kernels a software stack runs. The defaults are plain, eager PyTorch with fused attention."""
 
+from math import ceil
 from typing import Literal, NamedTuple
 
 from ..base.values import Fp8Recipe, Precision
@@ -14,11 +15,17 @@ Loss = Literal[
 ]
 
 
+# An element with its part of the scales: fp32 for each 128, or a byte for each 32. Other recipes have next to none.
+_FP8_BYTES: dict[Fp8Recipe, float] = {"blockwise": 1 + 4 / 128, "mxfp8": 1 + 1 / 32}
+_FP4_BYTES = 1 / 2 + 1 / 16
+
+
 class Style(NamedTuple):
     precision: Precision = "bf16"
     fp8_recipe: Fp8Recipe = "tensorwise"
     fused_elementwise: bool = False  # rotary embeddings, activations, softmax and dropout, one kernel each
     fused_norm: bool = False
+    norms_in_linears: bool = False  # a norm that only one matmul reads is part of that module, and none of its own
     fused_projections: bool = False  # one GEMM for query, key and value, and one for gate and up
     fused_attention: bool = True
     fused_routing: bool = False  # permutation kernels, with the router's weights applied inside the experts
@@ -36,9 +43,19 @@ class Style(NamedTuple):
         return 4 if self.precision == "fp32" else 2
 
     @property
-    def matmul_input_bytes(self) -> int:
-        return 1 if self.precision == "fp8" else self.element_bytes
+    def quantized(self) -> bool:
+        return self.precision in ("fp8", "fp4")
+
+    @property
+    def matmul_input_bytes(self) -> float:
+        if not self.quantized:
+            return self.element_bytes
+        return _FP4_BYTES if self.precision == "fp4" else _FP8_BYTES.get(self.fp8_recipe, 1)
+
+    def saved_input_bytes(self, elements: int) -> int:
+        """What a matmul keeps of its input, for its weight's gradient."""
+        return ceil(self.matmul_input_bytes * elements)
 
     @property
     def unquantized(self) -> Precision:
-        return "bf16" if self.precision == "fp8" else self.precision
+        return "bf16" if self.quantized else self.precision

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable
 from enum import Enum, auto
-from typing import NamedTuple, TypeAlias, assert_never
+from typing import Literal, NamedTuple, TypeAlias, assert_never
 
 from ..base.arithmetic import Arithmetic, N, Value, ceil_div
 from ..layout.axes import Axes
+from ..layout.savings import OffloadedModule
 
 
 class Share(Enum):
@@ -30,9 +31,20 @@ class ByHeads(NamedTuple):
     all_keys: bool = False  # of the whole sequence, and only where cp must gather them as it cannot split the heads
 
 
+# Which gradient a tensor is saved for. Only the first two remain once the weights are frozen.
+Need = Literal[
+    "input",  # of some op's input
+    "input_and_matmul",  # that, and a later matmul reads this very tensor
+    "matmul",  # only of the weights of the later matmuls that read it
+    "own_weight",  # only of the weight of the op that saves it
+]
+
+
 class Tensor(NamedTuple):
     bytes_per_token: int
     share: Share | ByHeads
+    need: Need = "input"
+    input_of: OffloadedModule | None = None  # offloading this module moves it to the host
 
 
 Footprint: TypeAlias = Counter[Share | ByHeads]  # bytes per token
@@ -40,8 +52,8 @@ Footprint: TypeAlias = Counter[Share | ByHeads]  # bytes per token
 
 def footprint(tensors: Iterable[Tensor]) -> Footprint:
     sums: Footprint = Counter()
-    for size, share in tensors:
-        sums[share] += size
+    for tensor in tensors:
+        sums[tensor.share] += tensor.bytes_per_token
     return sums
 
 

@@ -15,7 +15,7 @@ from ..graph.weights import Weight
 from ..layout.axes import Axes
 from ..layout.rule import Rule
 from .attention_core import Core
-from .common import bias_gradient, keep, linear, norm, rotary
+from .common import bias_gradient, keep, linear, norm, rotary, saving_for
 from .latent_attention import LatentAttention, LatentAttentionPart
 from .model_code import ModelCode
 from .part import Build, HeadDim, Heads, Part
@@ -115,8 +115,8 @@ class AttentionPart(Part):
         queries = Tensor(size * query, Share.TENSOR)
         if kv < query and (self.core.is_masked(build) or not fused):  # keys and values are repeated for every head
             repeat = Op("projection", Elementwise(2 * size * query, 2 * size * query, Share.TENSOR), Launches(2, 2))
-            return [repeat, keep("projection", queries, queries, queries)]
+            return [repeat, saving_for("core_attn", keep("projection", queries, queries, queries))]
         saved = [queries, Tensor(2 * size * kv, ByHeads(attention.num_kv_heads))]
         if fused and attention.fused_qkv and attention.rotary and not build.style.fused_elementwise:
             saved.append(Tensor(size * (query + kv), Share.TENSOR))  # the values are a view that pins all three
-        return [keep("projection", *saved)]
+        return [saving_for("core_attn", keep("projection", *saved))]

@@ -9,7 +9,7 @@ from ..graph.tensors import ByHeads, Share, Tensor
 from ..graph.weights import Weight, WeightSplit
 from ..layout.axes import Axes
 from ..layout.rule import Rule
-from .common import FP32, bias_gradient, enter_tp, leave_tp, linear
+from .common import FP32, bias_gradient, enter_tp, leave_tp, linear, matmul_input
 from .part import Build
 
 
@@ -93,13 +93,15 @@ class Core(NamedTuple):
     def _output(self, build: Build, width: int) -> Op:
         """Fused attention needs its own output in backward; the projection needs it too, in its own precision."""
         style, fused = build.style, self.is_fused(build)
-        saved = [Tensor(style.matmul_input_bytes * width, Share.TENSOR)]
+        saved = [matmul_input(build, width, Share.TENSOR, "attn_proj")]
         # The vendor's kernel lays its output out as the queries are. With heads first, it is copied for the projection.
         heads_first = build.code.joins_queries and style.attention_kernel == "vendor"
         copied = not fused or (heads_first and not style.fused_elementwise)
         if fused:
-            saved.append(Tensor(style.element_bytes * width, Share.RING))
-            if copied or style.precision == "fp8":
-                saved.append(Tensor(style.element_bytes * width, Share.TENSOR))
+            saved.append(Tensor(style.element_bytes * width, Share.RING, input_of="core_attn"))
+            if copied or style.quantized:
+                saved.append(Tensor(style.element_bytes * width, Share.TENSOR, input_of="core_attn"))
+            else:
+                saved[0] = saved[0]._replace(need="input_and_matmul")
         moved = 2 * style.element_bytes * width * copied
         return Op("projection", Elementwise(moved, moved, Share.TENSOR), Launches(copied, copied), tuple(saved))

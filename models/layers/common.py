@@ -4,12 +4,13 @@ Traffic is counted from the kernels that run: each reads its inputs and writes i
 runs a kernel for every arithmetic step, and autograd saves what each step's own derivative needs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from ..graph.ops import NO_LAUNCHES, Elementwise, Launches, Linear, Module, Op, Routes, TensorExchange
+from ..graph.ops import NO_LAUNCHES, Elementwise, Launches, Linear, Module, Op, Region, Routes, TensorExchange
 from ..graph.tensors import ByHeads, Share, Tensor
 from ..graph.weights import Weight, WeightSplit
+from ..layout.savings import OffloadedModule
 from .part import Build
 
 FP32 = 4
@@ -19,6 +20,20 @@ Split = Literal["column", "row", "none"]
 
 def keep(module: Module, *tensors: Tensor) -> Op:
     return Op(module, None, NO_LAUNCHES, tensors)
+
+
+def matmul_input(build: Build, elements: int, share: Share | ByHeads, of: OffloadedModule | None = None) -> Tensor:
+    """A tensor that is saved only because a `linear` reads it."""
+    return Tensor(build.style.saved_input_bytes(elements), share, "matmul", of)
+
+
+def within(region: Region | None, ops: Iterable[Op]) -> list[Op]:
+    return [op._replace(regions=op.regions | {region}) if region else op for op in ops]
+
+
+def saving_for(module: OffloadedModule, op: Op) -> Op:
+    """The op, with what it saves counted as that module's input."""
+    return op._replace(saved=tuple(tensor._replace(input_of=tensor.input_of or module) for tensor in op.saved))
 
 
 def stream_norm_weights(build: Build) -> tuple[Weight, ...]:
@@ -34,7 +49,7 @@ def norm(
     build: Build, width: int, share: Share | ByHeads, weights: tuple[Weight, ...], module: Module, feeds_matmul: bool
 ) -> list[Op]:
     style, size = build.style, build.style.element_bytes
-    output = (Tensor(style.matmul_input_bytes * width, share),) if feeds_matmul else ()
+    output = (matmul_input(build, width, share),) if feeds_matmul else ()
     if style.fused_norm or build.norm == "layer":
         work = Elementwise(2 * size * width, 4 * size * width, share, "rmsnorm")
         # The input belongs to whichever op made it, so recomputing the norm does not free it.
@@ -43,7 +58,8 @@ def norm(
             Op(module, work, Launches(1, 2), output, weights=weights),
         ]
     normalized_bytes = FP32 if build.norm == "rms_fp32_scale" else size
-    saved = (Tensor((FP32 + normalized_bytes * bool(weights)) * width, share), *output)
+    normalized = (Tensor(normalized_bytes * width, share, "own_weight"),) if weights else ()
+    saved = (Tensor(FP32 * width, share), *normalized, *output)
     # Backward's five fp32 temporaries peak when only the input is still saved.
     scratch = Tensor(6 * FP32 * width - sum(tensor.bytes_per_token for tensor in saved), share)
     extra = 2 * (normalized_bytes - size)
@@ -85,11 +101,13 @@ def linear(
     work = Linear(inputs, width, split, style.precision, routes)
     weights = matrices(inputs, outputs, split, bias, routes)
     gemm = Op(module, work, Launches(1, 2), (output,) * saves_output, output, (gradient,), weights)
-    if style.precision != "fp8":
+    gemm = gemm._replace(input=matmul_input(build, rows * inputs, input_share))
+    if not style.quantized:
         return [gemm]
-    # Each operand is read, and written as fp8 in both orientations: the input now, the gradient in backward.
-    cast_input = Op(module, Elementwise(4 * rows * inputs, 0, input_share), Launches(1, 0))
-    return [cast_input, gemm, Op(module, Elementwise(0, 4 * rows * width, output_share), Launches(0, 1))]
+    # Each operand is read, and written narrow in both orientations: the input now, the gradient in backward.
+    cast = rows * (style.element_bytes + 2 * style.matmul_input_bytes)
+    cast_input = Op(module, Elementwise(cast * inputs, 0, input_share), Launches(1, 0))
+    return [cast_input, gemm, Op(module, Elementwise(0, cast * width, output_share), Launches(0, 1))]
 
 
 def enter_tp(build: Build) -> Op:

@@ -46,11 +46,16 @@ class LatentAttentionPart(Part):
         values = kv_up if self.core.is_fused(build) and not style.fused_elementwise else shape.heads * latent.value_dim
         size, passes = style.element_bytes, 2 if style.fused_elementwise else 5
         join = Elementwise(2 * size * (query + kv_up), passes * size * (query + kv_up), Share.TENSOR)
-        ops.append(Op("latent_up", join, Launches(4, 8), (Tensor(size * (2 * query + values), Share.TENSOR),)))
+        joined = Tensor(size * (2 * query + values), Share.TENSOR, input_of="core_attn")
+        ops.append(Op("latent_up", join, Launches(4, 8), (joined,)))
         return self.core.after(build, ops)
 
     def rules(self, math: Arithmetic[N], axes: Axes[N]) -> Iterator[Rule[N]]:
         return self.core.rules(math, axes)
+
+    @property
+    def holds_norm(self) -> bool:
+        return False
 
     def input_readers(self, code: ModelCode) -> int:
         return 2

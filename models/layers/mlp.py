@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..base.arithmetic import Arithmetic, N
-from ..graph.ops import Elementwise, Launches, Module, Op, Routes
+from ..graph.ops import Elementwise, Launches, Module, Op, Region, Routes
 from ..graph.tensors import Share, Tensor
 from ..layout.axes import Axes
 from ..layout.rule import Rule
-from .common import bias_gradient, enter_tp, leave_tp, linear
+from .common import bias_gradient, enter_tp, leave_tp, linear, matmul_input, saving_for
 from .model_code import ModelCode
 from .part import Build, Part
 
@@ -54,6 +54,10 @@ class Mlp(Part):
         needs = f"tp must divide the MLP width of {self.width}"
         yield Rule("tp_divides_mlp", math.divides(axes.mesh.tp, self.width), needs, ("tp",))
 
+    @property
+    def region(self) -> Region:
+        return "mlp"
+
     def input_readers(self, code: ModelCode) -> int:
         return 2 if self.gated and not code.slices_projections else 1
 
@@ -66,6 +70,7 @@ class Mlp(Part):
         ops = []
         for outputs in [widths] if one_gemm else [{name: self.width} for name in widths]:
             ops += linear(build, hidden, outputs, "column", bias=self.bias, module=up, routes=routes, saves_output=True)
+        ops = [saving_for("moe_act", op) for op in ops] if routes else ops
         ops.append(self._activate(build, routes, one_gemm))
         return ops + linear(build, self.width, {"down_proj": hidden}, "row", bias=self.bias, module=down, routes=routes)
 
@@ -74,11 +79,12 @@ class Mlp(Part):
         module: Module = "expert_activation" if routes else "activation"
         share, elements = (Share.EXPERT, routes.top_k * self.width) if routes else (Share.TENSOR, self.width)
         unit = style.element_bytes * elements
-        output, scratch = Tensor(style.matmul_input_bytes * elements, share), (Tensor(inputs * unit, share),)
+        output, scratch = matmul_input(build, elements, share), (Tensor(inputs * unit, share),)
         if style.fused_elementwise:
             work = Elementwise((inputs + 1) * unit, (2 * inputs + 1) * unit, share, "swiglu")
             return Op(module, work, saved=(output,), scratch=scratch)
         eager = _EAGER[self.activation]
+        output = output._replace(need="input_and_matmul") if eager.saved + gated < 0 else output
         joins = 4 if gated and one_gemm else 0  # the halves' gradients are concatenated
         work = Elementwise((eager.forward + 3 * gated) * unit, (eager.backward + 6 * gated + joins) * unit, share)
         launches = Launches(eager.launches + gated, 2 * (eager.launches + gated))

@@ -10,11 +10,11 @@ from ..base import limits
 from ..base.arithmetic import Arithmetic, N
 from ..base.errors import InputError
 from ..base.values import Frozen
-from ..graph.ops import NO_LAUNCHES, Elementwise, ExpertExchange, Launches, Linear, Op, Routes
+from ..graph.ops import NO_LAUNCHES, Elementwise, ExpertExchange, Launches, Linear, Op, Region, Routes
 from ..graph.tensors import Share, Tensor
 from ..layout.axes import Axes
 from ..layout.rule import Rule
-from .common import FP32, matrices
+from .common import FP32, matmul_input, matrices, within
 from .mlp import Mlp
 from .model_code import ModelCode
 from .part import Build, Part, Width
@@ -59,7 +59,7 @@ class MoePart(Part):
 
     def ops(self, build: Build) -> list[Op]:
         experts = self._every_expert(build) if build.code.runs_every_expert else self._routed(build)
-        return [*self._router(build), *experts, *self._shared(build)]
+        return [*self._router(build), *experts, *within("shared_experts", self._shared(build))]
 
     def rules(self, math: Arithmetic[N], axes: Axes[N]) -> Iterator[Rule[N]]:
         experts, mesh, sharding = self.config, axes.mesh, axes.sharding
@@ -76,6 +76,14 @@ class MoePart(Part):
             "experts_tile_shards", tiles, "ep * etp must divide shard_size * tp", ("ep", "etp", "shard_size", "tp")
         )
 
+    @property
+    def region(self) -> Region:
+        return "moe"
+
+    @property
+    def holds_norm(self) -> bool:
+        return False
+
     def input_readers(self, code: ModelCode) -> int:
         return self.expert.input_readers(code)
 
@@ -84,7 +92,7 @@ class MoePart(Part):
         size, scores, ops = style.element_bytes, FP32 * experts.count, []
         if build.code.fp32_router and size < FP32:
             # The copy is saved in place of the router's input, which stays only for a shared expert.
-            copy = Tensor((FP32 if self.shared else FP32 - size) * hidden, Share.SEQUENCE)
+            copy = Tensor((FP32 if self.shared else FP32 - size) * hidden, Share.SEQUENCE, "matmul")
             cast = Elementwise((size + 2 * FP32) * hidden, (size + 3 * FP32) * hidden, Share.SEQUENCE)
             ops.append(Op("router", cast, Launches(2, 2), (copy,)))
         weights = matrices(hidden, {"router": experts.count}, "none", experts.router_bias)
@@ -108,7 +116,7 @@ class MoePart(Part):
         return [
             Op("router", ExpertExchange("dispatch", size * hidden, routes), NO_LAUNCHES),
             Op(
-                "router", moves, launches, (Tensor(style.matmul_input_bytes * elements, Share.ROUTED),), scratch=(rows,)
+                "router", moves, launches, (matmul_input(build, elements, Share.ROUTED, "expert_fc1"),), scratch=(rows,)
             ),
             *self.expert.local_ops(build, routes),
             *(self._model_code_moves(build) if style.runs_model_code and not style.fused_elementwise else ()),
@@ -134,7 +142,9 @@ class MoePart(Part):
         weights = tuple(weight for op in self.expert.local_ops(build, self.config.routes) for weight in op.weights)
         wide = replace(self.expert, width=self.config.count * self.expert.width)
         ops = wide.local_ops(build._replace(style=build.style._replace(fused_projections=True)))
-        repeated = Op("router", repeat, Launches(3, 6), rows, scratch=rows, weights=weights)
+        repeated = Op(
+            "router", repeat, Launches(3, 6), (rows[0], rows[1]._replace(need="matmul")), scratch=rows, weights=weights
+        )
         return [repeated, *(op._replace(weights=()) for op in ops)]
 
     def _shared(self, build: Build) -> list[Op]:

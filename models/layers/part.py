@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ..base import limits
 from ..base.arithmetic import Arithmetic, N
-from ..graph.ops import Op
+from ..graph.ops import Op, Region
 from ..graph.style import Style
 from ..layout.axes import Axes
 from ..layout.rule import Rule
@@ -39,6 +39,20 @@ class Part(ABC):
     def rules(self, math: Arithmetic[N], axes: Axes[N]) -> Iterable[Rule[N]]:
         """How it can be split, in any framework."""
         return ()
+
+    @property
+    def region(self) -> Region | None:
+        """The name under which all its ops can be recomputed."""
+        return None
+
+    @property
+    def holds_norm(self) -> bool:
+        """Whether one fused matmul is all that reads the norm before it, so that a library can join the two."""
+        return True
+
+    @property
+    def is_mixer(self) -> bool:
+        return self.region not in ("mlp", "moe")
 
     def input_readers(self, code: ModelCode) -> int:
         """The matmuls that read its input, in Hugging Face's model code."""

@@ -5,10 +5,21 @@ from typing import Literal, NamedTuple
 
 from ..graph.ops import Elementwise, Launches, Op
 from ..graph.tensors import Share, Tensor
-from .common import keep, stream_norm
+from .common import keep, matmul_input, saving_for, stream_norm, within
 from .part import Build, Part
 
 NormPlacement = Literal["pre", "post", "both"]
+
+
+def _norm_before(build: Build, part: Part) -> list[Op]:
+    ops, joined = [], build.style.norms_in_linears and part.holds_norm
+    for op in stream_norm(build):
+        if part.is_mixer:
+            saved = (each._replace(input_of="qkv_linear") if each.need == "matmul" else each for each in op.saved)
+            op = op._replace(saved=tuple(saved))
+        op = saving_for("attn_norm", op) if part.is_mixer else op if op.work else saving_for("mlp_norm", op)
+        ops += within(part.region, [op._replace(module="projection")]) if joined and op.work else [op]
+    return ops
 
 
 class Residual(NamedTuple):
@@ -20,10 +31,10 @@ class Residual(NamedTuple):
         ops: list[Op] = []
         for part in parts:
             if self.norm_placement == "post":
-                ops.append(keep("residual", Tensor(build.style.matmul_input_bytes * build.hidden_size, Share.SEQUENCE)))
+                ops.append(keep("residual", matmul_input(build, build.hidden_size, Share.SEQUENCE)))
             else:  # parallel parts' norms read one tensor, which the first has saved
-                ops += [op for op in stream_norm(build) if op.work or not (self.parallel and ops)]
-            ops += part.ops(build)
+                ops += [op for op in _norm_before(build, part) if op.work or not (self.parallel and ops)]
+            ops += within(part.region, part.ops(build))
             if self.norm_placement != "pre":
                 ops += stream_norm(build, feeds_matmul=False)
             ops.append(self._add(build))

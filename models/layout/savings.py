@@ -10,10 +10,12 @@ from ..base.scalars import parse_bool
 
 # Megatron's names for --recompute-modules, and mlp_act
 RecomputedModule = Literal[
-    "core_attn", "layernorm", "mla_up_proj", "mlp", "mlp_act", "moe", "moe_act", "shared_experts", "gdn_norm_out"
+    "core_attn", "layernorm", "mla_up_proj", "mlp", "mlp_act", "moe", "moe_act", "shared_experts", "gdn", "gdn_norm_out"
 ]
 # Megatron's names for --offload-modules
-OffloadedModule = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act"]
+OffloadedModule = Literal[
+    "attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act", "fused_group_mlp"
+]
 
 _AS_SET = AfterValidator(lambda names: tuple(sorted(set(names))))
 RecomputedModules = Annotated[

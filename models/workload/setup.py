@@ -71,7 +71,7 @@ class Setup:
 
     @per_setup
     def retention(self, block: Block, policy: Policy) -> Retention:
-        return retention(self.graph(block), policy)
+        return retention(self.graph(block), policy, self.stack.offload.activations if block.is_layer else 0.0)
 
     @per_setup
     def state(self, zero: int, pipelined: bool) -> State:
