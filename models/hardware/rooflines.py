@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ..base.values import Precision
 from .fabric import fabric_of
 from .gpu import Generation, Gpu
-from .kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, Stream, visible_keys
+from .kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, MixingKernel, Stream, visible_keys
+from .mixing import Rates, mixing_bytes, mixing_flops, mixing_time_s
 
 ELEMENT_BYTES: dict[Precision, float] = {"fp4": 0.5, "fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
 ATTENTION_BACKWARD_FLOPS = 2.5  # five matmuls, the scores recomputed among them, against forward's two
@@ -56,6 +57,9 @@ def analytic_time_s(gpu: Gpu, kernel: Kernel) -> float:
         return _collective_time_s(gpu, kernel)
     if isinstance(kernel, FusedAttention):
         return _attention_time_s(gpu, kernel)
+    if isinstance(kernel, MixingKernel):
+        rates = Rates(sustained_flops_per_s(gpu, "bf16"), gpu.hbm_gb_per_s * 1e9 * COPY_OF_PEAK, KERNEL_START_S)
+        return mixing_time_s(kernel, rates)
     return _gemm_time_s(gpu, kernel)
 
 
@@ -68,6 +72,8 @@ def floor_time_s(gpu: Gpu, kernel: Kernel) -> float:
     memory_s = hbm_bytes(kernel) / (gpu.hbm_gb_per_s * 1e9)
     if isinstance(kernel, Stream):
         return memory_s
+    if isinstance(kernel, MixingKernel):
+        return max(memory_s, mixing_flops(kernel) / _peak_flops_per_s(gpu, "bf16"))
     dtype = "bf16" if isinstance(kernel, FusedAttention) else kernel.dtype
     return max(memory_s, flops(kernel) / _peak_flops_per_s(gpu, dtype))
 
@@ -79,7 +85,9 @@ def flops(kernel: Gemm | GroupedGemm | FusedAttention) -> float:
     return 2.0 * _groups(kernel) * kernel.m * kernel.n * kernel.k
 
 
-def hbm_bytes(kernel: Gemm | GroupedGemm | FusedAttention | Stream) -> float:
+def hbm_bytes(kernel: Gemm | GroupedGemm | FusedAttention | Stream | MixingKernel) -> float:
+    if isinstance(kernel, MixingKernel):
+        return mixing_bytes(kernel)
     if isinstance(kernel, Stream):
         return kernel.bytes
     if isinstance(kernel, FusedAttention):
