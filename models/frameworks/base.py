@@ -52,6 +52,8 @@ class Framework(ABC):
             fused_elementwise=software.compiled,
             fused_norm=software.compiled,
             fused_attention=software.attention == "flash",
+            fused_scan=software.attention == "flash",
+            fused_sparse=software.attention == "flash",
             attention_kernel="vendor" if vendor else "flash2" if year >= flash2_year else "flash1",
             loss="fused" if software.fused_loss else "plain",
         )

@@ -66,6 +66,9 @@ class Stack(NamedTuple):
     hides_tp_in_backward: bool = False  # the input gradient's collective runs beside the weight-gradient GEMM
     saves_input_shards: bool = False  # under sequence parallelism, so the weight gradient gathers its input again
     gathers_fp8_inputs: bool = False  # a layer casts a matmul's input before it gathers it
+    casts_adapter_inputs: bool = False  # fp32 adapters under autocast: each saves a copy of its input
+    saves_gathered_keys: bool = False  # all-gather cp keeps the whole sequence's keys and values for backward
+    recomputes_mtp: bool = True
 
     def policy(self, recompute: int) -> Policy:
         if recompute == RecomputeMode.selective:

@@ -12,6 +12,7 @@ Loss = Literal[
     "compiled",  # the same steps, joined by a compiler and still in fp32
     "fused",  # one kernel, whose gradient overwrites the logits
     "chunked",  # the head and the loss for a part of the tokens at a time
+    "fused_linear",  # Liger's: as chunked, with a fused loss, and with chunks whose logits are as large as the input
 ]
 
 
@@ -29,6 +30,8 @@ class Style(NamedTuple):
     fused_projections: bool = False  # one GEMM for query, key and value, and one for gate and up
     fused_attention: bool = True
     fused_routing: bool = False  # permutation kernels, with the router's weights applied inside the experts
+    fused_scan: bool = False  # FLA's or mamba-ssm's kernels run, and not the model code's fallback in plain PyTorch
+    fused_sparse: bool = False  # sparse attention has kernels of its own, and is not a mask on dense attention
     attention_kernel: Literal["flash1", "flash2", "vendor"] = "vendor"
     loss: Loss = "plain"
     runs_model_code: bool = False  # Hugging Face's, as written: a sliding window is then a dense mask
@@ -36,7 +39,7 @@ class Style(NamedTuple):
 
     @property
     def fused_loss(self) -> bool:
-        return self.loss in ("compiled", "fused", "chunked")
+        return self.loss in ("compiled", "fused", "chunked", "fused_linear")
 
     @property
     def element_bytes(self) -> int:
