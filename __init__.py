@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from .models.jobs.results import Estimate, Plan, SearchResult
     from .models.layout.layout import Layout
     from .planner.api import estimate, search
+    from .planner.exports.run import export_plan, write_plan_folder
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Estimate",
     "InputError",
@@ -26,8 +27,10 @@ __all__ = [
     "Plan",
     "SearchResult",
     "estimate",
+    "export_plan",
     "load_job",
     "search",
+    "write_plan_folder",
 ]
 
 # Imported on first use: `import meshplan` stays instant, and the kernels run where only torch is installed.
@@ -42,6 +45,8 @@ _MODULES = {
     "estimate": "planner.api",
     "load_job": "models.inputs.jobs",
     "search": "planner.api",
+    "export_plan": "planner.exports.run",
+    "write_plan_folder": "planner.exports.run",
 }
 
 

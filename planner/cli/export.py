@@ -26,20 +26,12 @@ def command(
     With --dir, write a folder whose launch.sh runs a few steps on mock data. What the settings cannot say, and is left
     for you to do, goes to stderr.
     """
-    from ..exports.folder import save_folder
-    from ..exports.run import export_plan, plan_folder
+    from ..exports.run import Export, export_plan, write_plan_folder
 
-    if folder is None:
-        export = export_plan(plan_id, to, db)
-        document, text, notes = export.model_dump(mode="json"), export.text, export.notes
-    else:
-        launch = plan_folder(plan_id, to, db)
-        paths = list(map(str, save_folder(launch.files, folder)))
-        document = {"to": launch.to, "files": paths, "notes": launch.notes}
-        text, notes = "".join(f"{path}\n" for path in paths), launch.notes
+    export = export_plan(plan_id, to, db) if folder is None else write_plan_folder(plan_id, folder, to, db)
     if as_json:
-        print_json(document)
+        print_json(export)
         return
-    write(text)
-    for note in notes:
+    write(export.text if isinstance(export, Export) else "".join(f"{path}\n" for path in export.files))
+    for note in export.notes:
         print_note(note)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from ...models.catalogue.gpus import MOST_GPUS_IN_A_HOST
+from ...models.architecture.model import Architecture
+from ...models.base.errors import InputError
 from ...models.layout.axes import axes_of
 from ...models.layout.layout import Layout
 from ...models.workload.workload import Workload
@@ -39,8 +40,8 @@ def micro_batches(workload: Workload, layout: Layout) -> int:
 
 
 def nodes(workload: Workload, layout: Layout) -> tuple[int, int]:
-    """Hosts, and GPUs on each. A scale-up domain too large for one host is a rack of four-GPU hosts."""
-    per_host = workload.gpu.gpus_per_node if workload.gpu.gpus_per_node <= MOST_GPUS_IN_A_HOST else 4
+    """Hosts, and GPUs on each."""
+    per_host = workload.gpu.host_gpus
     while layout.num_gpus % per_host:
         per_host -= 1
     return layout.num_gpus // per_host, per_host
@@ -61,3 +62,11 @@ def fsdp_degrees(layout: Layout) -> tuple[int, int]:
     """FSDP2's replicate and shard degrees. Context-parallel ranks always shard too, so `shard_size` counts them."""
     shard = layout.shard_size // layout.cp if layout.zero else 1
     return layout.dp // shard, shard
+
+
+def refuse_model(model: Architecture, refusal: InputError) -> str:
+    """Raises the refusal of a model that a framework cannot build. A plan that was stored before models had `numerics`
+    was exported then, so it still is: this returns its warning."""
+    if model.numerics is not None:
+        raise refusal
+    return f"THIS TRAINS ANOTHER MODEL: {refusal.problem}. The plan is older than that check. {refusal.fix}"

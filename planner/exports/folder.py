@@ -1,6 +1,8 @@
 """The scripts that every launch folder has, and writing a folder to disk."""
 
+import io
 import shlex
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from .common import Launch
 
 SETTINGS_FILE = "your_settings.sh"
 DEFAULT_PORT = 29500
+_SHEBANG = b"#!"
 
 _ONE_HOST = """\
 export NODE_RANK=0 MASTER_ADDR="${MASTER_ADDR:-127.0.0.1}"
@@ -79,9 +82,19 @@ def save_folder(files: Mapping[str, str], folder: Path) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         for path, content in contents.items():
             path.write_bytes(content)
-            if content.startswith(b"#!"):
+            if content.startswith(_SHEBANG):
                 path.chmod(path.stat().st_mode | 0o111)
     except OSError as error:
         problem = f"cannot write {error.filename or folder}: {error.strerror}"
         raise InputError(problem, field="--dir", fix="Name a folder that you can write to.") from error
     return list(contents)
+
+
+def zipped(files: Mapping[str, str]) -> bytes:
+    with io.BytesIO() as buffer:
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, text in files.items():
+                entry, content = zipfile.ZipInfo(name), text.encode()
+                entry.external_attr = (0o100755 if content.startswith(_SHEBANG) else 0o100644) << 16
+                archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+        return buffer.getvalue()

@@ -1,8 +1,13 @@
 """Picks the writer for a target, and refuses what that framework could not launch."""
 
+import os
+from base64 import b64encode
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
+
+from pydantic import computed_field
 
 from ...models.base.errors import InputError
 from ...models.base.values import CURRENT_YEAR, FrameworkName, Frozen
@@ -12,7 +17,7 @@ from ...models.workload.workload import Workload
 from .. import api
 from . import accelerate, deepspeed, megatron, torchtitan, trace
 from .common import Target, allocator_environment, nodes
-from .folder import launch_scripts
+from .folder import launch_scripts, save_folder, zipped
 
 
 class Export(Frozen):
@@ -26,6 +31,18 @@ class Export(Frozen):
 class LaunchFolder(Frozen):
     to: Target
     files: dict[str, str]  # texts by file name
+    notes: tuple[str, ...]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def zip_base64(self) -> str:
+        """The same files as one archive, in which the scripts stay executable."""
+        return b64encode(zipped(self.files)).decode()
+
+
+class WrittenFolder(Frozen):
+    to: Target
+    files: tuple[str, ...]  # paths
     notes: tuple[str, ...]
 
 
@@ -83,6 +100,16 @@ def plan_folder(plan_id: int, to: Target | None = None, db: api.Database = None)
     workload, layout, notes = _stored_plan(plan_id, db)
     folder = launch_folder(workload, layout, to, stored=True)
     return folder.model_copy(update={"notes": (*notes, *folder.notes)})
+
+
+def write_plan_folder(
+    plan_id: int, folder: str | os.PathLike[str], to: Target | None = None, db: api.Database = None
+) -> WrittenFolder:
+    """Writes all that launches a stored plan. It replaces no file that has other content."""
+    launch = plan_folder(plan_id, to, db)
+    return WrittenFolder(
+        to=launch.to, files=tuple(map(str, save_folder(launch.files, Path(folder)))), notes=launch.notes
+    )
 
 
 def _stored_plan(plan_id: int, db: api.Database) -> tuple[Workload, Layout, list[str]]:

@@ -1,9 +1,3 @@
-import importlib.util
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -39,26 +33,5 @@ def exported():
         workload = workload_of(job)
         resolved = resolve_layout(workload, job.layout, num_gpus)
         return Exported(workload, resolved, export_layout(workload, resolved, to))
-
-    return run
-
-
-@pytest.fixture(scope="session")
-def probe():
-    """Has a framework's own classes read exports: {name: input} in, {name: what they make of it} out.
-
-    In a process of its own, because importing these frameworks patches torch.
-    """
-
-    def run(package, inputs):
-        if importlib.util.find_spec(package) is None:
-            pytest.skip(f"{package} is not installed: scripts/install_test_tools.sh installs it")
-        script = Path(__file__).parent / "probes" / f"read_{package}.py"
-        environment = os.environ | {"DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "0"}
-        done = subprocess.run(
-            [sys.executable, script], input=json.dumps(inputs), capture_output=True, text=True, env=environment
-        )
-        assert done.returncode == 0, done.stderr[-3000:]
-        return json.loads(done.stdout.splitlines()[-1])
 
     return run

@@ -10,7 +10,7 @@ from ....models.workload.resolve import layout_of_job
 from ....models.workload.workload import Workload
 from ... import api
 from ...exports.common import Target
-from ...exports.run import Export, export_layout
+from ...exports.run import Export, LaunchFolder, export_layout, launch_folder
 from ...exports.trace import step_events
 from ..context import Context, ContextDep
 from ..errors import documented
@@ -52,6 +52,12 @@ async def timeline(body: JobBody, context: ContextDep, response: Response) -> Ti
 async def export(body: JobBody, to: Target, context: ContextDep, response: Response) -> Export:
     """Launch settings for the job's one layout, or its step as a Perfetto trace."""
     return await context.compute(lambda: export_layout(*_resolve(job_of(body, response), context), to))
+
+
+@router.post("/launch-folder")
+async def folder(body: JobBody, context: ContextDep, response: Response) -> LaunchFolder:
+    """The files that launch the job's one layout, as `meshplan export --dir` writes them."""
+    return await context.compute(lambda: launch_folder(*_resolve(job_of(body, response), context), None))
 
 
 def _resolve(job: Job, context: Context) -> tuple[Workload, Layout]:
