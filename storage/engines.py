@@ -63,6 +63,11 @@ def use_write_ahead_log(connection: Connection) -> None:
             time.sleep(0.01)
 
 
+def is_read_only(path: Path) -> bool:
+    real = Path(os.path.realpath(path))
+    return os.access(real, os.R_OK) and not (os.access(real, os.W_OK) and os.access(real.parent, os.W_OK))
+
+
 def _connect_sqlite(uri: str) -> sqlite3.Connection:
     # isolation_level=None: `begin` opens transactions, as the driver's own would leave DDL and reads outside them.
     connection = sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_S, isolation_level=None, check_same_thread=False)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from sqlalchemy import Boolean, ColumnElement, column, false, func, insert, select, table
 
 from ..models.catalogue.gpus import known_gpu
+from ..models.jobs.job import Job
 from ..models.jobs.results import Plan
 from .rows import LARGEST_ID, find_row
 from .schema import plan_details, plan_records
@@ -41,13 +42,13 @@ class StoredPlan(NamedTuple):
 
 
 def insert_plans(
-    store: Store, search_id: int, created_at: datetime, total_tokens: int | None, plans: Sequence[Plan]
+    store: Store, search_id: int, created_at: datetime, job: Job, plans: Sequence[Plan]
 ) -> tuple[Plan, ...]:
     """Returns them with their ids."""
     if not plans:
         return ()
-    shared = {"search_id": search_id, "created_at": created_at, "total_tokens": total_tokens}
-    values = (dict(plan) | dict(plan.layout) | shared for plan in plans)
+    shared = {"search_id": search_id, "created_at": created_at, **job.settings()}
+    values = (shared | dict(plan) | plan.layout.columns() for plan in plans)
     rows = [{name: value[name] for name in _STORED_COLUMNS if name != "plan_id"} for value in values]
     with store.writing() as connection:
         inserted = connection.execute(insert(plan_records).returning(plan_records.c.rank, plan_records.c.plan_id), rows)

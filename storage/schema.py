@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import (
     BigInteger,
+    Boolean,
     Column,
     DateTime,
     Dialect,
@@ -19,7 +20,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0001"  # the newest migration; known here so that a current database opens without Alembic
+REVISION = "0002"  # the newest migration; known here so that a current database opens without Alembic
 
 
 class UtcDateTime(TypeDecorator[datetime]):
@@ -165,6 +166,18 @@ plan_records = Table(
     Column("cost_table_id", ForeignKey("cost_table_records.cost_table_id")),
     Column("tokens_per_s", Double, nullable=False),
     Column("total_tokens", BigInteger),
+    *_required(Text, "optimizer", "optimizer_state_dtype"),
+    Column("gradient_dtype", Text),
+    Column("master_weights", Boolean, nullable=False),
+    Column("mean_document_len", BigInteger),
+    Column("lora_rank", Integer),
+    *(Column(name, Text) for name in ("fp8_recipe", "loss_kernel", "dispatcher", "cuda_graphs", "cp_kind")),
+    Column("recompute_modules", Text),
+    *_required(Double, "offload_optimizer", "offload_weights", "offload_activations"),
+    Column("offload_modules", Text),
+    Column("pipeline_micro_batches", BigInteger),
+    Column("host_memory_gib", Double),
+    Column("trainable_params", BigInteger),
     UniqueConstraint("search_id", "rank"),
     Index("plans_by_model", "model", "gpu", *_FILTERS, *_FIGURES),
     Index("plans_by_gpu", "gpu", *_FILTERS, *_FIGURES),

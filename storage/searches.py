@@ -59,7 +59,7 @@ def save_search(
         for table, rows in ((search_cost_tables, tables), (search_trials, trials)):
             if rows:
                 connection.execute(insert(table), [row | {"search_id": search_id} for row in rows])
-        plans = insert_plans(store, search_id, created_at, job.train.total_tokens, result.plans)
+        plans = insert_plans(store, search_id, created_at, job, result.plans)
     return result.model_copy(update={"search_id": search_id, "plans": plans})
 
 

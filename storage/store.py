@@ -12,7 +12,7 @@ from sqlalchemy import Connection, inspect
 from sqlalchemy.exc import DBAPIError
 
 from .. import __version__
-from .engines import begin, label_of, make_engine, use_write_ahead_log
+from .engines import begin, is_read_only, label_of, make_engine, use_write_ahead_log
 from .errors import ELSEWHERE, StoreError, explain_fault, not_our_database
 from .location import Location, is_absent, locate
 from .schema import REVISION, search_records
@@ -80,6 +80,8 @@ def open_store(db: str | os.PathLike[str] | None = None, *, create: bool = True)
     store = Store(location, in_memory=in_memory)
     try:
         if _is_behind(store):
+            if isinstance(location, Path) and not in_memory and is_read_only(location):
+                return _migrated_copy(store)
             _migrate(store)
     except BaseException:
         store.close()
@@ -120,6 +122,17 @@ def _is_behind(store: Store) -> bool:
             f"to {REVISION}). It was left as it is. Upgrade meshplan, or {ELSEWHERE}."
         )
     return True
+
+
+def _migrated_copy(store: Store) -> Store:
+    """An older database that may not be written is migrated in memory. Writing to the copy fails as it would have."""
+    copy = Store(store.location, in_memory=True)
+    with store, store.connect() as source, copy.connect() as target:
+        source.connection.backup(target.connection.dbapi_connection)
+    _migrate(copy)
+    with copy.connect() as connection:
+        connection.exec_driver_sql("PRAGMA query_only = ON")
+    return copy
 
 
 def _migrate(store: Store) -> None:

@@ -19,12 +19,15 @@ from ..catalogue.stored import model_to_dict
 from ..files.documents import read_document
 from ..files.text import PathLike
 from ..hardware.gpu import Gpu
-from ..jobs.job import Cluster, Job
+from ..jobs.job import Cluster, Job, Train
 from .job_file import NETWORK_FIELDS, JobFile, resolve_cluster
 
 JobSource = PathLike | Mapping[str, Any] | Job
 
 _SECTIONS = ("cluster", "train", "software", "layout", "search", "reliability")
+# Measured runs are known by their stored form, so a job that uses none of these keeps the form of release 0.1.
+_STORED_UNLESS_DEFAULT = ("optimizer", "optimizer_state_dtype", "master_weights")
+_INNER_SECTIONS = ("lora", "offload")
 _SWEPT_SECTIONS = ("train", "software")
 _FEWEST_DEFAULT_GPUS = 8
 
@@ -98,6 +101,9 @@ def load_sweep(source: JobSource, *, overrides: Mapping[str, Any] | None = None,
 def job_to_dict(job: Job) -> dict[str, Any]:
     """A job file that needs no other file and loads as the same job. This is the form that is stored."""
     sections = job.model_dump(mode="json", exclude={"name", "model", "cluster"}, exclude_none=True)
+    for name in _STORED_UNLESS_DEFAULT:
+        if sections["train"][name] == Train.model_fields[name].default:
+            del sections["train"][name]
     sections["layout"] = {axis: values for axis, values in sections["layout"].items() if values}
     return {"name": job.name, "model": model_to_dict(job.model), "cluster": _cluster_to_dict(job.cluster), **sections}
 
@@ -138,10 +144,27 @@ def _by_section(mapping: Mapping[str, Any]) -> dict[str, Any]:
         if name in _SECTIONS and isinstance(content.setdefault(name, {}), dict):
             with located(within=name):
                 add_key(content[name], field, content.pop(key))
+    for name in _SECTIONS:
+        if isinstance(content.get(name), dict):
+            with located(within=name):
+                content[name] = _with_inner_sections(content[name])
     for name in ("cluster", "train"):  # so that an error names the missing field, not just its section
         if is_blank(content.get(name)):
             content[name] = {}
     return content
+
+
+def _with_inner_sections(section: dict[str, Any]) -> dict[str, Any]:
+    """A copy in which `lora.rank` stands under `lora`, and `offload.weights` under `offload`."""
+    nested = {
+        key: value for key, value in section.items() if key.partition(".")[0] not in _INNER_SECTIONS or "." not in key
+    }
+    for key in sorted(section.keys() - nested.keys()):
+        inner, _, field = key.partition(".")
+        if section[key] is not None:
+            nested[inner] = with_key_names(nested.get(inner) or {})
+            add_key(nested[inner], field, section[key])
+    return nested
 
 
 def _overridden(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,6 +174,9 @@ def _overridden(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[s
             changes = {field: change for field, change in value.items() if change is not None}
             old = content.get(name) or {}
             if changes and isinstance(old, dict):
+                for inner in _INNER_SECTIONS:
+                    if isinstance(changes.get(inner), Mapping) and isinstance(old.get(inner), Mapping):
+                        changes[inner] = with_key_names(old[inner]) | with_key_names(changes[inner])
                 content[name] = old | changes
         elif value is not None:
             content[name] = value
@@ -234,6 +260,7 @@ def _cluster_to_dict(cluster: Cluster) -> dict[str, Any]:
         name: getattr(first, name)
         for name in NETWORK_FIELDS
         if all(getattr(gpu, name) == getattr(first, name) for gpu in others)
+        and (name != "host_memory_gib" or first.host_memory_gib != (known_gpu(first.name) or first).host_memory_gib)
     }
     references = [_gpu_reference(gpu, network) for gpu in cluster.gpus]
     written = {"gpu": references if others else references[0], **network}

@@ -1,6 +1,6 @@
 """A validated job: what to train, on what, and how to search. Its sections take values as a job file writes them."""
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
 
@@ -150,6 +150,13 @@ class Job(Frozen):
     search: SearchSettings = SearchSettings()
     reliability: Reliability | None = None
     notes: tuple[str, ...] = Field((), exclude=True)  # what loose or absent values were taken as
+
+    def settings(self) -> dict[str, Any]:
+        """`train` and `software`, as plain values for a row of a table."""
+        lora = self.train.lora
+        parts = {f"lora_{name}": lora and getattr(lora, name) for name in Lora.model_fields}
+        parts["lora_targets"] = lora and ",".join(lora.targets)
+        return {name: value for name, value in (*self.train, *self.software) if name != "lora"} | parts
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self._content() == other._content()

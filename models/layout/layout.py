@@ -1,5 +1,7 @@
 """One way to spread a training step over GPUs."""
 
+from typing import Any
+
 from ..base.values import Frozen, Recompute, ScheduleName
 from .savings import Offload, RecomputedModule
 
@@ -29,3 +31,23 @@ class Layout(Frozen):
     @property
     def num_gpus(self) -> int:
         return self.dp * self.tp * self.pp * self.cp
+
+    def columns(self) -> dict[str, Any]:
+        """For a row of a table: the offload in its parts, and names joined by commas."""
+        offload = self.offload or Offload()
+        share, modules = (
+            (0.0, offload.activations) if isinstance(offload.activations, tuple) else (offload.activations, ())
+        )
+        return {name: value for name, value in self if name != "offload"} | {
+            "recompute_modules": ",".join(self.recompute_modules) or None,
+            "offload_optimizer": offload.optimizer,
+            "offload_weights": offload.weights,
+            "offload_activations": share,
+            "offload_modules": ",".join(modules) or None,
+        }
+
+
+LAYOUT_COLUMNS = (
+    *(name for name in Layout.model_fields if name != "offload"),
+    *(f"offload_{part}" for part in (*Offload.model_fields, "modules")),
+)

@@ -34,11 +34,12 @@ def command(
             raise InputError("takes no job file and no job flags", field="--batch", fix="Put each job in its line.")
         _estimate_batch(batch, db)
         return
-    estimate = api.estimate(arguments.load(), db)
+    job = arguments.load()
+    estimate = api.estimate(job, db)
     if as_json:
         print_json(estimate)
     else:
-        print_estimate(estimate)
+        print_estimate(estimate, job)
     for warning in estimate.warnings:
         print_warning(warning)
 

@@ -3,10 +3,11 @@
 from itertools import groupby, zip_longest
 
 from ...models.base.values import GIB, SECONDS_PER_HOUR
+from ...models.jobs.job import Job
 from ...models.jobs.results import Estimate, StageEstimate
 from ...models.layout.axes import axes_of
 from .common import number, percent, print_facts, print_heading, print_table, print_text
-from .plan_table import cluster_text, plan_row, settings_text
+from .plan_table import cluster_text, offload_text, plan_row, settings_text
 
 BAR_WIDTH = 30
 _TIME_PARTS = {
@@ -21,8 +22,8 @@ _TIME_PARTS = {
 }
 
 
-def print_estimate(estimate: Estimate) -> None:
-    row = plan_row(estimate)
+def print_estimate(estimate: Estimate, job: Job) -> None:
+    row = {**job.settings(), **plan_row(estimate)}
     print_heading(f"{estimate.model} on {cluster_text(row)}")
     print_text(settings_text(row) + "\n")
     print_facts([*_layout_facts(estimate), *_outcome_facts(estimate), *_trust_facts(estimate)])
@@ -38,7 +39,12 @@ def _layout_facts(estimate: Estimate) -> list[tuple[str, str]]:
     pipeline = f"{micro_batches:,} of size {layout.micro_batch_size}"
     if layout.pp > 1:
         pipeline += f", {layout.schedule}" + (f", {layout.vpp} chunks a stage" if layout.vpp > 1 else "")
+    if layout.pipeline_micro_batches:
+        pipeline += f", flushed every {layout.pipeline_micro_batches:,}"
     recompute: str = layout.recompute
+    if layout.recompute == "selective" and layout.recompute_modules:
+        recompute += f": {', '.join(layout.recompute_modules)}"
+    offload = offload_text(plan_row(estimate))
     if any(layout.recompute_layers):
         recompute += f"; whole layers by stage: {', '.join(map(str, layout.recompute_layers))}"
     return [
@@ -46,12 +52,16 @@ def _layout_facts(estimate: Estimate) -> list[tuple[str, str]]:
         ("ZeRO", f"stage {layout.zero}" + (f" over {layout.shard_size:,} ranks" if layout.zero else "")),
         ("Micro-batches", pipeline),
         ("Recompute", recompute),
+        *[("Offload", f"{offload}; {number(estimate.host_memory_gib)} GiB on the fullest host")] * bool(offload),
+        *[("Trained", f"{estimate.trainable_params or 0:,} parameters")] * (estimate.trainable_params is not None),
     ]
 
 
 def _outcome_facts(estimate: Estimate) -> list[tuple[str, str]]:
     spare_gib = number(abs(estimate.capacity_gib - estimate.peak_memory_gib))
     verdict = f"fits, with {spare_gib} GiB to spare" if estimate.fits else f"DOES NOT FIT, by {spare_gib} GiB"
+    if not estimate.fits and estimate.peak_memory_gib <= estimate.capacity_gib:
+        verdict = "fits the GPU, but DOES NOT FIT the host's memory"
     low, high = estimate.step_time_interval_s
     facts = [
         ("Memory", f"{number(estimate.peak_memory_gib)} of {number(estimate.capacity_gib)} GiB: {verdict}"),
@@ -108,7 +118,14 @@ def _print_time(estimate: Estimate) -> None:
     for part, seconds in sorted(estimate.time_breakdown_s.items(), key=lambda pair: -pair[1]):
         if seconds > 0:
             share = seconds / estimate.step_time_s
-            rows.append([_TIME_PARTS[part], f"{seconds:,.3f}", percent(share), "#" * round(share * BAR_WIDTH)])
+            rows.append(
+                [
+                    _TIME_PARTS.get(part, f"exposed {part}"),
+                    f"{seconds:,.3f}",
+                    percent(share),
+                    "#" * round(share * BAR_WIDTH),
+                ]
+            )
     print_heading("\nTime of one step")
     print_table(["part", "seconds", "share", ""], rows, left=(0, 3))
 

@@ -26,7 +26,7 @@ class Flag(NamedTuple):
 
     @property
     def key(self) -> str:
-        return self.field.rpartition(".")[2]
+        return self.field.split(".", 1)[-1].replace(".", "_")
 
     @property
     def option(self) -> str:
@@ -43,7 +43,10 @@ JOB_FLAGS = (
     Flag("train.seq_len", "N", "Tokens a sequence."),
     Flag("train.global_batch_size", "N", "Sequences an optimizer step."),
     Flag("train.total_tokens", "N", "Such as 15T. Gives days and GPU-hours."),
-    Flag("train.precision", "NAME", "bf16, fp16, fp8 or fp32."),
+    Flag("train.precision", "NAME", "bf16, fp16, fp8, fp4 or fp32."),
+    Flag("train.optimizer", "NAME", "adam or muon."),
+    Flag("train.optimizer_state_dtype", "NAME", "fp32, bf16 or int8."),
+    Flag("train.lora.rank", "N", "Fine-tune with LoRA, at this rank."),
     Flag("software.framework", "NAME", "megatron, torchtitan, deepspeed, transformers or generic."),
     Flag("name", "TEXT", "The job's name in the database."),
 )
@@ -59,6 +62,8 @@ LAYOUT_FLAGS = (
     Flag("layout.micro_batch_size", "N", "Sequences a micro-batch."),
     Flag("layout.recompute", "NAME", "none, selective or full."),
     Flag("layout.schedule", "NAME", "Such as 1f1b or interleaved."),
+    Flag("layout.recompute_modules", "NAME", "What selective recomputes, such as mlp,layernorm."),
+    Flag("layout.offload.optimizer", "SHARE", "Of the optimizer's state that the host keeps, up to 1."),
 )
 SEARCH_FLAGS = (
     Flag("search.objective", "NAME", "time, gpu_hours, cost or balanced."),

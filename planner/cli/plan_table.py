@@ -19,12 +19,19 @@ _FIGURES = {
 
 def plan_row(plan: Any) -> PlanRow:
     """An estimate or a plan, with its layout's fields beside its own."""
-    return dict(plan) | dict(plan.layout)
+    return dict(plan) | plan.layout.columns()
 
 
 def settings_text(row: PlanRow) -> str:
     batch = f"{row['global_batch_size']:,} sequences of {row['seq_len']:,} tokens a step"
-    return f"{row['framework']}, {row['precision']}, {batch}"
+    words = [row["framework"], row["precision"]]
+    if row["optimizer"] != "adam":
+        words.append(row["optimizer"])
+    if row["optimizer_state_dtype"] != "fp32":
+        words.append(f"{row['optimizer_state_dtype']} optimizer state")
+    if row["lora_rank"]:
+        words.append(f"LoRA of rank {row['lora_rank']}")
+    return ", ".join((*words, batch))
 
 
 def cluster_text(row: PlanRow) -> str:
@@ -39,12 +46,21 @@ def layout_text(row: PlanRow) -> str:
         words.append(f"shard{row['shard_size']}")
     words.append(f"mb{row['micro_batch_size']}")
     if row["recompute"] != "none":
-        words.append(row["recompute"])
+        modules = row["recompute_modules"] if row["recompute"] == "selective" else None
+        words.append(modules or row["recompute"])
+    if offload_text(row):
+        words.append("offload")
     if recomputed := sum(row.get("recompute_layers", ())):
         words.append(f"recompute{recomputed}")
     if row["schedule"] != ("interleaved" if row["vpp"] > 1 else "1f1b"):
         words.append(row["schedule"])
     return " ".join(words)
+
+
+def offload_text(row: PlanRow) -> str:
+    parts = (part for part in ("optimizer", "weights", "activations") if row[f"offload_{part}"])
+    shares = [f"{row[f'offload_{part}']:.0%} of the {part}" for part in parts]
+    return ", ".join(shares + [f"the activations of {row['offload_modules']}"] * bool(row["offload_modules"]))
 
 
 def print_plan_table(rows: Sequence[PlanRow]) -> None:

@@ -21,6 +21,7 @@ from .plan_table import plan_row, print_plan_table, settings_text
 from .refined import print_refinements
 
 if TYPE_CHECKING:
+    from ...models.jobs.job import Job
     from ...models.jobs.results import Plan, SearchResult
 
 _OBJECTIVES = {"time": "step time", "gpu_hours": "GPU-hours", "cost": "cost", "balanced": "time x GPU-hours"}
@@ -47,14 +48,14 @@ def command(
             result = api.search(job, db, store=not no_store, progress=update)
     except api.UnstoredSearchError as error:
         if error.result:
-            print_search(error.result, as_json=as_json)
+            print_search(error.result, job, as_json=as_json)
         raise
-    print_search(result, as_json=as_json)
+    print_search(result, job, as_json=as_json)
     if result.status == "infeasible":
         raise typer.Exit(EXIT_NOTHING_FITS)
 
 
-def print_search(result: "SearchResult", *, as_json: bool) -> None:
+def print_search(result: "SearchResult", job: "Job", *, as_json: bool) -> None:
     if as_json:
         print_json(result)
     elif result.status == "infeasible":
@@ -62,7 +63,7 @@ def print_search(result: "SearchResult", *, as_json: bool) -> None:
         for reason in result.reasons:
             print_text(f"- {reason}")
     else:
-        _print_ranking(result)
+        _print_ranking(result, job)
     for warning in dict.fromkeys([*result.warnings, *(result.plans[0].warnings if result.plans else ())]):
         print_warning(warning)
 
@@ -75,9 +76,9 @@ def _print_doubts(best: "Plan") -> None:
         print_text(f"Less certain: {reason}.")
 
 
-def _print_ranking(result: "SearchResult") -> None:
+def _print_ranking(result: "SearchResult", job: "Job") -> None:
     # A job with `reliability` is ranked with failures counted, so those are the figures to show.
-    rows = [{**plan_row(plan), **dict(plan.with_failures or ())} for plan in result.plans]
+    rows = [{**job.settings(), **plan_row(plan), **dict(plan.with_failures or ())} for plan in result.plans]
     if rows:
         print_heading(f"{rows[0]['model']}, ranked by {_OBJECTIVES[result.objective]}")
         print_text(settings_text(rows[0]))

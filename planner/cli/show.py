@@ -27,7 +27,7 @@ def command(
         print_json(plan.model_dump(mode="json") | origin)
     else:
         print_text(f"Plan {plan_id}: rank {plan.rank} of search {search_id}, {created_at:%Y-%m-%d %H:%M} UTC")
-        print_estimate(plan)
+        print_estimate(plan, job)
     for warning in plan.warnings:
         print_warning(warning)
     if stale:

@@ -132,7 +132,7 @@ def _answer(job: "Job", space: "Space", days: float | None, store: "Store", *, s
 
 def _print_answers(job: "Job", answers: list[Answer], days: float | None) -> None:
     print_heading(f"{job.model.name}: the fewest GPUs that {f'finish in {days:g} days' if days else 'fit'}")
-    print_text(settings_text(dict(job.train) | dict(job.software)))
+    print_text(settings_text(job.settings()))
     figures = {"train_days": "days", "gpu_hours": "GPU-\nhours", "cost": "cost"}
     figures = {name: title for name, title in figures.items() if any(getattr(each, name) for each in answers)}
     planned = [each for answer in answers for each in (answer, answer.cheaper) if each and each.plan]

@@ -7,7 +7,7 @@ from math import isqrt
 
 from ...models.base.arithmetic import Arithmetic, N, Value, ceil_div
 from ...models.base.errors import InputError
-from ...models.base.values import GIB
+from ...models.base.values import GIB, Recompute
 from ...models.costs.step import MAX_TIMELINE_PASSES
 from ...models.jobs.job import LayoutPins, SearchSettings
 from ...models.layout.axes import Axes, RecomputeMode
@@ -95,6 +95,7 @@ class Space:
             size for size in divisors(train.global_batch_size) if size <= largest and (odd or is_power_of_two(size))
         ]
         splits = (0, 1) if framework.has_sequence_parallel else (0,)
+        modes: Sequence[Recompute] = ("selective",) if pins.recompute_modules else framework.recompute_modes
         return {
             "num_gpus": counts,
             "dp": dp,
@@ -106,7 +107,7 @@ class Space:
             "shard_size": pins.shard_size,  # unless pinned, it follows from the other axes
             "sequence_parallel": sorted({0, *map(int, pins.sequence_parallel)}) if pins.sequence_parallel else splits,
             "micro_batch_size": pins.micro_batch_size or sizes,
-            "recompute": [RecomputeMode[mode].value for mode in pins.recompute or framework.recompute_modes],
+            "recompute": [RecomputeMode[mode].value for mode in pins.recompute or modes],
         }
 
     def shard_sizes(self, math: Arithmetic[N], dp: Value[N], tp: Value[N], cp: Value[N]) -> list[Value[N]]:

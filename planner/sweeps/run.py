@@ -40,7 +40,7 @@ class Sweep:
         tables = active_tables(store, {job.cluster.gpus[0].name for job in jobs})
         self._table_ids = {gpu: table.cost_table_id for gpu, table in tables.items()}
         self._pickled_tables = {gpu: pickle.dumps(table) for gpu, table in tables.items()}
-        self.jobs = self._by_key(jobs)
+        self.jobs = {cell_key(job, self._table_id(job)): job for job in jobs}
         # In the order of their hashes: a shuffle, so that the cells done so far predict the time of the rest.
         self.waiting = sorted(self.jobs.keys() - finished_keys(store, list(self.jobs)))
         self.counts = Counts(len(self.jobs), done_before=len(self.jobs) - len(self.waiting))
@@ -63,17 +63,6 @@ class Sweep:
             else:
                 self.counts.done_now += 1
             progress(done)
-
-    def _by_key(self, jobs: Sequence[Job]) -> dict[str, Job]:
-        """A cell that was stored before models had `numerics` keeps its key, and serves the first job that it fits."""
-        by_key = {cell_key(job, self._table_id(job)): job for job in jobs}
-        earlier_keys = {}
-        for key, job in reversed(by_key.items()):
-            bare = job.model_copy(update={"model": job.model.model_copy(update={"numerics": None})})
-            earlier_keys[cell_key(bare, self._table_id(job))] = key
-        stored = finished_keys(self._store, list(earlier_keys))
-        renamed = {earlier_keys[earlier]: earlier for earlier in stored if earlier not in by_key}
-        return {renamed.get(key, key): job for key, job in by_key.items()}
 
     def _table_id(self, job: Job) -> int | None:
         return self._table_ids.get(job.cluster.gpus[0].name)

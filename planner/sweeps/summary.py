@@ -5,16 +5,19 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...models.base.values import SECONDS_PER_DAY, SECONDS_PER_HOUR
-from ...models.jobs.job import Job, Software, Train
+from ...models.jobs.job import Job, Lora, Software, Train
 from ...models.jobs.results import CalendarTime
-from ...models.layout.layout import Layout
+from ...models.layout.layout import LAYOUT_COLUMNS
 from ...storage.cells import StoredCell, load_cells
 from ...storage.store import Store
 
 PAYING_EFFICIENCY = 0.8  # of the most tokens for a GPU-hour that any count of the same GPU and settings gives
 NOMINAL_TOKENS = 10**12  # what days and GPU-hours are compared for, when a job gives no total
 
-SETTINGS = (*Train.model_fields, *Software.model_fields)
+SETTINGS = (
+    *(name for name in (*Train.model_fields, *Software.model_fields) if name != "lora"),
+    *(f"lora_{name}" for name in Lora.model_fields),
+)
 _WORK = ("seq_len", "total_tokens")  # with the model: cells that differ in these are no alternatives to each other
 _FIGURES = ("plan_id", "step_time_s", "peak_memory_gib", "tokens_per_s", "mfu", "train_days", "gpu_hours", "cost")
 
@@ -115,12 +118,12 @@ def scaling_rows(summary: Summary) -> list[dict[str, Any]]:
 def _row(job: Job, cell: StoredCell) -> dict[str, Any]:
     plan, failures = cell.best, cell.best and cell.best.with_failures
     row = {"model": job.model.name, "gpu": job.cluster.gpus[0].name, "num_gpus": job.cluster.num_gpus[0]}
-    row |= dict(job.train) | dict(job.software) | {"status": cell.status, "search_id": cell.search_id, "pareto": False}
+    row |= job.settings() | {"status": cell.status, "search_id": cell.search_id, "pareto": False}
     row |= {name: plan and getattr(plan, name) for name in _FIGURES}
     if job.reliability:
         for name in CalendarTime.model_fields:
             row[f"{name}_with_failures" if name in _FIGURES else name] = failures and getattr(failures, name)
-    row |= {name: plan and getattr(plan.layout, name) for name in Layout.model_fields}
+    row |= plan.layout.columns() if plan else dict.fromkeys(LAYOUT_COLUMNS)
     return row | {"reason": " ".join(cell.reasons) or None}
 
 

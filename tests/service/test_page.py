@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,24 @@ def plan(server, job):
 
 def error_beside(page, label):
     return page.locator(".field", has=page.get_by_label(label, exact=True)).locator(".error")
+
+
+def test_a_setting_reaches_the_plan_and_its_launch_folder(page, server):
+    page.goto("/ui#/plan?model=llama-3.2-1b&num_gpus=8&seq_len=2048&global_batch_size=64")
+    page.get_by_text("Optimizer and fine-tuning").click()
+    page.get_by_label("LoRA rank").fill("many")
+    page.get_by_label("LoRA rank").press("Enter")
+    expect(error_beside(page, "LoRA rank")).to_contain_text("many")
+    page.get_by_label("LoRA rank").fill("")
+    page.get_by_label("Optimizer state").select_option("bf16")
+    page.get_by_role("button", name="Find plans").click()
+    page.get_by_role("table", name="Ranked plans").get_by_role("link").first.click()
+    expect(page.get_by_text("Optimizer state: bf16")).to_be_visible()
+    with page.expect_download() as saved:
+        page.get_by_role("button", name="Download the launch folder").click()
+    with zipfile.ZipFile(saved.value.path()) as archive:
+        assert archive.getinfo("launch.sh").external_attr >> 16 & 0o111
+        assert "--exp-avg-dtype bf16" in archive.read("megatron.args").decode()
 
 
 def test_from_the_form_to_a_comparison_by_keyboard(page, server):

@@ -184,6 +184,18 @@ def test_a_read_only_folder_can_be_read_but_not_written(read_only_folder, job, r
     assert (list(read_only_folder.iterdir()), old.read_bytes()) == ([old], before)
 
 
+def test_a_read_only_database_of_an_older_format_can_be_read(read_only_folder, job, result):
+    old, released = read_only_folder / "old.db", Path(__file__).parent / "formats" / "0001.db"
+    for path, mode in ((read_only_folder, 0o755), (old, 0o644)):
+        path.chmod(mode)
+    old.write_bytes(released.read_bytes())
+    for path, mode in ((read_only_folder, 0o555), (old, 0o444)):
+        path.chmod(mode)
+    assert without_privileges(lambda: count_plans(open_store(old))) == 16
+    assert "read-only" in without_privileges(lambda: save(old, job, result))
+    assert old.read_bytes() == released.read_bytes()
+
+
 def write_sqlite(path, script):
     with closing(sqlite3.connect(path)) as connection:
         connection.executescript(script)

@@ -25,6 +25,15 @@ def _one_or_more(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _section(model: type[BaseModel]) -> dict[str, Any]:
     schema = model.model_json_schema()
+    return _inlined(schema, schema.get("$defs", {}))
+
+
+def _inlined(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
+    """An inner section stands in its place, since its reference would not resolve in the API's document."""
+    for field in schema["properties"].values():
+        for index, option in enumerate(field.get("anyOf", ())):
+            if "$ref" in option:
+                field["anyOf"][index] = _inlined(definitions[option["$ref"].rpartition("/")[2]], definitions)
     return {key: schema[key] for key in ("type", "properties", "required", "additionalProperties") if key in schema}
 
 
@@ -41,6 +50,7 @@ def _job_schema() -> dict[str, Any]:
         "num_gpus": _one_or_more({"type": "integer"}),
         "gpus_per_node": {"type": "integer"},
         "scaleout_gbps": {"type": "number"},
+        "host_memory_gib": {"type": "number"},
         "price_per_gpu_hour": {"anyOf": [{"type": "number"}, {"type": "object"}]},
     }
     properties = {

@@ -12,7 +12,7 @@ from ....models.jobs.results import Plan
 from ....storage.plans import PlanFilter, PlanOrder, count_plans, list_plans, with_stored_names
 from ... import api
 from ...exports.common import Target
-from ...exports.run import Export, export_plan, targets_for
+from ...exports.run import Export, LaunchFolder, export_plan, plan_folder, targets_for
 from ..context import ContextDep
 from ..errors import documented
 
@@ -55,6 +55,25 @@ class PlanRow(BaseModel):
     stale: bool
     tokens_per_s: float
     total_tokens: int | None
+    optimizer: str
+    optimizer_state_dtype: str
+    gradient_dtype: str | None
+    master_weights: bool
+    mean_document_len: int | None
+    lora_rank: int | None
+    fp8_recipe: str | None
+    loss_kernel: str | None
+    dispatcher: str | None
+    cuda_graphs: str | None
+    cp_kind: str | None
+    recompute_modules: str | None
+    offload_optimizer: float
+    offload_weights: float
+    offload_activations: float
+    offload_modules: str | None
+    pipeline_micro_batches: int | None
+    host_memory_gib: float | None
+    trainable_params: int | None
 
 
 class PlanPage(Frozen):
@@ -112,3 +131,9 @@ def get_plan(plan_id: int, context: ContextDep) -> PlanDetail:
 async def get_export(plan_id: int, to: Target, context: ContextDep) -> Export:
     """What `meshplan export --json` prints."""
     return await context.compute(export_plan, plan_id, to, context.store)
+
+
+@router.get("/{plan_id}/launch-folder", responses=documented(404))
+async def get_launch_folder(plan_id: int, context: ContextDep) -> LaunchFolder:
+    """The files that `meshplan export --dir` writes."""
+    return await context.compute(plan_folder, plan_id, None, context.store)

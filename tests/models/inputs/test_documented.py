@@ -24,7 +24,7 @@ def blocks(name, language):
 
 
 def test_every_field_and_family_is_documented():
-    assert [path for path in key_paths(JobFile) if f"`{path[-1]}`" not in page("job-file.md")] == []
+    assert [path for path in key_paths(JobFile) if f"`{'.'.join(path[1:] or path)}`" not in page("job-file.md")] == []
     assert [name for name in (*Gpu.model_fields, *FAMILIES) if f"`{name}`" not in page("catalogues.md")] == []
 
 

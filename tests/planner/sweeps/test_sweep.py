@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import pytest
 
 import meshplan
-from meshplan.models.inputs.jobs import job_to_dict, load_sweep
+from meshplan.models.inputs.jobs import load_sweep
 from meshplan.planner.calibration.tables import table_content
 from meshplan.planner.search import run
 from meshplan.planner.sweeps.summary import Point, Series, pareto_front
@@ -78,17 +78,6 @@ def test_a_failure_is_recorded_and_nothing_fitting_is_a_result(cli, sweep_file, 
     assert ["no fp8" in row["reason"] for row in recorded] == [True, True]
 
 
-def test_cells_stored_before_models_had_numerics_are_not_run_again(cli, sweep_file):
-    model = job_to_dict(load_sweep(sweep_file())[0])["model"]
-    earlier = {name: value for name, value in model.items() if name != "numerics"}
-    assert counts(cli("sweep", sweep_file(model=earlier), "--json")) == [2, 0, 2, 0]
-    assert counts(cli("sweep", sweep_file(), "--json")) == [2, 2, 0, 0]
-    twins = [{"model_type": "llama", "num_hidden_layers": 2, "rope_theta": theta} for theta in (1e4, 5e5)]
-    earlier = job_to_dict(load_sweep(sweep_file(model=twins[0]))[0])["model"] | {"numerics": None}
-    assert counts(cli("sweep", sweep_file(model=earlier), "--json")) == [2, 0, 2, 0]
-    assert counts(cli("sweep", sweep_file(model=twins), "--json")) == [4, 2, 2, 0]
-
-
 def test_a_bug_in_one_cell_spares_the_rest_and_is_tried_again(cli, sweep_file, monkeypatch):
     search = run.run_search
     with monkeypatch.context() as patch:
@@ -115,7 +104,6 @@ def test_a_cell_and_its_search_are_one_transaction(cli, sweep_file, any_db, stor
 
 
 def test_two_coordinators_store_a_cell_once(sweep_file, any_db, stored):
-    from meshplan.models.inputs.jobs import load_sweep
     from meshplan.planner.sweeps.run import Sweep
     from meshplan.planner.sweeps.tasks import run_task
 

@@ -6,6 +6,7 @@ import { clearErrors, field, select, showErrors } from "../lib/fields.js";
 import { compact, dateTime, number, percent, seconds, signedPercent, whole } from "../lib/format.js";
 import { editedEstimate, editedJob, editsIn } from "./edits.js";
 import { memoryCard, timeCard, timelineCard, trafficCard } from "./estimate_charts.js";
+import { statedSettings } from "./settings.js";
 
 const TYPING_PAUSE_MS = 120;
 const COUNTS = {
@@ -75,15 +76,22 @@ export async function detailView({ root, id, query, signal }) {
       fill(summary, verdicts(estimate), keyFigures(estimate, plan));
       fill(charts, h("div", { class: "pair" }, memoryCard(estimate), timeCard(estimate), trafficCard(estimate)));
       const job = editedJob(plan, edits);
-      const load = (place, path, draw) =>
-        request(path, { body: job, signal: current })
+      // A stored plan exports even where a newer launch rule refuses its layout.
+      const ask = (path) =>
+        estimate === plan
+          ? request(`/v1/plans/${id}/${path}`, { signal: current })
+          : request(`/v1/${path}`, { body: job, signal: current });
+      const load = (place, answer, draw) =>
+        answer
           .then(draw, (error) => notice(error.message))
           .then((drawn) => current.aborted || fill(place, drawn));
       const target = plan.exports.find((each) => each !== "trace");
       await Promise.all([
-        load(timeline, "/v1/timeline", (events) => withTraceButton(timelineCard(events, estimate.layout), job)),
+        load(timeline, request("/v1/timeline", { body: job, signal: current }), (events) =>
+          withTraceButton(timelineCard(events, estimate.layout), job),
+        ),
         target
-          ? load(exported, `/v1/export?to=${target}`, exportCard)
+          ? load(exported, ask(`export?to=${target}`), (written) => exportCard(written, () => ask("launch-folder")))
           : fill(exported, notice(`A plan for ${plan.framework} has no launch settings to export.`)),
       ]);
       disposeCharts();
@@ -120,6 +128,7 @@ function heading(plan) {
   const facts = [
     plan.framework,
     plan.precision,
+    ...statedSettings(plan.job),
     `batches of ${whole(plan.global_batch_size)} × ${whole(plan.seq_len)} tokens`,
     `plan ${plan.plan_id}`,
     dateTime(plan.created_at),
@@ -174,8 +183,8 @@ function verdicts(estimate) {
   const [part, size] = Object.entries(estimate.stages[worst].memory_gib).sort((a, b) => b[1] - a[1])[0];
   const overflow = `Does not fit: stage ${worst} needs ${number(estimate.peak_memory_gib)} GiB of ${number(estimate.capacity_gib)} GiB. The largest part is ${part}, at ${number(size)} GiB.`;
   return [
-    !estimate.fits && notice(overflow, "bad"),
-    estimate.warnings.map((warning) => notice(warning, estimate.launchable ? "" : "bad")),
+    estimate.peak_memory_gib > estimate.capacity_gib && notice(overflow, "bad"),
+    estimate.warnings.map((warning) => notice(warning, estimate.launchable && estimate.fits ? "" : "bad")),
   ];
 }
 
@@ -195,6 +204,9 @@ function keyFigures(estimate, plan) {
       (value) => `${number(value)} GiB`,
       `of ${number(estimate.capacity_gib)} GiB`,
     ),
+    ...(estimate.layout.offload
+      ? figure("Host memory", "host_memory_gib", (value) => `${number(value)} GiB`, "on the fullest host")
+      : []),
     ...figure("MFU", "mfu", percent, `${compact(estimate.tokens_per_s)} tokens/s`),
     ...figure("Days", "train_days", number, `for ${compact(plan.job.train.total_tokens)} tokens`),
     ...figure("GPU-hours", "gpu_hours", compact, `on ${whole(estimate.num_gpus)} GPUs`),
@@ -216,7 +228,7 @@ function withTraceButton(timeline, job) {
   return timeline;
 }
 
-function exportCard({ to, file_name: fileName, text, notes }) {
+function exportCard({ to, file_name: fileName, text, notes }, askFolder) {
   // A line of flags wraps between flags, not at their hyphens.
   const pieces = text.startsWith("--")
     ? text
@@ -235,9 +247,15 @@ function exportCard({ to, file_name: fileName, text, notes }) {
       outcome.textContent = document.execCommand("copy") ? "Copied." : "Selected: copy it with the keyboard.";
     }
   };
+  const saveFolder = () =>
+    askFolder().then(
+      ({ zip_base64: zip }) => download("launch.zip", Uint8Array.from(atob(zip), (byte) => byte.charCodeAt(0))),
+      (error) => (outcome.textContent = error.message),
+    );
   const buttons = [
     h("button", { onclick: copy }, "Copy"),
     h("button", { onclick: () => download(fileName, text) }, `Download ${fileName}`),
+    h("button", { onclick: saveFolder }, "Download the launch folder"),
   ];
   return card(
     `Export to ${to}`,

@@ -9,6 +9,7 @@ const DEPENDS_ON = {
   sequence_parallel: ["tp"],
   stage_layers: ["pp", "vpp", "schedule"],
   recompute_layers: ["pp", "vpp", "schedule", "recompute"],
+  pipeline_micro_batches: ["pp"],
   schedule: ["vpp"],
   vpp: ["schedule"],
 };

@@ -4,6 +4,7 @@ import { address, fill, h, notice } from "../lib/dom.js";
 import { clearErrors, field, select, showErrors } from "../lib/fields.js";
 import { compact } from "../lib/format.js";
 import { watchSearches } from "./results.js";
+import { settingFields, settingsOf } from "./settings.js";
 
 const PASTED = "(pasted)";
 const MAX_SEARCHES = 32;
@@ -79,10 +80,11 @@ function buildForm(query, models, gpus) {
       text("Sequence length", "train", "seq_len"),
       text("Global batch size", "train", "global_batch_size"),
       text("Total tokens", "train", "total_tokens"),
-      choice("Precision", "train", "precision", ["bf16", "fp8", "fp16", "fp32"]),
+      choice("Precision", "train", "precision", ["bf16", "fp8", "fp4", "fp16", "fp32"]),
       choice("Framework", "software", "framework", ["megatron", "torchtitan", "deepspeed", "transformers", "generic"]),
       choice("Rank by", "search", "objective", OBJECTIVES),
     ),
+    settingFields(query),
     h(
       "details",
       { open: Boolean(value("gpus_per_node") || value("scaleout_gbps")) },
@@ -184,7 +186,7 @@ async function submit(form, signal) {
     }
     if (data.get("model") !== PASTED) data.delete("config");
     location.hash = address("/plan", [
-      ...data,
+      ...[...data].filter(([name, value]) => value || !name.includes(".")),
       ...started.map((id) => ["search", id]),
       ...[...notes].map((note) => ["note", note]),
     ]);
@@ -232,6 +234,7 @@ function jobsOf(data) {
       train: take("seq_len", "global_batch_size", "total_tokens", "precision"),
       software: take("framework"),
       search: { ...take("objective"), top: PLANS_PER_SEARCH },
+      ...settingsOf(data),
     })),
   );
 }
