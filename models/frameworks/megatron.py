@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..architecture.model import Architecture
 from ..base.arithmetic import SCALARS, N
-from ..base.values import Dispatcher, FrameworkName
+from ..base.values import CudaGraphs, Dispatcher, FrameworkName
 from ..graph.tensors import cp_splits_heads
 from ..hardware.gpu import Gpu
 from ..jobs.job import Job
@@ -13,12 +13,12 @@ from ..layout.axes import RecomputeMode
 from ..layout.placement import LayerGroups
 from ..layout.rule import Rule
 from ..pipeline.shape import Pipeline
+from .megatron_rules import ep_overlap_rules, setting_rules
+from .megatron_settings import DEEPEP_NODE_GPUS, FLEX_DISPATCHERS, dispatcher_runs, graphed_modules, offloaded_layers
 from .rules import Candidate
 from .stack import Features, Situation, Stack
 from .transformer_engine import TransformerEngine
 
-DEEPEP_NODE_GPUS = 8
-DEEPEP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)  # ep * etp, as it has kernels for
 _CUDNN_HEAD_DIMS = {"ampere": 128, "ada": 128, "hopper": 256, "blackwell": 128}  # the widest that it can train
 
 
@@ -43,22 +43,29 @@ class Megatron(TransformerEngine):
             # Transformer Engine prefers cuDNN from Hopper on, and FlashAttention before. Only cuDNN has sinks.
             wanted = gpu.generation in ("hopper", "blackwell") or attention.sinks
             style = style if wanted and _cudnn_runs(model, gpu) else style._replace(attention_kernel="flash2")
-        # One projection that has no user buffer turns tp overlap off for the whole model.
-        tp_overlap = stack.tp_overlap and not attention.latent
-        return stack._replace(style=style, tp_overlap=tp_overlap, ep_overlap=stack.ep_overlap and sixteen_bits)
+        # One projection that has no user buffer turns tp overlap off for the whole model. Nor do those buffers hold
+        # fp4 or blockwise scales.
+        buffered = style.precision != "fp4" and (style.precision, style.fp8_recipe) != ("fp8", "blockwise")
+        if stack.cuda_graphs == "full" and "dispatcher" not in stack.stated:  # one whose shapes can be fixed
+            stack = stack._replace(dispatcher="alltoall" if stack.routing == "capacity" else "hybridep")
+        packed = (stack.mean_document_len or job.train.seq_len) < job.train.seq_len
+        return stack._replace(
+            style=style,
+            tp_overlap=stack.tp_overlap and buffered and not attention.latent,
+            ep_overlap=stack.ep_overlap and sixteen_bits,
+            mean_document_len=stack.mean_document_len if packed else None,
+        )
 
     def features(self, stack: Stack, model: Architecture, gpu: Gpu, situation: Situation) -> Features:
         asked, groups = super().features(stack, model, gpu, situation), situation.groups
-        # A graph cannot replay the dropout of recomputed attention, or route to a single expert.
-        replays_dropout = model.attention.dropout and not stack.style.fused_attention
-        capturable = model.experts is not None and model.experts.count > 1 and not replays_dropout
-        graphs = capturable and not (situation.recomputes_layers or situation.shards_gradients)
         features = asked._replace(
             ep_overlap=asked.ep_overlap and groups.ep.ranks > 1,
-            dispatcher=_dispatcher(stack, gpu, groups) if asked.dispatcher != "alltoall" else "alltoall",
-            cuda_graphs=asked.cuda_graphs if graphs else "none",
+            dispatcher=_dispatcher(asked.dispatcher, stack, gpu, groups),
+            cuda_graphs=_cuda_graphs(asked.cuda_graphs, stack, model, situation),
         )
         if groups.cp.ranks == 1:
+            return features._replace(full_cp_kind="ring", window_cp_kind="ring")
+        if stack.cp_kind:
             return features
         if model.attention.sinks:
             return features._replace(full_cp_kind="all_to_all", window_cp_kind="all_to_all")
@@ -74,6 +81,7 @@ class Megatron(TransformerEngine):
 
     def own_rules(self, candidate: Candidate[N]) -> Iterator[Rule[N]]:
         yield from super().own_rules(candidate)
+        yield from setting_rules(candidate)
         math, model, pipeline = candidate.math, candidate.model, candidate.pipeline
         mesh, micro = candidate.axes.mesh, candidate.axes.micro
         if not candidate.stack.style.fused_attention:
@@ -92,6 +100,10 @@ class Megatron(TransformerEngine):
             )
             if model.experts.bias:
                 yield Rule("expert_biases_need_etp_1", mesh.etp == 1, "experts with biases need etp = 1", ("etp",))
+            if candidate.stack.ep_overlap:
+                full, other = (int(self.overlaps_experts(pipeline, whole)) for whole in (True, False))
+                paired = math.where(micro.recompute == RecomputeMode.full, full, other)
+                yield from ep_overlap_rules(candidate, math.all_of(mesh.ep > 1, paired))
         if any(pipeline.recompute_layers):
             yield Rule(
                 "one_recompute_setting",
@@ -117,19 +129,26 @@ def _heads_fit(attention: Attention, widest: int) -> bool:
     return all(width <= widest and width % 8 == 0 for width in (attention.head_dim, attention.value_dim))
 
 
-def _dispatcher(stack: Stack, gpu: Gpu, groups: LayerGroups) -> Dispatcher:
-    """DeepEP combines only bf16, over a scale-up link. Its kernels between nodes need Hopper, and nodes of eight."""
+def _dispatcher(asked: Dispatcher, stack: Stack, gpu: Gpu, groups: LayerGroups) -> Dispatcher:
+    """A stated one stands, unless there is nothing to exchange. The preset takes the best that runs."""
     ranks = groups.ep.ranks * groups.etp.ranks
-    if groups.ep.ranks == 1 or stack.style.unquantized != "bf16" or gpu.scaleup_topology == "pcie":
-        return "alltoall"
-    before_hopper = gpu.generation in ("ampere", "ada")
-    if gpu.gpus_per_node > DEEPEP_NODE_GPUS and not before_hopper:
-        return "hybridep"
-    if ranks <= DEEPEP_NODE_GPUS:
-        reaches = groups.ep.nodes == 1
-    else:
-        reaches = gpu.gpus_per_node == DEEPEP_NODE_GPUS and not before_hopper
-    return "deepep" if reaches and ranks in DEEPEP_RANKS else "alltoall"
+    if asked not in FLEX_DISPATCHERS:
+        return asked
+    if "dispatcher" in stack.stated or stack.cuda_graphs == "full":
+        return asked if ranks > 1 else "alltoall"
+    choices = FLEX_DISPATCHERS[::-1] if gpu.gpus_per_node > DEEPEP_NODE_GPUS else FLEX_DISPATCHERS[:1]
+    running = (name for name in choices if dispatcher_runs(SCALARS, name, stack, gpu, ranks))
+    return next(running, "alltoall") if groups.ep.ranks > 1 else "alltoall"
+
+
+def _cuda_graphs(asked: CudaGraphs, stack: Stack, model: Architecture, situation: Situation) -> CudaGraphs:
+    """Stated ones stand. The preset's are had only where all of their modules can be captured."""
+    if "cuda_graphs" in stack.stated or asked == "none":
+        return asked
+    if situation.recomputes_layers or situation.shards_gradients or offloaded_layers(stack, model):
+        return "none"
+    selective = situation.micro.recompute == RecomputeMode.selective
+    return asked if all(graphed_modules(stack, model, selective).values()) else "none"
 
 
 def _recomputes_alike(pipeline: Pipeline) -> bool:

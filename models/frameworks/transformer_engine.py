@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from ..architecture.model import Architecture
 from ..base.arithmetic import N
 from ..base.values import LossKernel
-from ..graph.ops import Module
-from ..graph.policy import Policy
-from ..graph.style import Loss
+from ..graph.policy import policy_of
+from ..graph.style import Loss, Style
 from ..hardware.gpu import Gpu
 from ..jobs.job import Job
 from ..layout.rule import Rule
+from ..layout.savings import RecomputedModule
 from .distributed_optimizer import DistributedOptimizer
 from .rules import Candidate
 from .stack import Stack
@@ -40,11 +40,12 @@ class TransformerEngine(DistributedOptimizer):
             style=stack.style._replace(
                 fused_elementwise=True,
                 fused_norm=True,
+                norms_in_linears=stack.current_release,
                 fused_projections=True,
                 fused_routing=True,
                 loss=fused_loss if once_usual(software.fused_loss) else self.unfused_loss,
             ),
-            selective=_selective(model, stack.style.fused_attention),
+            selective=policy_of(usual_recompute(model, stack.style)),
             tp_overlap=once_usual(software.tp_overlap),
             dp_overlap=once_usual(software.dp_overlap),
             dispatcher=software.dispatcher
@@ -72,11 +73,13 @@ class TransformerEngine(DistributedOptimizer):
             yield Rule("rounds_are_whole", holds, needs, ("micro_batch_size",))
 
 
-def _selective(model: Architecture, fused_attention: bool) -> Policy:
+def scales_with_delay(style: Style) -> bool:
+    return style.precision == "fp8" and style.fp8_recipe == "delayed"
+
+
+def usual_recompute(model: Architecture, style: Style) -> tuple[RecomputedModule, ...]:
     """Core attention by default. MLA and MoE recipes name what is cheap to redo instead, unless scores are kept."""
-    modules: set[Module] = {"latent_up"} if model.attention.latent else set()
-    if model.experts:
-        modules |= {"norm", "expert_activation"}
-    if not (modules and fused_attention):
-        modules.add("core_attention")
-    return Policy(frozenset(modules))
+    modules: tuple[RecomputedModule, ...] = ("mla_up_proj",) if model.attention.latent else ()
+    if model.experts and not scales_with_delay(style):  # a replay would move the scales that it has recorded
+        modules += ("layernorm", "moe_act")
+    return modules if modules and style.fused_attention else ("core_attn", *modules)

@@ -1,16 +1,20 @@
 """Megatron-LM's command-line flags, as of megatron-core 0.21.0, and the command that launches them."""
 
-from collections.abc import Iterator
+import shlex
 
+from ....models.base.errors import InputError
 from ....models.catalogue import numerics_notes, numerics_of
+from ....models.frameworks.megatron_settings import offloaded_modules
 from ....models.frameworks.stack import Features
 from ....models.layout.layout import Layout
 from ....models.memory.parameters import vocabulary_rows
 from ....models.workload.workload import Workload, features_of
-from ..common import Launch, Setting, Written, torchrun
+from ..common import Launch, Setting, Written, refuse_model, torchrun
 from .limits import differences, refuse_unbuildable
 from .model_flags import model_flags
-from .plan_flags import FSDP_STRATEGIES, plan_flags
+from .notes import lora_note, plan_notes
+from .plan_flags import plan_flags
+from .saving_flags import FSDP_STRATEGIES
 from .words import command_line
 
 _SETTINGS = (
@@ -45,17 +49,29 @@ exec {torchrun} \\
 
 def write(workload: Workload, layout: Layout) -> Written:
     model, numerics, seq_len = workload.model, numerics_of(workload.model), workload.train.seq_len
-    refuse_unbuildable(model, numerics, seq_len)
+    notes = [lora_note(workload.stack.lora)] if workload.stack.lora else []
+    try:
+        refuse_unbuildable(model, numerics, seq_len)
+    except InputError as refusal:
+        notes.append(refuse_model(model, refusal))
     features = features_of(workload, layout)
     flags = [
         *model_flags(model, numerics, seq_len, vocabulary_rows(workload.setup, layout.tp) * layout.tp),
         *plan_flags(workload, layout, features),
     ]
-    notes = [*_notes(workload, layout, features), *numerics_notes(model), *differences(model, numerics)]
+    notes += [
+        f"Launch on {layout.num_gpus} GPUs (dp={layout.dp}): {torchrun(workload, layout)} pretrain_gpt.py FLAGS",
+        "Add the data, tokenizer, learning rate, evaluation and checkpoint flags. `export --dir` starts on mock data.",
+        *plan_notes(workload, layout, features),
+        *numerics_notes(model),
+        *differences(model, numerics),
+    ]
     return Written(f"{command_line(flags)}\n", notes, _environment(workload, layout, features))
 
 
 def launch(workload: Workload, layout: Layout) -> Launch:
+    if lora := workload.stack.lora:  # rather than train every weight
+        return Launch({}, f"echo {shlex.quote(lora_note(lora))} >&2\nexit 2\n", ())
     return Launch({}, _COMMAND.format(torchrun=torchrun(workload, layout)), _SETTINGS)
 
 
@@ -68,22 +84,6 @@ def _environment(workload: Workload, layout: Layout, features: Features) -> dict
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     if features.cuda_graphs != "none":
         environment["NCCL_GRAPH_REGISTER"] = "0"
+    if offloaded_modules(workload.stack, workload.model):  # or Transformer Engine would offload weights too
+        environment["NVTE_CPU_OFFLOAD_V1"] = "1"
     return environment
-
-
-def _notes(workload: Workload, layout: Layout, features: Features) -> Iterator[str]:
-    stack = workload.stack
-    yield f"Launch on {layout.num_gpus} GPUs (dp={layout.dp}): {torchrun(workload, layout)} pretrain_gpt.py FLAGS"
-    yield "Add the data, tokenizer, learning rate, evaluation and checkpoint flags. `export --dir` starts on mock data."
-    if stack.style.loss == "fused":
-        yield (
-            "software.loss_kernel: te launches only through Megatron-Bridge: pretrain_gpt.py refuses it with "
-            "Transformer Engine before 2.19. Otherwise search again with `native`, which needs more memory."
-        )
-    if features.dispatcher != "alltoall":
-        branch = ", from its hybrid-ep branch" if features.dispatcher == "hybridep" else ""
-        yield f"Install DeepEP{branch}: the plan assumes its dispatcher."
-    if workload.stack.style.fused_attention and workload.stack.style.attention_kernel != "vendor":
-        yield "Install flash-attn: the plan assumes its attention kernels."
-    if workload.model.experts and stack.routing == "balanced":
-        yield "The plan assumes even routing. --moe-router-force-load-balancing forces it, for benchmarks only."

@@ -1,22 +1,17 @@
 """The flags that say how a model is trained: its batch, its layout, and the kernels that the plan was priced with."""
 
 from collections.abc import Iterator
-from itertools import count
 
 from ....models.architecture.model import Architecture
+from ....models.frameworks.megatron_settings import FLEX_DISPATCHERS, graphed_modules, offloaded_modules
 from ....models.frameworks.stack import Features
 from ....models.layout.layout import Layout
 from ....models.workload.workload import Workload
+from .saving_flags import FSDP_STRATEGIES, saving_flags
 from .words import Flag
 
-RECOMPUTE_MODULES = {
-    "core_attention": "core_attn",
-    "latent_up": "mla_up_proj",
-    "norm": "layernorm",
-    "expert_activation": "moe_act",
-}
 LOSS_KERNELS = {"compiled": "native", "fused": "te"}
-FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
+RANK_CAPACITY_FACTOR = 1.5  # as in Megatron-Bridge's DeepSeek recipes. A step that overflows it is run again.
 # Megatron's help says `allgather`, but it hands the word to Transformer Engine, which knows only this spelling.
 CP_COMM_TYPES = {"ring": "p2p", "all_to_all": "a2a", "all_gather": "all_gather"}
 
@@ -26,11 +21,10 @@ def plan_flags(workload: Workload, layout: Layout, features: Features) -> Iterat
     yield from _degrees(layout)
     yield from _stages(workload.model, layout)
     yield from _sharding(workload, layout)
-    yield from _recompute(workload, layout)
-    yield from _precision(workload, layout)
+    yield from saving_flags(workload, layout)
     yield from _attention(workload, features)
     yield from _dispatch(workload, features)
-    yield from _cuda_graphs(workload, features)
+    yield from _cuda_graphs(workload, layout, features)
     yield from _overlap(workload, layout, features)
     if workload.stack.style.fused_loss:
         yield from (
@@ -74,47 +68,14 @@ def _sharding(workload: Workload, layout: Layout) -> Iterator[Flag]:
     if layout.zero in FSDP_STRATEGIES:
         yield from (("--use-megatron-fsdp",), ("--data-parallel-sharding-strategy", FSDP_STRATEGIES[layout.zero]))
         yield from (("--ckpt-format", "fsdp_dtensor"), ("--no-gradient-accumulation-fusion",))
-        if workload.stack.style.unquantized == "bf16":  # FSDP ignores the usual flag, and would keep them in bf16
-            yield "--megatron-fsdp-main-grads-dtype", "fp32"
     if layout.zero == 3:  # or each rank would build all of its layers whole before sharding them
         yield ("--init-model-with-meta-device",)
 
 
-def _recompute(workload: Workload, layout: Layout) -> Iterator[Flag]:
-    if layout.recompute == "full":
-        yield from _full_recompute("uniform", 1)
-    elif any(layout.recompute_layers):
-        yield from _full_recompute("block", _block_size(layout))
-    elif layout.recompute == "selective":
-        modules = [module for module in RECOMPUTE_MODULES if module in workload.stack.selective.replayed]
-        yield "--recompute-granularity", "selective"
-        yield "--recompute-modules", *(RECOMPUTE_MODULES[module] for module in modules)
-
-
-def _full_recompute(method: str, layers: int) -> list[Flag]:
-    return [("--recompute-granularity", "full"), ("--recompute-method", method), ("--recompute-num-layers", layers)]
-
-
-def _block_size(layout: Layout) -> int:
-    """The `block` method recomputes this many layers of every chunk. A launch rule ensures that one size fits."""
-    wanted = sum(layout.recompute_layers)
-    return next(size for size in count(1) if sum(min(size, layers) for layers in layout.stage_layers) >= wanted)
-
-
-def _precision(workload: Workload, layout: Layout) -> Iterator[Flag]:
-    precision = workload.train.precision
-    if precision == "fp16":
-        yield ("--fp16",)
-    elif precision != "fp32":
-        yield from (("--bf16",), ("--accumulate-allreduce-grads-in-fp32",))
-    if precision == "fp8":  # the default, delayed scaling, cannot recompute norms and activations
-        yield from (("--fp8-format", "hybrid"), ("--fp8-recipe", "tensorwise"))
-        if layout.zero:  # no bf16 copy of the weights is kept
-            yield ("--fp8-param-gather",)
-
-
 def _attention(workload: Workload, features: Features) -> Iterator[Flag]:
     yield "--transformer-impl", "transformer_engine"
+    if workload.stack.mean_document_len:
+        yield ("--dataloader-inter-document-masking",)
     if not workload.stack.style.fused_attention:
         yield "--attention-backend", "unfused"
         return
@@ -133,18 +94,46 @@ def _dispatch(workload: Workload, features: Features) -> Iterator[Flag]:
     if workload.stack.routing == "capacity":
         yield "--moe-expert-capacity-factor", 1.0
     yield from (("--moe-grouped-gemm",), ("--moe-permute-fusion",), ("--moe-router-fusion",))
-    if features.dispatcher == "alltoall":
-        yield "--moe-token-dispatcher-type", "alltoall"
-    else:
+    if features.dispatcher in FLEX_DISPATCHERS:
         yield from (("--moe-token-dispatcher-type", "flex"), ("--moe-flex-dispatcher-backend", features.dispatcher))
         yield "--moe-router-dtype", "fp32"  # the only one that DeepEP sends
+    else:
+        yield "--moe-token-dispatcher-type", features.dispatcher
+    if "fused_group_mlp" in offloaded_modules(workload.stack, workload.model):
+        yield from _fused_experts(workload.model)
 
 
-def _cuda_graphs(workload: Workload, features: Features) -> Iterator[Flag]:
-    if features.cuda_graphs != "none":
+def _fused_experts(model: Architecture) -> Iterator[Flag]:
+    yield ("--use-transformer-engine-op-fuser",)
+    if model.activation == "relu2":
+        yield ("--use-fused-weighted-squared-relu",)
+
+
+def _cuda_graphs(workload: Workload, layout: Layout, features: Features) -> Iterator[Flag]:
+    if features.cuda_graphs == "full":
+        yield from _whole_step_graph(workload)
+    elif features.cuda_graphs == "partial":
+        capturable = graphed_modules(workload.stack, workload.model, layout.recompute == "selective")
+        modules = [module for module, captured in capturable.items() if captured]
         waits_for_host = workload.stack.routing == "capacity" and features.dispatcher == "alltoall"
+        if "moe_router" in modules and not waits_for_host:
+            modules.append("moe_preprocess")
         yield from (("--cuda-graph-impl", "transformer_engine"), ("--te-rng-tracker",))
-        yield "--cuda-graph-modules", "attn", "moe_router", *(() if waits_for_host else ("moe_preprocess",))
+        yield "--cuda-graph-modules", *modules
+
+
+def _whole_step_graph(workload: Workload) -> Iterator[Flag]:
+    """Nothing in the step may wait for the host: not the check for NaNs, and not the experts' row counts."""
+    stack, model = workload.stack, workload.model
+    yield from (("--cuda-graph-impl", "full_iteration"), ("--te-rng-tracker",))
+    yield ("--no-check-for-nan-in-loss-and-grad",)
+    if offloaded_modules(stack, model):
+        yield "--fine-grained-offloading-max-inflight-offloads", 1
+    if model.experts and stack.routing == "capacity":
+        yield ("--moe-pad-expert-input-to-capacity",)
+    elif model.experts:
+        yield from (("--moe-expert-rank-capacity-factor", RANK_CAPACITY_FACTOR), ("--moe-paged-stash",))
+        yield from _fused_experts(model)
 
 
 def _overlap(workload: Workload, layout: Layout, features: Features) -> Iterator[Flag]:
@@ -156,7 +145,7 @@ def _overlap(workload: Workload, layout: Layout, features: Features) -> Iterator
         yield ("--tp-comm-overlap",)
     if features.ep_overlap:
         yield ("--overlap-moe-expert-parallel-comm",)
-        if not (
-            features.cuda_graphs != "none" and workload.model.attention.qkv_bias
-        ):  # a graph cannot delay a bias's gradient
+        # A graph of a layer delays only those gradients that a GEMM adds straight into the gradient buffer.
+        by_autograd = workload.model.attention.qkv_bias or layout.zero in FSDP_STRATEGIES
+        if not (features.cuda_graphs == "partial" and by_autograd):
             yield ("--delay-wgrad-compute",)
