@@ -1,0 +1,28 @@
+"""What a framework does around the model's own kernels: its optimizer's passes, its hooks, and how it spreads Muon."""
+
+from typing import Literal, NamedTuple
+
+# Muon orthogonalizes whole matrices, and the ranks that ZeRO shards over each take some of them.
+MuonSpread = Literal[
+    "local",  # a rank takes its tp part of a matrix for the whole
+    "repeated",  # every tp rank gathers the matrix, and does all of its work
+    "exchanged",  # an all-to-all takes the shards to one owner among all the ranks, and another takes them back
+]
+
+
+class Habits(NamedTuple):
+    gradient_passes: int  # reads and writes of a gradient in the optimizer's step
+    muon: MuonSpread
+    scratch_bytes: int = 0  # moved through temporaries in that step, for each parameter
+    casts_master: bool = True  # that step ends by copying the master weights into those that compute
+    # Python hooks put each gradient in a bucket. Where weights are sharded, more fetch and release each module's.
+    hooks_modules: bool = False
+
+
+# The norm and Adam read the gradient.
+FSDP_HABITS = Habits(gradient_passes=2, muon="exchanged", casts_master=False)
+# Clipping also reads and writes it.
+DISTRIBUTED_OPTIMIZER_HABITS = Habits(gradient_passes=4, muon="repeated")
+# It is read for the norm, flattened, and read again. The norm writes and reads an fp64 copy; an fp32 one is written,
+# clipped in place, and read by Adam.
+ZERO_HABITS = Habits(gradient_passes=4, muon="local", scratch_bytes=2 * 8 + 4 * 4, hooks_modules=True)
