@@ -8,7 +8,7 @@ from math import ceil, hypot, log2
 from typing import NamedTuple
 
 from ..base.values import Precision
-from .fabric import fabric_of
+from .fabric import PCIE_SWITCH_GPUS, fabric_of
 from .gpu import Generation, Gpu
 from .kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, MixingKernel, Stream, visible_keys
 from .mixing import Rates, mixing_bytes, mixing_flops, mixing_time_s
@@ -199,6 +199,11 @@ def _collective_time_s(gpu: Gpu, collective: Collective) -> float:
     else:
         hops = [inner - outer for inner, outer in steps]
     latency_s = sum(count * level.hop_s for count, level in zip(hops, fabric, strict=True))
-    wire_s = max(time_s / level.of_peak for time_s, level in zip(_wire_times_s(gpu, collective), fabric, strict=True))
+    wires_s = [time_s / level.of_peak for time_s, level in zip(_wire_times_s(gpu, collective), fabric, strict=True)]
+    if collective.op == "all_to_all" and fabric[0].topology == "pcie":
+        # A ring crosses a switch's uplink once. Here each GPU under it sends to every GPU of the node beyond it.
+        local = collective.ranks / collective.nodes
+        wires_s[0] *= max(PCIE_SWITCH_GPUS * (local - PCIE_SWITCH_GPUS) / max(local - 1, 1), 1)
+    wire_s = max(wires_s)
     # A ring's hops are pipelined with its transfers, so the longer of the two hides much of the other.
     return COLLECTIVE_START_S + hypot(latency_s, wire_s)

@@ -17,3 +17,21 @@ def test_more_power_never_slows_a_kernel_and_never_by_a_leap(kernel):
     times_s = [analytic_time_s(gpu, kernel) for gpu in gpus]
     assert all(0.98 < after / before <= 1 for before, after in pairwise(times_s))
     assert times_s[-1] < 0.8 * times_s[0]
+
+
+def test_pcie_is_slower_than_a_switch_of_the_same_rate_and_most_so_for_all_to_all():
+    pcie, switched = find_gpu("L40S"), load_gpu({"base": "L40S", "scaleup_topology": "switched"})
+
+    def slowdown(op, ranks):
+        collective = Collective(op, 2**31, ranks, 1)
+        return analytic_time_s(pcie, collective) / analytic_time_s(switched, collective)
+
+    assert slowdown("all_gather", 8) > 1.3
+    assert slowdown("all_to_all", 2) == pytest.approx(slowdown("all_gather", 8), rel=0.01)
+    # Two GPUs each send 6 of their 7 parts over one uplink.
+    assert slowdown("all_to_all", 8) == pytest.approx(12 / 7 * slowdown("all_gather", 8), rel=0.01)
+
+
+def test_a_nic_is_no_faster_than_the_pcie_link_that_reaches_it():
+    gpu, size = load_gpu({"base": "L40S", "scaleout_gbps": 800}), 2**31
+    assert size / analytic_time_s(gpu, Collective("send_recv", size, 2, 2)) < gpu.scaleup_gb_per_s * 1e9
