@@ -59,16 +59,19 @@ class Case:
     dtype: str
     shape: dict[str, Any]
     prepare: Callable[[Inputs], Call]
+    ballasts: int = 1  # before each sample: the host must queue a call within their time
 
     def __str__(self) -> str:
         return f"{self.op} {self.dtype} " + " ".join(f"{key}={value}" for key, value in self.shape.items())
 
 
-def require_close(result: torch.Tensor, reference: torch.Tensor, what: str = "the result") -> None:
+def require_close(
+    result: torch.Tensor, reference: torch.Tensor, what: str = "the result", tolerance: float = TOLERANCE
+) -> None:
     """Raises WrongResult unless the two agree. NaN never does."""
     if result.shape != reference.shape:
         raise WrongResult(f"{what} has shape {tuple(result.shape)}, its reference {tuple(reference.shape)}")
     reference = reference.detach().float()
     error = float((result.detach().float() - reference).norm() / reference.norm().clamp_min(1e-30))
-    if not error <= TOLERANCE:
+    if not error <= tolerance:
         raise WrongResult(f"{what} is {error:.1%} off its reference")

@@ -27,6 +27,8 @@ def device_fields(device: torch.device) -> dict[str, Any]:
     card = torch.cuda.get_device_properties(device)
     others = {
         "triton": _installed_version("triton"),
+        "fla-core": _installed_version("fla-core"),
+        "mamba-ssm": _installed_version("mamba-ssm"),
         "cuda": torch.version.cuda,
         "rocm": torch.version.hip,
         "cudnn": torch.backends.cudnn.version(),

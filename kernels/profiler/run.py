@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,9 +15,11 @@ from ..extra import torch
 from . import collectives
 from .cases import Case, WrongResult
 from .launches import time_launches
+from .mixers import MIXER_OPS, why_not
 from .records import Timed, device_fields, record
 from .stopwatch import HEAT_S, Reading, Stopwatch
 from .suite import SECTIONS, exact_case
+from .tuning import tune
 
 SECTION_NAMES = ("collectives", "launch", *SECTIONS, "job")
 BATCH_CASES = 128
@@ -64,6 +67,9 @@ def run_profile(
         if "launch" in sections:
             run.time_launches()
         suite = {name: list(cases(target.type == "cuda")) for name, cases in SECTIONS.items() if name in sections}
+        if "mixers" in only and target.type != "cuda":
+            run.skip("mixers", "only a GPU can time them")
+        suite["mixers"] = run.installed(suite.get("mixers", []))
         suite["job"] = run.job_cases([shape for shape in job_shapes if shape[0] not in collectives.OPS])
         run.time_suite(suite)
     run.summary.seconds = round(perf_counter() - started, 1)
@@ -128,6 +134,13 @@ class _Run:
                 cases.append(case)
         return cases
 
+    def installed(self, mixers: list[Case]) -> list[Case]:
+        """A missing library is named once, not for each of its shapes."""
+        reasons = [why_not(case.op, case.shape, on_gpu=True) for case in mixers]
+        for reason, cases in Counter(filter(None, reasons)).items():
+            self.skip(f"mixers ({cases} cases)", reason)
+        return [case for case, reason in zip(mixers, reasons, strict=True) if not reason]
+
     def time_launches(self) -> None:
         try:
             for timed in time_launches(self.device):
@@ -139,6 +152,12 @@ class _Run:
         total, done = sum(map(len, suite.values())), 0
         stopwatch = Stopwatch(self.device)
         for section, cases in suite.items():
+            if tuned := [case for case in cases if case.op in MIXER_OPS and case.shape.get("kernel") != "eager"]:
+                self.progress(f"{section}: compiling", done, total)
+                try:
+                    tune(tuned, stopwatch.inputs)
+                except Exception as error:  # it leans on Triton's internals; without it, each case tunes itself
+                    self._survive("compiling ahead", error)
             Random(0).shuffle(cases)  # so that every batch draws about the same power
             for first in range(0, len(cases), BATCH_CASES):
                 checked = []

@@ -47,17 +47,18 @@ class Stopwatch:
         input_bytes = self.inputs.bytes_taken - taken
         call.check(call.run())
         call = case.prepare(self.inputs)
-        self.load(BALLAST_S / 4)
+        ballast_s = BALLAST_S * case.ballasts
+        self.load(ballast_s / 4)
         started = perf_counter()
         reading = self._time([call.run])
         host_s = perf_counter() - started
         synchronize(self.device)
-        calls = min(MAX_CALLS, SAMPLE_S / max(reading(), 1e-9), BALLAST_S / 2 / host_s, MAX_SAMPLE_BYTES / input_bytes)
+        calls = min(MAX_CALLS, SAMPLE_S / max(reading(), 1e-9), ballast_s / 2 / host_s, MAX_SAMPLE_BYTES / input_bytes)
         return max(int(calls), 1)
 
     def sample(self, case: Case, calls: int) -> Reading:
         runs = [case.prepare(self.inputs).run for _ in range(calls)]
-        self.load(BALLAST_S)
+        self.load(BALLAST_S * case.ballasts)
         return self._time(runs)
 
     def load(self, duration_s: float) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from .attention import BACKENDS, attention_case
 from .cases import Case
 from .matmuls import PASSES, gemm_case, grouped_gemm_case, pass_shape
+from .mixers import MIXER_OPS, mixer_case, why_not
 from .streams import OPS, adamw_case, copy_case, op_case
 
 MAX_FLOPS = 1e13  # larger products run at the same rate, and only take longer
@@ -63,6 +64,38 @@ ATTENTION_SHAPES = (
     (4, 16, 8, 2048, 256, 256),
     (1, 8, 4, 8192, 256, 256),
 )
+
+# By rule, key_dim, value_dim and chunk: batch, heads, key_heads, seq_len. Each is tuned on its first shape. Few heads
+# on a long sequence are what tp and cp leave to a rank.
+_DELTA_SIZES = (
+    (1, 32, 4096),
+    (1, 32, 1024),
+    (1, 32, 16384),
+    (4, 32, 4096),
+    (1, 16, 2048),
+    (1, 16, 8192),
+    (8, 16, 2048),
+)
+_FEW_DELTA_HEADS = ((1, 4, 4096), (1, 4, 32768))
+SCAN_SHAPES = {
+    **{
+        (rule, 128, 128, 64): [(batch, heads, heads, seq_len) for batch, heads, seq_len in (*_DELTA_SIZES, *more)]
+        for rule, more in (("gated_delta", (*_FEW_DELTA_HEADS, (1, 48, 8192))), ("kimi_delta", _FEW_DELTA_HEADS))
+    },
+    ("mamba2", 128, 64, 128): [
+        *[(1, 64, 8, seq_len) for seq_len in (8192, 2048, 32768)],
+        (4, 64, 8, 4096),
+        (1, 128, 8, 8192),
+        (1, 32, 2, 8192),
+        (1, 16, 2, 4096),
+        (1, 16, 2, 32768),
+    ],
+    ("mamba2", 256, 64, 128): [(1, 64, 2, 8192), (1, 32, 1, 8192)],
+    ("mamba2", 128, 64, 256): [(1, 48, 1, 4096), (4, 48, 1, 4096)],
+}
+# batch, seq_len, channels
+CONVOLUTION_SHAPES = ((1, 4096, 8192), (1, 1024, 8192), (4, 4096, 8192), (1, 4096, 1024), (1, 32768, 1024))
+CONVOLUTION_TAPS = 4
 
 
 def _passes(tokens: int, hidden: int, width: int, groups: int = 1) -> Iterator[tuple[int, int, int, str]]:
@@ -128,6 +161,20 @@ def _compiled(on_gpu: bool) -> Iterator[Case]:
     return _op_cases("compiled", 2**26 if on_gpu else 2**13, on_gpu)
 
 
+def _mixers(on_gpu: bool) -> Iterator[Case]:
+    if not on_gpu:
+        return
+    for backward in (False, True):
+        for (rule, key_dim, value_dim, chunk), sizes in SCAN_SHAPES.items():
+            for size in sizes:
+                shape = dict(zip(("batch", "heads", "key_heads", "seq_len"), size, strict=True))
+                state = {"key_dim": key_dim, "value_dim": value_dim, "chunk": chunk}
+                yield mixer_case("scan", {"rule": rule, "backward": backward, **shape, **state})
+        for kernel, (batch, seq_len, channels) in product(("fused", "eager"), CONVOLUTION_SHAPES):
+            shape = {"batch": batch, "seq_len": seq_len, "channels": channels, "taps": CONVOLUTION_TAPS}
+            yield mixer_case("convolution", {"kernel": kernel, "backward": backward, **shape})
+
+
 SECTIONS: dict[str, Callable[[bool], Iterator[Case]]] = {
     "gemm": _bf16_gemms,
     "fp8": _fp8_gemms,
@@ -135,6 +182,7 @@ SECTIONS: dict[str, Callable[[bool], Iterator[Case]]] = {
     "streams": _streams,
     "attention": _attention,
     "compiled": _compiled,
+    "mixers": _mixers,
 }
 
 
@@ -154,6 +202,10 @@ def exact_case(op: str, dtype: str, shape: dict[str, Any], on_gpu: bool) -> Case
         if not on_gpu and (flops > MAX_HOST_FLOPS or shape["kernel"] == "vendor"):
             return "only a GPU can time it"
         return attention_case(**{key: value for key, value in shape.items() if key != "window"})
+    if op in MIXER_OPS:
+        return why_not(op, shape, on_gpu) or mixer_case(op, shape)
+    if op in ("sparse_attention", "indexer"):
+        return "the profiler has no kernel for it, so it is priced by formula"
     if not on_gpu and shape["bytes"] > MAX_HOST_BYTES:
         return "only a GPU can time it"
     if op in ("copy", "adamw"):
