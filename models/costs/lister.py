@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple, assert_never
 
 from ..architecture.blocks import Block
 from ..base.arithmetic import SCALARS, ceil_div
-from ..base.values import CpKind
-from ..graph.mixing import Indexer, Scan, ShortConvolution, SparseAttention
+from ..base.values import CpKind, Dispatcher
+from ..graph.mixing import Indexer, Mixing, Scan, ShortConvolution, SparseAttention
 from ..graph.ops import CoreAttention, Elementwise, ExpertExchange, Linear, Routes, TensorExchange, Work
 from ..graph.tensors import Share, Tokens
 from ..hardware.kernels import (
@@ -38,7 +38,12 @@ class Split(NamedTuple):
     sequence_parallel: int
     micro_batch_size: int
     cp_kind: CpKind
-    deduplicates_dispatch: bool = False  # a token crosses to a node once, however many of its experts are there
+    dispatcher: Dispatcher = "alltoall"
+
+    @property
+    def deduplicates_dispatch(self) -> bool:
+        """A token crosses to a node once, however many of its experts are there."""
+        return self.dispatcher in ("deepep", "hybridep")
 
 
 class Call(NamedTuple):
@@ -79,9 +84,7 @@ class CallLister:
             case ExpertExchange():
                 self._expert_parallel(work)
             case Scan() | ShortConvolution() | SparseAttention() | Indexer():
-                batch, size = self.split.micro_batch_size, self.style.element_bytes
-                site = Site(self.groups.tp, self.groups.cp, batch, self.setup.seq_len, size)
-                self._calls += [Call(*call) for call in mixing_calls(work, site)]
+                self._mixing(work)
             case _:
                 assert_never(work)
         return self._calls
@@ -98,6 +101,14 @@ class CallLister:
     def _send(self, phase: Phase, axis: Axis, group: Group, op: CollectiveOp, size: float, repeats: int = 1) -> None:
         if group.ranks > 1:
             self._call(phase, axis, group.collective(op, size), repeats)
+
+    def _mixing(self, work: Mixing) -> None:
+        seq_len = self.setup.seq_len
+        length = self.setup.document_len if isinstance(work, SparseAttention | Indexer) else seq_len
+        documents, size = seq_len // length, self.style.element_bytes
+        site = Site(self.groups.tp, self.groups.cp, self.split.micro_batch_size * documents, length, size)
+        for phase, kind, kernel, repeats in mixing_calls(work, site):
+            self._call(phase, kind, kernel, repeats * seq_len / (documents * length))
 
     def _linear(self, work: Linear) -> None:
         ranks = self.groups.etp.ranks if work.routes else self.groups.tp.ranks
@@ -123,13 +134,19 @@ class CallLister:
             self._call(
                 phase, kind, Gemm(work.dtype, *shape) if experts == 1 else GroupedGemm(work.dtype, experts, *shape)
             )
+        elements = experts * inputs * outputs
+        if work.dequantized:
+            for phase in _PASSES:
+                self._stream(phase, (_NF4_BYTES + self.style.element_bytes) * elements)
         if work.frozen:
             return
+        if work.chunks > 1:  # each chunk's gradient is added to the sum of the earlier ones
+            self._stream("weight_gradient", 3 * self.style.element_bytes * elements, repeats=work.chunks - 1)
         # Summing into an fp32 buffer reads and writes it. Inside the GEMM, the math hides about half of that.
         if self.stack.accumulates_in_gemm:
-            self._stream("weight_gradient", 3 * experts * inputs * outputs)
+            self._stream("weight_gradient", 3 * elements)
         elif work.routes:  # the grouped GEMM takes the weights transposed, and autograd transposes the gradient back
-            self._stream("weight_gradient", 2 * self.style.element_bytes * experts * inputs * outputs, "routing")
+            self._stream("weight_gradient", 2 * self.style.element_bytes * elements, "routing")
 
     def _attention(self, work: CoreAttention) -> None:
         tp = self.groups.tp.ranks
@@ -142,12 +159,15 @@ class CallLister:
             # All-to-alls leave a rank the whole sequence, for a part of its heads.
             parts, span = (cp, seq_len) if self.split.cp_kind == "all_to_all" else (1, local)
             heads = (ceil_div(work.heads, parts), ceil_div(work.kv_heads, parts))
-            window = min(work.window or span, span)
+            # A kernel skips what lies between packed documents, unless it is given them as a mask.
+            document = seq_len if work.dense_mask else self.setup.document_len
+            length = min(span, document)
+            documents, window = span // length, min(work.window or length, length)
             # Each step of the ring does as much as the local, causal block; a window needs fewer steps.
-            steps = visible_keys(seq_len, work.window, work.chunked) / visible_keys(span, window)
-            steps *= 2 if work.dense_mask else 1
+            steps = visible_keys(document, work.window, work.chunked) / visible_keys(length, window)
+            steps *= span / (documents * length) * (2 if work.dense_mask else 1)
             kernel = self.style.attention_kernel if self.style.precision != "fp32" else "flash1"
-            shape = (batch, *heads, span, work.head_dim, work.value_dim, window)
+            shape = (batch * documents, *heads, length, work.head_dim, work.value_dim, window)
             self._call("forward", "attention", FusedAttention(kernel, False, *shape), steps)
             self._call("input_gradient", "attention", FusedAttention(kernel, True, *shape), steps)
         else:
@@ -171,14 +191,15 @@ class CallLister:
                 for moved in (queries + keys, outputs):
                     self._send(phase, "cp", group, "all_to_all", moved)
                     self._stream(phase, 4 * moved)
-        elif self.split.cp_kind == "all_gather":  # only the local keys are saved, so backward gathers them again
+        elif self.split.cp_kind == "all_gather":
             whole = keys * group.ranks
             self._send("forward", "cp", group, "all_gather", whole)
-            self._send("input_gradient", "cp", group, "all_gather", whole)
+            if not self.stack.saves_gathered_keys:
+                self._send("input_gradient", "cp", group, "all_gather", whole)
             self._send("input_gradient", "cp", group, "reduce_scatter", whole)
             # The gathered parts are put in order. Their gradients start as zeros, and are put back.
             self._stream("forward", 2 * whole)
-            self._stream("input_gradient", 5 * whole)
+            self._stream("input_gradient", (3 if self.stack.saves_gathered_keys else 5) * whole)
         else:
             hops = min(group.ranks - 1, ceil_div(work.window or self.setup.seq_len, local_tokens))
             neighbour = Group(2, min(group.nodes, 2))
@@ -194,6 +215,9 @@ class CallLister:
         gathered: float = size
         if self.block.role == "layer" and self.stack.gathers_fp8_inputs:
             gathered = size * self.style.matmul_input_bytes / self.style.element_bytes
+        if self.split.sequence_parallel and self.split.micro_batch_size > 1 and self.stack.reorders_sequence_shards:
+            for phase in _PASSES:
+                self._stream(phase, 2 * size)
         match work.kind, bool(self.split.sequence_parallel):
             case "gather", _:
                 self._send("forward", "tp", group, "all_gather", size)
@@ -217,7 +241,15 @@ class CallLister:
         deduplicates = self.split.deduplicates_dispatch
         one_copy = work.bytes_per_token * self.tokens[Share.TENSOR]
         outward, homeward = _PASSES if work.kind == "dispatch" else reversed(_PASSES)
-        narrow = self.style.matmul_input_bytes / self.style.element_bytes if deduplicates else 1
+        if self.split.dispatcher == "allgather":  # every rank gets all tokens, and sums its experts' part of each
+            everyone = Group(ep.ranks * etp.ranks, max(ep.nodes, etp.nodes))
+            self._send(outward, "ep", everyone, "all_gather", one_copy * everyone.ranks)
+            self._send(homeward, "ep", everyone, "reduce_scatter", one_copy * everyone.ranks)
+            self._stream(homeward, one_copy * everyone.ranks * (everyone.ranks > 1))  # the sums start as zeros
+            return
+        # DeepEP can send fp8, and nothing narrower. Megatron calls HybridEP with 16 bits only.
+        sends_fp8 = self.split.dispatcher == "deepep" and self.style.quantized
+        narrow = max(self.style.matmul_input_bytes, 1) / self.style.element_bytes if sends_fp8 else 1
         self._send(outward, "etp", etp, "all_gather", one_copy * top_k * etp.ranks)
         self._send(homeward, "etp", etp, "reduce_scatter", one_copy * top_k * etp.ranks)
         for phase, size in ((outward, one_copy * narrow), (homeward, one_copy)):
@@ -230,6 +262,7 @@ class CallLister:
                 self._send(phase, "ep", group, "all_to_all", size * _distinct_targets(targets, work.routes))
 
 
+_NF4_BYTES = 1 / 2 + 1 / 64  # with a byte of scale for each block
 _PASSES: tuple[Phase, Phase] = ("forward", "input_gradient")
 _STREAM_KINDS: dict[bool, KernelKind] = {False: "stream", True: "routing"}
 

@@ -37,7 +37,7 @@ def sections_of(block: Block, situation: Situation, features: Features) -> tuple
     )
     if not block.routes:
         return (Section(block, False, split),)
-    routed = split._replace(groups=groups, deduplicates_dispatch=features.dispatcher != "alltoall")
+    routed = split._replace(groups=groups, dispatcher=features.dispatcher)
     return Section(block, False, split), Section(block, True, routed)
 
 

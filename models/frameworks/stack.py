@@ -68,6 +68,7 @@ class Stack(NamedTuple):
     gathers_fp8_inputs: bool = False  # a layer casts a matmul's input before it gathers it
     casts_adapter_inputs: bool = False  # fp32 adapters under autocast: each saves a copy of its input
     saves_gathered_keys: bool = False  # all-gather cp keeps the whole sequence's keys and values for backward
+    reorders_sequence_shards: bool = False  # sequence parallelism cuts the second dimension, so its collectives copy
     recomputes_mtp: bool = True
 
     def policy(self, recompute: int) -> Policy:

@@ -25,6 +25,8 @@ class Linear(NamedTuple):
     routes: Routes | None = None  # with these, one matrix for each expert
     to_vocabulary: bool = False  # the framework pads the outputs
     frozen: bool = False  # so backward has no weight-gradient GEMM
+    dequantized: bool = False  # from four bits, before each of its GEMMs
+    chunks: int = 1  # of the tokens, each of which adds to the weight's gradient
 
     @property
     def size(self) -> int:

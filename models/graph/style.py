@@ -32,6 +32,8 @@ class Style(NamedTuple):
     fused_routing: bool = False  # permutation kernels, with the router's weights applied inside the experts
     fused_scan: bool = False  # FLA's or mamba-ssm's kernels run, and not the model code's fallback in plain PyTorch
     fused_sparse: bool = False  # sparse attention has kernels of its own, and is not a mask on dense attention
+    weighs_rows_in_fp32: bool = False  # the experts' outputs, by the router's scores
+    saves_fp32_rows: bool = False  # as it copies them to fp32 first
     attention_kernel: Literal["flash1", "flash2", "vendor"] = "vendor"
     loss: Loss = "plain"
     runs_model_code: bool = False  # Hugging Face's, as written: a sliding window is then a dense mask
@@ -56,8 +58,14 @@ class Style(NamedTuple):
         return _FP4_BYTES if self.precision == "fp4" else _FP8_BYTES.get(self.fp8_recipe, 1)
 
     def saved_input_bytes(self, elements: int) -> int:
-        """What a matmul keeps of its input, for its weight's gradient."""
-        return ceil(self.matmul_input_bytes * elements)
+        """What a matmul keeps of its input, for its weight's gradient. Eager torchao casts it again in backward."""
+        return ceil((self.matmul_input_bytes if self.fused_elementwise else self.element_bytes) * elements)
+
+    @property
+    def cast_bytes(self) -> float:
+        """An operand is read, and written narrow in both orientations. A scale that spans it takes a read before."""
+        reads = 2 if self.precision == "fp4" or self.fp8_recipe in ("tensorwise", "rowwise") else 1
+        return reads * self.element_bytes + 2 * self.matmul_input_bytes
 
     @property
     def unquantized(self) -> Precision:

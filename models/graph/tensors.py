@@ -20,6 +20,10 @@ class Share(Enum):
     EXPERT = auto()  # an expert's inner width
     RING = auto()  # as TENSOR, but only under context parallelism
     GATHERED = auto()  # as WHOLE, but only under tensor parallelism
+    SCATTERED = auto()  # as TENSOR, but only under sequence parallelism
+    REGATHERED = auto()  # what WHOLE has more than SEQUENCE
+    DISPATCHED = auto()  # as ROUTED, but only under expert parallelism
+    EXPERT_GROUP = auto()  # the tokens of all ep * etp ranks, where those are several
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and these are looked up in inner loops
 
@@ -29,6 +33,7 @@ class ByHeads(NamedTuple):
 
     heads: int
     all_keys: bool = False  # of the whole sequence, and only where cp must gather them as it cannot split the heads
+    may_deal_heads: bool = True  # otherwise any cp gathers all keys
 
 
 # Which gradient a tensor is saved for. Only the first two remain once the weights are frozen.
@@ -80,10 +85,12 @@ class Tokens(dict[Share | ByHeads, Value[N]]):
     def _of_one_sequence(self, share: Share | ByHeads) -> Value[N]:
         math, mesh, local, split = self._math, self._axes.mesh, self._local, self._split
         match share:
-            case ByHeads(heads, all_keys):
+            case ByHeads(heads, all_keys, may_deal_heads):
                 tokens = ceil_div(self._seq_len if all_keys else local, math.minimum(mesh.tp, heads))
                 if not all_keys:
                     return tokens
+                if not may_deal_heads:
+                    return math.where(mesh.cp > 1, tokens, 0)
                 return math.where(math.any_of(mesh.cp == 1, cp_splits_heads(math, heads, mesh.tp, mesh.cp)), 0, tokens)
             case Share.WHOLE:
                 return local
@@ -99,4 +106,12 @@ class Tokens(dict[Share | ByHeads, Value[N]]):
                 return math.where(mesh.cp > 1, split, 0)
             case Share.GATHERED:
                 return math.where(mesh.tp > 1, local, 0)
+            case Share.SCATTERED:
+                return math.where(self._axes.micro.sequence_parallel == 1, split, 0)
+            case Share.REGATHERED:
+                return math.where(self._axes.micro.sequence_parallel == 1, local - split, 0)
+            case Share.DISPATCHED:
+                return math.where(mesh.ep > 1, self._of_one_sequence(Share.ROUTED), 0)
+            case Share.EXPERT_GROUP:
+                return math.where(mesh.ep * mesh.etp > 1, split * (mesh.ep * mesh.etp), 0)
         assert_never(share)

@@ -104,8 +104,7 @@ def linear(
     gemm = gemm._replace(input=matmul_input(build, rows * inputs, input_share))
     if not style.quantized:
         return [gemm]
-    # Each operand is read, and written narrow in both orientations: the input now, the gradient in backward.
-    cast = rows * (style.element_bytes + 2 * style.matmul_input_bytes)
+    cast = rows * style.cast_bytes  # of the input now, and of the gradient in backward
     cast_input = Op(module, Elementwise(cast * inputs, 0, input_share), Launches(1, 0))
     return [cast_input, gemm, Op(module, Elementwise(0, cast * width, output_share), Launches(0, 1))]
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ..graph.ops import NO_LAUNCHES, Elementwise, Launches, Linear, Op, TensorExchange
-from ..graph.tensors import Share, Tensor
+from ..graph.tensors import ByHeads, Share, Tensor
 from ..graph.weights import Weight, WeightSplit
-from .common import FP32, enter_tp, leave_tp, linear, stream_norm
+from .common import FP32, enter_tp, leave_tp, linear, matmul_input, stream_norm
 from .part import Build, Part
 
 LOSS_CHUNKS = 8
@@ -48,9 +48,15 @@ class Head(Part):
         hidden = build.hidden_size
         gathered = Tensor(2 * build.style.element_bytes * hidden, Share.WHOLE)  # the whole input, and its gradient
         gemm = Linear(hidden, self.vocab_size, "column", build.style.precision, to_vocabulary=True)
+        gemm = gemm._replace(chunks=self._chunks(build))
         weight = Weight("lm_head", (self.vocab_size, hidden), WeightSplit.VOCABULARY, matmul=True)
         logits = Op("projection", gemm, Launches(1, 2), scratch=(gathered,), weights=(weight,))
+        logits = logits._replace(input=matmul_input(build, hidden, Share.SEQUENCE))
         return [*stream_norm(build), enter_tp(build), logits, *self._loss(build, gathered)]
+
+    def _chunks(self, build: Build) -> int:
+        by_loss = {"chunked": LOSS_CHUNKS, "fused_linear": -(-self.vocab_size // build.hidden_size)}
+        return by_loss.get(build.style.loss, 1)
 
     def _loss(self, build: Build, gathered: Tensor) -> list[Op]:
         loss, size, vocab = build.style.loss, build.style.element_bytes, self.vocab_size
@@ -58,9 +64,12 @@ class Head(Part):
         work = Elementwise(3 * size * vocab, 2 * size * vocab, Share.TENSOR, "cross_entropy")
         if loss == "fused":
             return [Op("loss", work, Launches(4, 2), (logits,), scratch=(gathered,))]
-        if loss == "chunked":  # one chunk's logits and their gradient are alive at a time
-            chunk = Tensor(2 * size * vocab // LOSS_CHUNKS, Share.TENSOR)
-            return [Op("loss", work, Launches(5 * LOSS_CHUNKS, 4 * LOSS_CHUNKS), (gathered,), scratch=(chunk,))]
+        if loss in ("chunked", "fused_linear"):  # one chunk's logits and their gradient are alive at a time
+            chunks, logit_bytes = self._chunks(build), 2 * size
+            if loss == "chunked" and not build.style.fused_elementwise:  # PyTorch's own loss, on each chunk
+                work, logit_bytes = _plain_loss_work(size, vocab, Share.TENSOR), size + 3 * FP32
+            chunk = Tensor(logit_bytes * vocab // chunks, Share.TENSOR)
+            return [Op("loss", work, Launches(5 * chunks, 4 * chunks), (gathered,), scratch=(chunk,))]
         capping = Elementwise(6 * size * vocab, 7 * size * vocab, Share.TENSOR)
         ops = [Op("loss", capping, Launches(3, 3), (logits,))] * self.softcap
         softmax = Tensor(FP32 * vocab, Share.TENSOR)
@@ -74,5 +83,9 @@ class Head(Part):
             parts = Tensor(2 * size * vocab, Share.GATHERED)
             ops.append(Op("loss", TensorExchange("gather", size * vocab), NO_LAUNCHES, (parts,)))
         upcast = Tensor(FP32 * vocab, Share.WHOLE if loss == "gathered" else Share.TENSOR)
-        work = Elementwise((size + 4 * FP32) * vocab, (size + 5 * FP32) * vocab, upcast.share)
+        work = _plain_loss_work(size, vocab, upcast.share)
         return [*ops, Op("loss", work, Launches(6, 5), (upcast,), scratch=(upcast, upcast))]
+
+
+def _plain_loss_work(element_bytes: int, vocab: int, share: Share | ByHeads) -> Elementwise:
+    return Elementwise((element_bytes + 4 * FP32) * vocab, (element_bytes + 5 * FP32) * vocab, share)

@@ -11,6 +11,8 @@ from ..base.values import ScheduleName
 from ..frameworks.base import Framework
 from ..frameworks.stack import Features, Situation, Stack
 from ..frameworks.state import State
+from ..graph.adapters import with_adapters
+from ..graph.buffers import with_context_buffers, with_gathered_inputs, with_gathered_tokens
 from ..graph.ops import Graph
 from ..graph.policy import KEEP_ALL, REPLAY_ALL, Policy, Retention, retention
 from ..hardware.gpu import Gpu
@@ -18,6 +20,7 @@ from ..hardware.kernels import Kernel
 from ..hardware.table import CostTable
 from ..layout.layout import Layout
 from ..pipeline.shape import Piece, Pipeline, balanced_split
+from .lora import adapters_of, named_matrices
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -49,9 +52,18 @@ class Setup:
     table: CostTable
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
+    def __post_init__(self) -> None:
+        if self.stack.lora:
+            named_matrices(self.blocks, self.stack.lora)  # refuses a target that the model lacks
+
     @cached_property
     def blocks(self) -> Blocks:
         return blocks_of(self.model)
+
+    @property
+    def document_len(self) -> int:
+        """How far a token can see at most. Packed documents are taken to be all of the mean length."""
+        return min(self.stack.mean_document_len or self.seq_len, self.seq_len)
 
     @property
     def mtp_layers(self) -> int:
@@ -61,13 +73,23 @@ class Setup:
         return self.table.timing(self.gpu, kernel).time_s
 
     def policy(self, piece: Piece, recompute: int) -> Policy:
-        if not piece.block.is_layer:
+        if not piece.block.is_layer or (piece.block.role == "mtp" and not self.stack.recomputes_mtp):
             return KEEP_ALL
         return REPLAY_ALL if piece.recomputed else self.stack.policy(recompute)
 
     @per_setup
     def graph(self, block: Block) -> Graph:
-        return block.graph(self.stack.style, self.seq_len)
+        stack = self.stack
+        graph = block.graph(stack.style, self.seq_len)
+        if block.is_layer:
+            graph = with_context_buffers(graph, stack.style, stack.cp_kind, stack.saves_gathered_keys)
+            graph = graph if stack.saves_input_shards else with_gathered_inputs(graph)
+            graph = with_gathered_tokens(graph) if stack.dispatcher == "allgather" else graph
+        if lora := stack.lora:
+            graph = with_adapters(
+                graph, adapters_of(block, named_matrices(self.blocks, lora), lora, stack), stack.style
+            )
+        return graph
 
     @per_setup
     def retention(self, block: Block, policy: Policy) -> Retention:

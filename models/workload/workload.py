@@ -1,15 +1,18 @@
 """Everything about an estimate but the layout."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..architecture.blocks import Block
 from ..architecture.counts import TRAINING_FLOPS_PER_FORWARD_FLOP, forward_flops_per_token
 from ..architecture.model import Architecture
 from ..base.arithmetic import Arithmetic, N
 from ..frameworks.base import Framework
 from ..frameworks.rules import Candidate
 from ..frameworks.stack import Features, Situation, Stack
+from ..graph.ops import Graph
 from ..hardware.gpu import Gpu
 from ..jobs.job import Reliability, Train
 from ..layout.axes import Axes, RecomputeMode, axes_of
@@ -49,8 +52,12 @@ class Workload:
 
     @property
     def step_flops(self) -> float:
-        """Causal model FLOPs, forward and backward."""
-        per_token = TRAINING_FLOPS_PER_FORWARD_FLOP * forward_flops_per_token(self.model, self.train.seq_len)
+        """Causal model FLOPs, forward and backward, within each document. A frozen matrix has no gradient."""
+        setup = self.setup
+        per_token = TRAINING_FLOPS_PER_FORWARD_FLOP * forward_flops_per_token(self.model, setup.document_len)
+        if self.stack.lora:
+            for block, count in Counter([*setup.blocks.layers, setup.blocks.head]).items():
+                per_token += count * _lora_flops_per_token(block, setup.graph(block))
         return per_token * (self.train.global_batch_size * self.train.seq_len)
 
     def layout(self, pipeline: Pipeline, axes: Axes[int]) -> Layout:
@@ -70,6 +77,17 @@ class Workload:
 
     def candidate(self, math: Arithmetic[N], pipeline: Pipeline, axes: Axes[N]) -> Candidate[N]:
         return Candidate(math, self.model, self.gpu, self.train, self.stack, pipeline, axes)
+
+
+def _lora_flops_per_token(block: Block, graph: Graph) -> float:
+    """Against full training."""
+    visited = block.routes.top_k / block.routes.experts if block.routes else 1
+    return sum(
+        2 * weight.size * (visited if weight.routed else 1) * (-1 if weight.frozen else TRAINING_FLOPS_PER_FORWARD_FLOP)
+        for op in graph.ops
+        for weight in op.weights
+        if weight.matmul
+    )
 
 
 def launch_rules(math: Arithmetic[N], workload: Workload, pipeline: Pipeline, axes: Axes[N]) -> Iterator[Rule[N]]:
