@@ -15,6 +15,7 @@ from ..layout.axes import RecomputeMode
 from ..layout.rule import Rule
 from ..layout.savings import Offload
 from ..pipeline.shape import Pipeline
+from .habits import Habits
 from .rules import Candidate, common_rules
 from .stack import Features, Optimizer, Situation, Stack
 from .state import State
@@ -39,6 +40,7 @@ class Framework(ABC):
     scatters_sends = False  # each tp rank sends its own part of a pipeline transfer
     staggers_steps = False  # zero-bubble schedules may skip the barrier before the optimizer
     optimizer_traffic_bytes: int  # through HBM, for each parameter that a rank updates
+    habits: Habits
     attention_years: tuple[int, int]  # when it took up FlashAttention 2, and the vendor's kernels
 
     def stack(self, job: Job, gpu: Gpu) -> Stack:

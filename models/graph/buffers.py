@@ -48,7 +48,7 @@ def with_gathered_inputs(graph: Graph) -> Graph:
 
 
 def with_gathered_tokens(graph: Graph) -> Graph:
-    """The `allgather` dispatcher holds the tokens of its whole group, or their gradients, on each side of the experts."""
+    """The `allgather` dispatcher holds all its group's tokens, or their gradients, on each side of the experts."""
 
     def buffered(op: Op) -> Op:
         if not isinstance(op.work, ExpertExchange):

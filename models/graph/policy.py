@@ -107,8 +107,8 @@ def _spared_regions(graph: Graph) -> dict[int, list[Tensor]]:
                 spared[index] = [] if is_last else _result(op)
             case CoreAttention(fused=True) | SparseAttention() | Scan():
                 spared[index] = [*op.saved, *_result(op)]
-            case TensorExchange():
-                spared[index] = _result(op)
+            case TensorExchange():  # a gathered input is kept whole, with this rank's own part
+                spared[index] = [*_result(op), *(each._replace(share=Share.SCATTERED) for each in _result(op))]
             case ExpertExchange(kind, size, routes):  # what the combine saves is as large as the experts' result
                 spared[index] = [Tensor(size * routes.top_k, Share.DISPATCHED)] * (kind == "dispatch")
     return spared
