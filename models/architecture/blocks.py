@@ -1,5 +1,6 @@
 """The distinct blocks that a model is made of. Everything is priced once for each block, and then counted."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
@@ -9,6 +10,8 @@ from ..graph.style import Style
 from ..graph.tensors import Share, Tensor
 from ..graph.weights import Weight
 from ..layers.ends import Embedding, Head, PredictionInput
+from ..layers.hyper_connections import StreamsHead
+from ..layers.layer_embeddings import NgramPart, PerLayerInputs, PerLayerPart
 from ..layers.mlp import Mlp
 from ..layers.model_code import model_code
 from ..layers.moe import MoePart
@@ -41,7 +44,7 @@ class Block:
     @cached_property
     def plain_graph(self) -> Graph:
         """For what no style changes: weights, and the shapes of the work."""
-        return self.graph(Style(), seq_len=1)
+        return self.graph(Style(fused_scan=True, fused_sparse=True), seq_len=1)
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -52,12 +55,13 @@ class Block:
         build = Build(model.hidden_size, model.norm, model.norm_bias, model_code(model.family, style), style, seq_len)
         if self.is_layer:
             ops = PredictionInput().ops(build) if self.role == "mtp" else []
-            ops += Residual(model.norm_placement, model.parallel_residual, model.residual_dropout).join(
-                build, self.parts
+            residual = Residual(
+                model.norm_placement, model.parallel_residual, model.residual_dropout, model.hyper_connections
             )
+            ops += residual.join(build, self.parts)
         else:
             ops = [op for part in self.parts for op in part.ops(build)]
-        return Graph(tuple(ops), Tensor(style.element_bytes * model.hidden_size, Share.SEQUENCE))
+        return Graph(tuple(ops), Tensor(style.element_bytes * model.streams * model.hidden_size, Share.SEQUENCE))
 
 
 class Blocks(NamedTuple):
@@ -65,23 +69,35 @@ class Blocks(NamedTuple):
     embedding: Block
     layers: tuple[Block, ...]  # in model order; equal layers are one object
     head: Block
-    mtp: Block  # a layer like the last, which has its own pass through the embedding and the head
+    mtp: Block  # a layer, by default like the last, which has its own pass through the embedding and the head
 
 
 @lru_cache(maxsize=256)
 def blocks_of(model: Architecture) -> Blocks:
-    kinds = {layer: Block("layer", _parts(model, layer), model) for layer in set(model.layers)}
+    kinds = {layer: Block("layer", tuple(_parts(model, layer)), model) for layer in model.layer_kinds}
     dropout = model.residual_dropout and model.learned_positions > 0
+    embedding: list[Part] = [Embedding(model.vocab_size, model.learned_positions, dropout)]
+    if model.per_layer_embedding:
+        embedding.append(PerLayerInputs(model.per_layer_embedding, model.num_layers))
+    head = Head(model.vocab_size, model.logit_softcap)
     return Blocks(
         model,
-        Block("embedding", (Embedding(model.vocab_size, model.learned_positions, dropout),), model),
+        Block("embedding", tuple(embedding), model),
         tuple(kinds[layer] for layer in model.layers),
-        Block("head", (Head(model.vocab_size, model.logit_softcap),), model),
-        Block("mtp", kinds[model.layers[-1]].parts, model),
+        Block("head", (StreamsHead(model.hyper_connections, head) if model.hyper_connections else head,), model),
+        Block("mtp", kinds[model.mtp_layer or model.layers[-1]].parts, model),
     )
 
 
-def _parts(model: Architecture, layer: Layer) -> tuple[Part, ...]:
-    mixer = model.attention.part(layer.window, beside_windows=any(other.window for other in model.layers))
-    dense = Mlp(model.mlp_size, model.gated_mlp, model.activation, model.mlp_bias)
-    return mixer, model.experts.part(dense) if layer.moe and model.experts else dense
+def _parts(model: Architecture, layer: Layer) -> Iterator[Part]:
+    if model.ngram_embedding and layer.ngram_rows:
+        yield NgramPart(model.ngram_embedding, layer.ngram_rows, model.streams)
+    if attention := model.attention_of(layer):
+        yield attention.part(layer.window, beside_windows=any(other.window for other in model.layers))
+    elif layer.mixer:
+        yield getattr(model, layer.mixer).part()
+    if layer.feed_forward:
+        dense = Mlp(layer.mlp_size or model.mlp_size, model.gated_mlp, model.activation, model.mlp_bias)
+        yield model.experts.part(dense) if layer.moe and model.experts else dense
+    if model.per_layer_embedding:
+        yield PerLayerPart(model.per_layer_embedding)

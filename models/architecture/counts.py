@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from ..graph.mixing import Mixing
 from ..graph.ops import CoreAttention
 from ..graph.weights import Weight
 from ..hardware.kernels import visible_keys
@@ -32,7 +33,8 @@ def block_forward_flops_per_token(block: Block, seq_len: int) -> float:
     flops: float = sum(2 * _active_size(block, weight) for weight in block.weights if weight.matmul)
     for core in (op.work for op in block.plain_graph.ops if isinstance(op.work, CoreAttention)):
         flops += 2 * core.heads * (core.head_dim + core.value_dim) * visible_keys(seq_len, core.window, core.chunked)
-    return flops
+    mixings = (op.work for op in block.plain_graph.ops if isinstance(op.work, Mixing))
+    return flops + sum(work.forward_flops_per_token(seq_len) for work in mixings)
 
 
 def forward_flops_per_token(model: Architecture, seq_len: int) -> float:

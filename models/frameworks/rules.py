@@ -1,6 +1,7 @@
 """Launch rules that hold in every framework, and those that several share."""
 
 from collections.abc import Iterator
+from math import gcd
 from typing import Generic, NamedTuple
 
 from ..architecture.model import Architecture
@@ -61,7 +62,8 @@ def common_rules(candidate: Candidate[N]) -> Iterator[Rule[N]]:
     yield batch_divides(candidate)
     yield shards_divide_replicas(candidate)
     yield flushes_divide_step(candidate)
-    parts = (part for block in dict.fromkeys(pipeline.blocks.layers) for part in block.parts)
+    blocks = dict.fromkeys((*pipeline.blocks.layers, *[pipeline.blocks.mtp] * bool(pipeline.mtp_layers)))
+    parts = (part for block in blocks for part in block.parts)
     yield from {rule.needs: rule for part in parts for rule in part.rules(math, axes)}.values()
     yield Rule(
         "sequence_parallel_splits",
@@ -89,6 +91,7 @@ def only_one(candidate: Candidate[N], axis: str) -> Rule[N]:
 
 
 def divides_kv_heads(candidate: Candidate[N]) -> Rule[N]:
-    kv_heads = candidate.model.attention.num_kv_heads
-    holds = candidate.math.divides(candidate.axes.mesh.tp, kv_heads)
+    """Every rank holds the one shared head of compressed attention."""
+    kv_heads = gcd(*(each.num_kv_heads for each in candidate.model.attentions if not each.compressed))
+    holds = candidate.math.divides(candidate.axes.mesh.tp, kv_heads) if kv_heads else True
     return Rule("tp_divides_kv_heads", holds, f"tp must divide the {kv_heads} KV heads", ("tp",))

@@ -7,13 +7,14 @@ from typing import Literal, NamedTuple
 from ..base.arithmetic import Arithmetic, N
 from ..graph.ops import Elementwise, Launches, Module, Op, Region, Routes
 from ..graph.tensors import Share, Tensor
+from ..graph.weights import Weight
 from ..layout.axes import Axes
 from ..layout.rule import Rule
 from .common import bias_gradient, enter_tp, leave_tp, linear, matmul_input, saving_for
 from .model_code import ModelCode
 from .part import Build, Part
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "gelu_new", "relu", "relu2", "clamped_silu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "gelu_new", "relu", "relu2", "clamped_silu", "bounded_silu", "xielu"]
 
 
 class _Eager(NamedTuple):
@@ -33,6 +34,8 @@ _EAGER: dict[Activation, _Eager] = {
     "relu": _Eager(-1, 2, 3, 1),  # its derivative needs only its output
     "relu2": _Eager(0, 4, 10, 2),
     "clamped_silu": _Eager(3, 13, 30, 7),
+    "bounded_silu": _Eager(2, 6, 17, 3),  # both halves are clamped first
+    "xielu": _Eager(4, 27, 50, 16),
 }
 
 
@@ -71,7 +74,8 @@ class Mlp(Part):
         for outputs in [widths] if one_gemm else [{name: self.width} for name in widths]:
             ops += linear(build, hidden, outputs, "column", bias=self.bias, module=up, routes=routes, saves_output=True)
         ops = [saving_for("moe_act", op) for op in ops] if routes else ops
-        ops.append(self._activate(build, routes, one_gemm))
+        slopes = (Weight("alpha_p", (1,)), Weight("alpha_n", (1,))) if self.activation == "xielu" else ()
+        ops.append(self._activate(build, routes, one_gemm)._replace(weights=slopes))
         return ops + linear(build, self.width, {"down_proj": hidden}, "row", bias=self.bias, module=down, routes=routes)
 
     def _activate(self, build: Build, routes: Routes | None, one_gemm: bool) -> Op:

@@ -9,12 +9,13 @@ from pydantic import Field, model_validator
 from ..base import limits
 from ..base.arithmetic import Arithmetic, N
 from ..base.errors import InputError
-from ..base.values import Frozen
 from ..graph.ops import NO_LAUNCHES, Elementwise, ExpertExchange, Launches, Linear, Op, Region, Routes
 from ..graph.tensors import Share, Tensor
+from ..graph.weights import Weight
 from ..layout.axes import Axes
 from ..layout.rule import Rule
-from .common import FP32, matmul_input, matrices, within
+from .common import FP32, keep, linear, matmul_input, matrices, stream_norm, within
+from .config import LATER, Extended
 from .mlp import Mlp
 from .model_code import ModelCode
 from .part import Build, Part, Width
@@ -22,7 +23,7 @@ from .part import Build, Part, Width
 ExpertCount = Annotated[int, Field(ge=1, le=limits.MAX_EXPERTS)]
 
 
-class Experts(Frozen):
+class Experts(Extended):
     count: ExpertCount
     top_k: ExpertCount
     mlp_size: Width
@@ -32,6 +33,9 @@ class Experts(Frozen):
     router_bias: bool = False  # a trained one; a load-balancing buffer is no parameter
     groups: ExpertCount = 1  # node-limited routing: a token reaches `top_groups` of these
     top_groups: ExpertCount = 1
+    latent_size: Annotated[Width | None, LATER] = None  # tokens are projected to this width for the routed experts
+    # The shared MLP is a dense one beside the experts: each branch is normed, and the router has a norm and scales.
+    own_norms: Annotated[bool, LATER] = False
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -48,7 +52,7 @@ class Experts(Frozen):
     def part(self, dense: Mlp) -> Part:
         """Experts have the form of the model's dense MLP."""
         shared = replace(dense, width=self.shared_mlp_size) if self.shared_mlp_size else None
-        return MoePart(self, replace(dense, width=self.mlp_size, bias=self.bias), shared)
+        return MoePart(self, replace(dense, width=self.mlp_size, bias=self.bias), shared, dense.bias)
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,18 @@ class MoePart(Part):
     config: Experts
     expert: Mlp
     shared: Mlp | None
+    dense_bias: bool
 
     def ops(self, build: Build) -> list[Op]:
-        experts = self._every_expert(build) if build.code.runs_every_expert else self._routed(build)
-        return [*self._router(build), *experts, *within("shared_experts", self._shared(build))]
+        latent, hidden = self.config.latent_size, build.hidden_size
+        inner = build._replace(hidden_size=latent or hidden)
+        experts = self._every_expert(inner) if build.code.runs_every_expert else self._routed(inner)
+        if latent:
+            down = linear(build, hidden, {"fc1_latent_proj": latent}, "none", bias=self.dense_bias)
+            up = linear(build, latent, {"fc2_latent_proj": hidden}, "none", bias=self.dense_bias)
+            experts = [*down, *experts, keep("projection", matmul_input(build, latent, Share.SEQUENCE)), *up]
+        ops = [*self._router(build), *experts, *within("shared_experts", self._shared(build))]
+        return self._with_own_norms(build, ops) if self.config.own_norms else ops
 
     def rules(self, math: Arithmetic[N], axes: Axes[N]) -> Iterator[Rule[N]]:
         experts, mesh, sharding = self.config, axes.mesh, axes.sharding
@@ -86,6 +98,13 @@ class MoePart(Part):
 
     def input_readers(self, code: ModelCode) -> int:
         return self.expert.input_readers(code)
+
+    def _with_own_norms(self, build: Build, ops: list[Op]) -> list[Op]:
+        router, *rest = stream_norm(build)[::-1]  # the norm's weight is the router's scale
+        scales = (*router.weights, Weight("per_expert_scale", (self.config.count,)))
+        before_experts = stream_norm(build, feeds_matmul=False)
+        after_each_branch = 2 * stream_norm(build, feeds_matmul=False)
+        return [*rest, router._replace(weights=scales), *before_experts, *ops, *after_each_branch]
 
     def _router(self, build: Build) -> list[Op]:
         experts, style, hidden = self.config, build.style, build.hidden_size

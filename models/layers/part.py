@@ -54,6 +54,11 @@ class Part(ABC):
     def is_mixer(self) -> bool:
         return self.region not in ("mlp", "moe")
 
+    @property
+    def joins_stream_itself(self) -> bool:
+        """Otherwise the residual stream gives it a norm, and adds its output."""
+        return False
+
     def input_readers(self, code: ModelCode) -> int:
         """The matmuls that read its input, in Hugging Face's model code."""
         return 1

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from ..graph.ops import Elementwise, Launches, Op
 from ..graph.tensors import Share, Tensor
 from .common import keep, matmul_input, saving_for, stream_norm, within
+from .hyper_connections import HyperConnections
 from .part import Build, Part
 
 NormPlacement = Literal["pre", "post", "both"]
@@ -26,18 +27,24 @@ class Residual(NamedTuple):
     norm_placement: NormPlacement
     parallel: bool  # all parts read the layer's input
     dropout: bool
+    connections: HyperConnections | None = None
 
     def join(self, build: Build, parts: Iterable[Part]) -> list[Op]:
         ops: list[Op] = []
         for part in parts:
+            if part.joins_stream_itself:
+                ops += part.ops(build)
+                continue
+            ops += self.connections.read(build) if self.connections else []
             if self.norm_placement == "post":
                 ops.append(keep("residual", matmul_input(build, build.hidden_size, Share.SEQUENCE)))
-            else:  # parallel parts' norms read one tensor, which the first has saved
+            elif not (self.connections and self.connections.replaces_norms):
+                # Parallel parts' norms read one tensor, which the first has saved.
                 ops += [op for op in _norm_before(build, part) if op.work or not (self.parallel and ops)]
             ops += within(part.region, part.ops(build))
             if self.norm_placement != "pre":
                 ops += stream_norm(build, feeds_matmul=False)
-            ops.append(self._add(build))
+            ops.append(self.connections.write(build) if self.connections else self._add(build))
         return ops
 
     def _add(self, build: Build) -> Op:
