@@ -74,7 +74,7 @@ class TemperatureTuning(Frozen):
 class Router(Frozen):
     """Mixtral's softmax, top-k and normalisation give the same weights as gpt-oss's top-k and then softmax."""
 
-    score: Literal["softmax", "sigmoid"] = "softmax"
+    score: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     score_before_top_k: bool = True  # otherwise the top logits are chosen, and only those are scored
     normalize_top_k: bool = False  # the chosen scores are divided by their sum
     scale: Positive = 1.0  # on the chosen scores, last
@@ -92,10 +92,13 @@ class Numerics(Frozen):
     zero_centered_norm: bool = False  # a norm multiplies by 1 + weight
     init_std: NonNegative = 0.02
     embedding_scale: Positive = 1.0
+    residual_scale: Positive = 1.0  # on what a mixer or a feed-forward adds to the residual stream
+    logit_divisor: Positive = 1.0
     padding_token: Annotated[int, Field(ge=0, le=limits.MAX_WIDTH)] | None = None  # its embedding gets no gradient
 
     rope: Rope | None = None  # None with learned positions or ALiBi
     local_rope: Rope | None = None  # of the layers with a window, where it differs from `rope`
+    compressed_rope: Rope | None = None  # of the layers that also attend to compressed keys
     layers_without_rope: Annotated[tuple[int, ...], Field(max_length=limits.MAX_LAYERS)] = ()  # counted from 0
     alibi_max_bias: Positive | None = None  # None without ALiBi. The gentlest slope is 2 ** -this
 
@@ -103,6 +106,8 @@ class Numerics(Frozen):
     attention_scale_by_layer: bool = False  # the scores are also divided by the layer's number, counted from 1
     fp32_attention_scores: bool = False
     temperature_tuning: TemperatureTuning | None = None
+    query_scaling: TemperatureTuning | None = None  # the same formula, in every layer
+    value_scale: Positive = 1.0
     clip_qkv: Positive | None = None
     attention_softcap: Positive | None = None
     logit_softcap: Positive | None = None
@@ -114,6 +119,14 @@ class Numerics(Frozen):
     swiglu_limit: Positive | None = None  # `clamped_silu` clamps the gate from above and the other half both ways
     swiglu_alpha: Positive | None = None  # and gives gate * sigmoid(alpha * gate) * (other + 1)
     router: Router | None = None  # None without experts
+
+    time_step_least: NonNegative = 0.0  # Mamba-2 clamps its time steps to these
+    time_step_most: Positive | None = None
+
+    # Numbers and switches that one family alone has, under its config's keys.
+    family_keys: Annotated[tuple[tuple[Name, bool | int | float], ...], Field(max_length=limits.MAX_KEYS)] = ()
+    # Of a model that was read from transformers' modules: its config as JSON. The fields above say nothing of it.
+    own_config: Annotated[str, Field(max_length=limits.MAX_JOB_BYTES)] | None = None
 
     # What the config states and no field here holds, as "key value". Users' text, for notes and errors only.
     not_carried: Annotated[tuple[Name, ...], Field(max_length=limits.MAX_LIST_LENGTH)] = ()

@@ -42,7 +42,7 @@ def _family_numerics(model: Architecture) -> Numerics:
     keys = {}
     if model.attention.chunked and any(layer.window for layer in model.layers):
         keys["no_rope_layers"] = [int(bool(layer.window)) for layer in model.layers]
-    found = read_numerics(keys, FAMILIES[family].defaults, model.model_copy(update={"family": family}), Reading())
+    found = read_numerics(keys, FAMILIES[family], model.model_copy(update={"family": family}), Reading())
     usual = _USUAL | {"rope": Rope(), "router": Router()}
     fitted = {
         name: (getattr(found, name) or usual[name]) if present else Numerics.model_fields[name].default

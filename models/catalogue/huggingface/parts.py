@@ -1,16 +1,18 @@
 """The parts that families share. Each takes what the config says, and the traits that only the model code knows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from ...architecture.model import Layer
 from ...base.errors import InputError
+from ...base.limits import MAX_LAYERS, check_limit
 from ...base.messages import located, shown
 from ...base.scalars import parse_choice
 from .config import Config
 
 Traits = dict[str, Any]  # fields of Architecture, or of one of its parts
+T = TypeVar("T")
 PerLayer = Callable[[int], bool]
 
 _ACTIVATIONS = {
@@ -26,8 +28,9 @@ _ACTIVATIONS = {
     "quick_gelu": "gelu_new",
     "relu": "relu",
     "relu2": "relu2",
+    "xielu": "xielu",
 }
-_WINDOWED = {"full_attention": False, "sliding_attention": True, "chunked_attention": True}
+_WINDOWED = {"full_attention": False, "attention": False, "sliding_attention": True, "chunked_attention": True}
 
 
 def decoder(config: Config, attention: Traits, layers: list[Layer], **traits: Any) -> Traits:
@@ -133,9 +136,8 @@ def layer_stack(
 ) -> list[Layer]:
     """Without `windowed`, every layer has the window. With it, the config's layer_types go first."""
     count = config.count("num_hidden_layers")
-    if windowed and (listed := config.items("layer_types")):
-        check_covers_layers(listed, count, "layer_types")
-        windowed = [_is_windowed(kind) for kind in listed].__getitem__
+    if windowed and (listed := by_layer(config, "layer_types", _WINDOWED)):
+        windowed = listed.__getitem__
     window = window or None
     return [
         _layer(moe if isinstance(moe, bool) else moe(index), window if not windowed or windowed(index) else None)
@@ -149,10 +151,45 @@ def check_covers_layers(listed: list[Any], layers: int, key: str) -> None:
         raise InputError(f"lists {len(listed)} of the {layers} layers", field=key, fix="List them all, or remove it.")
 
 
-def _is_windowed(kind: object) -> bool:
-    if not isinstance(kind, str) or kind not in _WINDOWED:
-        raise InputError(f"layers of type {shown(kind)} are not modelled", field="layer_types")
-    return _WINDOWED[kind]
+def by_layer(config: Config, key: str, meanings: Mapping[Any, T], whole: bool = False) -> list[T] | None:
+    """A list, or a string of letters, with an entry for each layer. With `whole`, it also tells their number."""
+    stated = config.get(key)
+    listed = list(stated[: MAX_LAYERS + 1]) if isinstance(stated, str) else config.items(key)
+    if not listed:
+        return None
+    field = config.spelling(key) or key
+    check_limit(len(listed), MAX_LAYERS, "layers", field=field)
+    count = len(listed) if whole else config.count("num_hidden_layers")
+    check_covers_layers(listed, count, field)
+    for kind in listed[:count]:
+        if not isinstance(kind, str | int) or kind not in meanings:
+            fix = f"It has {', '.join(map(str, meanings))}."
+            raise InputError(f"layers of type {shown(kind)} are not modelled in this family", field=field, fix=fix)
+    return [meanings[kind] for kind in listed[:count]]
+
+
+def moe_by_layer(config: Config, dense_layers: int) -> PerLayer:
+    """By `mlp_layer_types`, or else after the first `dense_layers`."""
+    listed = by_layer(config, "mlp_layer_types", {"dense": False, "sparse": True})
+    return listed.__getitem__ if listed else lambda index: index >= dense_layers
+
+
+def with_variants(layers: list[Layer], attentions: list[Traits], in_mtp: Traits | None = None) -> Traits:
+    """For layers that each have the attention at their index. `in_mtp` is that of a prediction module."""
+    distinct: list[Traits] = []
+
+    def having(layer: Layer, attention: Traits) -> Layer:
+        if attention not in distinct:
+            distinct.append(attention)
+        return layer.model_copy(update={"variant": distinct.index(attention)})
+
+    varied = [having(layer, attention) for layer, attention in zip(layers, attentions, strict=True)]
+    module = having(layers[-1], in_mtp) if in_mtp else None
+    return {"layers": varied, "attention": distinct[0], "attention_variants": distinct[1:], "mtp_layer": module}
+
+
+def mtp_layers(config: Config) -> int:
+    return config.optional_count("num_nextn_predict_layers") or 0
 
 
 @lru_cache(maxsize=64)

@@ -1,4 +1,4 @@
-"""Finds a config's family, refuses what is not modelled, and reads the rest."""
+"""Finds a config's family and reads it. Of a multimodal config, that is the language model."""
 
 import re
 from collections.abc import Mapping
@@ -7,32 +7,17 @@ from typing import Any
 from ...architecture.model import Architecture
 from ...base.errors import InputError
 from ...base.fields import Reading, as_name, validate
-from ...base.messages import located, nearest, shown
+from ...base.messages import located
 from ...base.scalars import folded, is_blank, with_key_names
 from .config import SIZE_KEYS, Config
-from .families import FAMILIES
+from .families import FAMILIES, RELATIVES
 from .numerics import read_numerics
+from .refusals import FAMILIES_READ, check_unread_layers, refuse_other_families_kinds, refuse_what_is_never_modelled
+from .towers import WRAPPERS
+from .unknown import read_unknown_family
 
-_BY_SPELLING = {folded(name + ending): name for name in FAMILIES for ending in ("", "_text")}
+_BY_SPELLING = {folded(name + ending): name for name in (*FAMILIES, *RELATIVES, *WRAPPERS) for ending in ("", "_text")}
 _CLASS_ENDING = re.compile("(For[A-Z].*|LMHeadModel|Model)$")
-_WITH_VISION_TOWER = ("gemma3", "llama4")
-_SUPPORTED = f"The families that are read: {', '.join(sorted(FAMILIES))}."
-
-# What is not modelled, by the model_type or the keys that give it away. These also hide in ordinary-looking configs.
-_NOT_MODELLED = {
-    "Mamba (state-space) layers": re.compile(r"mamba|ssm_|[jzb]amba$|nemotron_h|falcon_h1|hybrid_override_pattern"),
-    "linear attention layers": re.compile(r"linear_(attn|conv|key|num|value)|full_attention_interval|qwen3_next"),
-    "recurrent layers": re.compile(r"rwkv|xlstm|recurrent_gemma|lru_width"),
-    "sparse attention indexers": re.compile(r"index_(topk|n_heads)|deepseek_v32"),
-    "encoder-decoder models": re.compile(r"(m|um|long)?t5|m?bart$|whisper|num_decoder_layers|encoder_layers"),
-    "encoder-only models": re.compile(r"(distil|al|modern|ro|de)?berta?(_v2)?$"),
-}
-_NOT_MODELLED_IF_SET = {
-    "is_encoder_decoder": "encoder-decoder models",
-    "add_cross_attention": "cross-attention layers",
-    "use_bidirectional_attention": "bidirectional attention layers",
-}
-_ANY_NOT_MODELLED = re.compile("|".join(sign.pattern for sign in _NOT_MODELLED.values()))
 
 # The first row whose keys are all present names the family.
 _TELLING_KEYS = (
@@ -58,79 +43,97 @@ _TELLING_KEYS = (
 )
 
 
-def read_config(keys: dict[str, Any], name: str | None, reading: Reading, infer_family: bool = False) -> Architecture:
-    _refuse_what_is_not_modelled(keys)
-    family = _stated_family(keys)
-    if isinstance(keys.get("text_config"), Mapping) and family in (*_WITH_VISION_TOWER, None):
-        return _language_model(keys, family, name, reading, infer_family)
-    if family:
-        defaults = FAMILIES[family].defaults
-    elif infer_family:
-        family = _inferred_family(Config(keys, {}, reading))
-        reading.note(f"model: there is no model_type, so the keys were read as {family}'s")
-        # One model's sizes say nothing about a model that only looks like it.
-        defaults = {key: value for key, value in FAMILIES[family].defaults.items() if key not in SIZE_KEYS}
-    else:
-        raise InputError("missing", field="model_type", fix=f"Add it. {_SUPPORTED}")
-    config = Config(keys, defaults, reading)
-    traits = FAMILIES[family].read(config)
+def read_config(
+    keys: dict[str, Any], name: str | None, reading: Reading, infer_family: bool = False, may_build: bool = False
+) -> Architecture:
+    """With `may_build`, a family that is not known is built by transformers, in a process of its own."""
+    refuse_what_is_never_modelled(keys)
+    stated, field = _stated_type(keys)
+    known = _BY_SPELLING.get(folded(stated)) if isinstance(stated, str) else None
+    if isinstance(keys.get("text_config"), Mapping) and (known in WRAPPERS or known is None):
+        return _language_model(keys, known, name, reading, infer_family, may_build)
+    if known in WRAPPERS and (keys.get("vision_config") or known not in (*FAMILIES, *RELATIVES)):
+        raise InputError("missing", field="text_config", fix="Add it: it describes the language model.")
+    if known:
+        return _read_family(keys, known, name, reading, stated=True)
+    if stated is not None:
+        return read_unknown_family(keys, stated, field, _name(keys, name, str(stated)), reading, may_build)
+    if not infer_family:
+        raise InputError("missing", field="model_type", fix=f"Add it. {FAMILIES_READ}")
+    inferred = _inferred_family(Config(keys, {}, reading))
+    reading.note(f"model: there is no model_type, so the keys were read as {inferred}'s")
+    return _read_family(keys, inferred, name, reading, stated=False)
+
+
+def _read_family(
+    keys: dict[str, Any], model_type: str, name: str | None, reading: Reading, stated: bool
+) -> Architecture:
+    name = _name(keys, name, model_type)
+    if relative := RELATIVES.get(model_type):
+        model_type, keys = relative.family, keys | relative.fixed
+    family = FAMILIES[model_type]
+    if relative:
+        shapes = {key: value for key, value in relative.defaults.items() if key not in family.numerics_defaults}
+        family = family._replace(
+            defaults=family.defaults | shapes, numerics_defaults=family.numerics_defaults | relative.defaults
+        )
+    if not stated:  # one model's sizes say nothing about a model that only looks like it
+        family = family._replace(
+            defaults={key: value for key, value in family.defaults.items() if key not in SIZE_KEYS}
+        )
+    refuse_other_families_kinds(keys, model_type)
+    config = Config(keys, family.defaults, reading)
+    traits = family.read(config)
     if config.defaulted:
         taken = ", ".join(f"{key} {value}" for key, value in config.defaulted.items())
-        config.note(f"took transformers' defaults for {family}: {taken}")
-    if not traits.get("experts") and "num_experts" not in defaults and (config.optional_count("num_experts") or 0) > 1:
+        config.note(f"took transformers' defaults for {model_type}: {taken}")
+    may_have_experts = traits.get("experts") or "num_experts" in family.defaults or config.was_read("enable_moe_block")
+    if not may_have_experts and (config.optional_count("num_experts") or 0) > 1:
         fix = "Remove it, or name a family with experts, such as mixtral."
-        raise InputError(f"{family} models have no experts", field=config.spelling("num_experts"), fix=fix)
-    model = validate(Architecture, traits | {"name": _name(keys, name, family), "family": family}, reading)
-    return model.model_copy(update={"numerics": read_numerics(keys, defaults, model, reading)})
+        raise InputError(f"{model_type} models have no experts", field=config.spelling("num_experts"), fix=fix)
+    model = validate(Architecture, traits | {"name": name, "family": model_type}, reading)
+    check_unread_layers(config, model)
+    return model.model_copy(update={"numerics": read_numerics(keys, family, model, reading)})
 
 
 def _language_model(
-    keys: dict[str, Any], family: str | None, name: str | None, reading: Reading, infer_family: bool
+    keys: dict[str, Any], wrapper: str | None, name: str | None, reading: Reading, infer_family: bool, may_build: bool
 ) -> Architecture:
-    inherited = {key: keys[key] for key in ("name", "_name_or_path", "tie_word_embeddings") if key in keys}
+    """The whole model's `tie_word_embeddings` goes before the language model's, as in transformers."""
+    names = {key: keys[key] for key in ("name", "_name_or_path") if key in keys}
+    tied = {key: keys[key] for key in ("tie_word_embeddings",) if keys.get(key) is not None}
+    inner = Reading()
     with located(within="text_config"):
-        text = {"model_type": family} | inherited | with_key_names(keys["text_config"])
+        text = {"model_type": WRAPPERS[wrapper].text_type if wrapper else None} | with_key_names(keys["text_config"])
         text.pop("text_config", None)
-        reading.note("model: only the language model is planned, without its vision tower")
-        return read_config(text, name, reading, infer_family)
+        model = read_config(text | names | tied, name, inner, infer_family, may_build)
+    reading.note(f"model: only the language model is planned, without {_left_out(keys, wrapper, model)}")
+    for note in inner.notes:
+        reading.note(note)
+    return model
 
 
-def _refuse_what_is_not_modelled(keys: dict[str, Any]) -> None:
-    model_type = keys.get("model_type")
-    named = f"{shown(model_type)} is not supported: " if isinstance(model_type, str) else ""
-    words = [key for key, value in keys.items() if value is not None]
-    if isinstance(model_type, str):
-        words.insert(0, model_type.lower().replace("-", "_"))
-    found = [
-        what
-        for word in filter(_ANY_NOT_MODELLED.match, words)
-        for what, sign in _NOT_MODELLED.items()
-        if sign.match(word)
-    ]
-    config = Config(keys, {}, Reading())
-    found += [what for key, what in _NOT_MODELLED_IF_SET.items() if key in keys and config.flag(key)]
-    kinds = config.items("layer_types") or ()
-    if any(kind == "linear_attention" for kind in kinds):
-        found.append("linear attention layers")
-    if found:
-        raise InputError(f"{named}{found[0]} are not modelled", fix=_SUPPORTED)
+def _left_out(keys: dict[str, Any], wrapper: str | None, model: Architecture) -> str:
+    audio = " or its audio tower, which was not counted" if keys.get("audio_config") else ""
+    if not keys.get("vision_config"):
+        return f"any vision tower (the config has no vision_config){audio}"
+    if wrapper is None:
+        return f"its vision tower, whose parameters were not counted{audio}"
+    whole = Config(keys, {}, Reading())
+    try:
+        vision = whole.section("vision_config", defaults=WRAPPERS[wrapper].vision_defaults)
+        params = WRAPPERS[wrapper].tower_params(whole, vision, model.hidden_size)
+    except InputError as error:  # the tower is not planned, so a fault in it stops nothing
+        return f"its vision tower, which could not be counted ({error.field}: {error.problem}){audio}"
+    return f"the {params:,} parameters of its vision tower and projector{audio}"
 
 
-def _stated_family(keys: dict[str, Any]) -> str | None:
-    stated, field = keys.get("model_type"), "model_type"
-    classes = keys.get("architectures")
+def _stated_type(keys: dict[str, Any]) -> tuple[object, str]:
+    """And the key that states it."""
+    stated, classes = keys.get("model_type"), keys.get("architectures")
     if is_blank(stated) and isinstance(classes, list) and classes and isinstance(classes[0], str):
-        stated, field = _CLASS_ENDING.sub("", classes[0][:100]), "architectures"
-    if is_blank(stated):
-        return None
-    if isinstance(stated, str) and (family := _BY_SPELLING.get(folded(stated))):
-        return family
-    fix = _SUPPORTED
-    if isinstance(keys.get("text_config"), Mapping):
-        fix = f"To plan its language model alone, give its text_config as the model. {fix}"
-    elif isinstance(stated, str) and (match := nearest(stated, FAMILIES, cutoff=0.8)):
-        fix = f"The nearest is {match}. {fix}"
-    raise InputError(f"the family {shown(stated)} is not modelled", field=field, fix=fix)
+        return _CLASS_ENDING.sub("", classes[0][:100]) or None, "architectures"
+    return None if is_blank(stated) else stated, "model_type"
 
 
 def _inferred_family(config: Config) -> str:

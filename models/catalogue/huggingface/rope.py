@@ -28,6 +28,7 @@ SCALING_KEYS: dict[str, dict[str, str]] = {  # for each kind, its fields besides
         "long_factors": "long_factor",
     },
 }
+_BY_IMAGE_AXIS = ("mrope_section", "mrope_interleaved")  # text has one position on every axis, so this is plain RoPE
 _UNKNOWN = RopeScaling(kind="unknown")
 
 
@@ -39,18 +40,22 @@ def rope(
     fraction_key: str | None = None,
     interleaved: bool = False,
     renamed_kinds: Mapping[str, str] | None = None,
+    read_elsewhere: tuple[str, ...] = (),
 ) -> Rope:
     """`fraction_key` is for the families whose code can rotate a part of a head."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     if key == "rope_scaling":
         config.expect("rope_parameters", config.get(key))  # transformers drops it whole
-    found = _rope(config, model, key, config.section(key), base_key, fraction_key, renamed_kinds or {})
+    section = config.section(key)
+    for name in (*read_elsewhere, *_BY_IMAGE_AXIS):
+        section.get(name)
+    found = section_rope(config, model, key, section, base_key, fraction_key, renamed_kinds or {})
     config.expect("rope_theta", found.base)
     config.expect("partial_rotary_factor", found.fraction)
     return found.model_copy(update={"interleaved": interleaved})
 
 
-def rope_by_layer_type(config: Config, model: Architecture) -> Traits:
+def rope_by_layer_type(config: Config, model: Architecture, fraction_key: str | None = None) -> Traits:
     """Gemma 3's: `rope_theta` and `rope_scaling` are those of the layers without a window."""
     with located(within="rope_parameters"):
         by_type = config.section("rope_parameters")
@@ -59,12 +64,14 @@ def rope_by_layer_type(config: Config, model: Architecture) -> Traits:
     full_key = "rope_parameters.full_attention"
     if config.get("rope_scaling"):
         full_key, full = "rope_scaling", config.section("rope_scaling", over=full)
-    whole = _rope(config, model, full_key, full, "rope_theta", None, {})
-    local = _rope(config, model, "rope_parameters.sliding_attention", sliding, "rope_local_base_freq", None, {})
+    whole = section_rope(config, model, full_key, full, "rope_theta", fraction_key, {})
+    local = section_rope(
+        config, model, "rope_parameters.sliding_attention", sliding, "rope_local_base_freq", fraction_key, {}
+    )
     return {"rope": whole, "local_rope": None if local == whole else local}
 
 
-def _rope(
+def section_rope(
     config: Config,
     model: Architecture,
     key: str,

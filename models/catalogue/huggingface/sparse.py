@@ -16,6 +16,7 @@ from .parts import (
     latent_attention,
     layer_stack,
     llama_attention,
+    mtp_layers,
 )
 
 
@@ -47,20 +48,20 @@ def qwen2_moe(config: Config) -> Traits:
     windowed_below = config.optional_count("max_window_layers") or 0
     layers = layer_stack(
         config,
-        moe=_qwen_moe_layers(config),
+        moe=qwen_moe_layers(config),
         window=qwen_window(config),
         windowed=lambda index: index % 2 == 0 and index < windowed_below,
     )
     shared_size = config.count("shared_expert_intermediate_size", least=0)
-    return _mixed(config, attention, layers, shared_mlp_size=shared_size, shared_gate=True)
+    return mixed(config, attention, layers, shared_mlp_size=shared_size, shared_gate=True)
 
 
 def qwen3_moe(config: Config) -> Traits:
-    layers = layer_stack(config, moe=_qwen_moe_layers(config), window=qwen_window(config))
-    return _mixed(config, llama_attention(config, qk_norm="head"), layers)
+    layers = layer_stack(config, moe=qwen_moe_layers(config), window=qwen_window(config))
+    return mixed(config, llama_attention(config, qk_norm="head"), layers)
 
 
-def _qwen_moe_layers(config: Config) -> PerLayer:
+def qwen_moe_layers(config: Config) -> PerLayer:
     dense, step = set(config.counts("mlp_only_layers") or ()), config.count("decoder_sparse_step")
     has_experts = bool(config.optional_count("num_experts"))
     return lambda index: has_experts and index not in dense and (index + 1) % step == 0
@@ -82,25 +83,34 @@ def glm4_moe(config: Config) -> Traits:
 
 
 def _deepseek_moe(config: Config, attention: Traits, grouped: bool = True) -> Traits:
-    """Leading dense layers, shared experts, node-limited routing and multi-token prediction."""
+    """Dense layers come first."""
     count = config.optional_count("num_experts") or 0
     first_moe = config.optional_count("first_k_dense_replace") or 0
     period = config.optional_count("moe_layer_freq", least=1) or 1
     if period > 1:
         config.note(f"moe_layer_freq {period} was kept, as in DeepSeek's code; transformers would ignore it")
     layers = layer_stack(config, moe=lambda index: count > 0 and index >= first_moe and index % period == 0)
+    return with_shared_experts(config, attention, layers, grouped)
+
+
+def with_shared_experts(
+    config: Config, attention: Traits, layers: list[Layer], grouped: bool = True, **expert_traits: Any
+) -> Traits:
+    """Shared experts as wide as the routed ones, node-limited routing and multi-token prediction."""
+    count = config.optional_count("num_experts") or 0
     shared = config.optional_count("n_shared_experts") if count else None
-    traits = _mixed(
+    traits = mixed(
         config,
         attention,
         layers,
         shared_mlp_size=shared * config.count("moe_intermediate_size") if shared else 0,
-        **(_routing_groups(config, count) if grouped else {}),
+        **(routing_groups(config, count) if grouped else {}),
+        **expert_traits,
     )
-    return traits | {"mtp_layers": config.optional_count("num_nextn_predict_layers") or 0}
+    return traits | {"mtp_layers": mtp_layers(config)}
 
 
-def _routing_groups(config: Config, count: int) -> Traits:
+def routing_groups(config: Config, count: int) -> Traits:
     groups = config.optional_count("n_group") or 1
     if count % groups:
         if config.spelling("n_group"):
@@ -109,7 +119,7 @@ def _routing_groups(config: Config, count: int) -> Traits:
     return {"groups": groups, "top_groups": min(config.optional_count("topk_group") or groups, groups)}
 
 
-def _mixed(config: Config, attention: Traits, layers: list[Layer], **expert_traits: Any) -> Traits:
+def mixed(config: Config, attention: Traits, layers: list[Layer], **expert_traits: Any) -> Traits:
     """Layers that may be dense or sparse, with a width for each kind."""
     sparse = any(layer.moe for layer in layers)
     routed = experts(config, "moe_intermediate_size", **expert_traits) if sparse else None
