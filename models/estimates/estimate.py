@@ -6,7 +6,9 @@ from ..costs.step import layout_costs
 from ..jobs.results import CalendarTime, Estimate, StageEstimate
 from ..layout.axes import Axes, axes_of
 from ..layout.layout import Layout
+from ..memory.host import fullest_host_bytes, host_warning
 from ..memory.in_flight import stage_pieces
+from ..memory.parameters import TRAINED, model_parameters
 from ..memory.stages import MemoryTerms
 from ..pipeline.shape import Pipeline
 from ..workload.workload import Workload, launch_rules
@@ -26,6 +28,8 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
     times, totals = breakdown(costs, step_s, slots), step_totals(costs, slots)
     stages = stage_estimates(workload, pipeline, axes)
     peak_memory_gib = max(stage.peak_memory_gib for stage in stages)
+    host_gib = fullest_host_bytes(SCALARS, gpu, axes.mesh, [round(stage.offloaded_gib * GIB) for stage in stages]) / GIB
+    overflow = host_warning(gpu, host_gib)
 
     tokens = train.global_batch_size * train.seq_len
     model_flops = workload.step_flops
@@ -40,9 +44,9 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
         seq_len=train.seq_len,
         global_batch_size=train.global_batch_size,
         layout=layout,
-        fits=peak_memory_gib <= gpu.memory_gib,
+        fits=peak_memory_gib <= gpu.memory_gib and not overflow,
         launchable=not broken,
-        warnings=tuple(f"{rule.name}: {rule.refusal(axes)}" for rule in broken),
+        warnings=(*(f"{rule.name}: {rule.refusal(axes)}" for rule in broken), *filter(None, [overflow])),
         peak_allocated_gib=max(stage.peak_allocated_gib for stage in stages),
         peak_memory_gib=peak_memory_gib,
         capacity_gib=gpu.memory_gib,
@@ -65,6 +69,8 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
         cost_table_id=workload.setup.table.cost_table_id,
         cost_basis=totals.cost_basis,
         stages=stages,
+        host_memory_gib=host_gib,
+        trainable_params=model_parameters(workload.setup, TRAINED),
     )
 
 
@@ -95,6 +101,7 @@ def stage_estimates(workload: Workload, pipeline: Pipeline, axes: Axes[int]) -> 
                 activation_gradients_gib=fullest.activation_gradients / GIB,
                 peak_allocated_gib=memory.allocated / GIB,
                 peak_memory_gib=memory.peak / GIB,
+                offloaded_gib=memory.host / GIB,
             )
         )
     return tuple(stages)

@@ -2,26 +2,33 @@
 
 from math import exp, expm1
 
-from ..architecture.counts import parameter_counts
 from ..base.errors import InputError
 from ..base.values import SECONDS_PER_DAY
+from ..frameworks.state import DTYPE_BYTES
 from ..jobs.job import Reliability
+from ..memory.parameters import MATRICES, TRAINED, model_parameters
+from ..workload.setup import Setup
 from ..workload.workload import Workload
 
 SECONDS_PER_YEAR = 365.25 * SECONDS_PER_DAY
-CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 weights and Adam's two moments
 HOPELESS_FAILURES = 20  # expected within one checkpoint and restart
 
 
 def workload_goodput(workload: Workload, num_gpus: int) -> tuple[float | None, float]:
-    """`best_goodput` with a checkpoint of every parameter that the framework trains."""
     if workload.reliability is None:
         return None, 1.0
-    counts = parameter_counts(workload.model)
-    return best_goodput(workload.reliability, num_gpus, counts.total + (counts.mtp if workload.setup.mtp_layers else 0))
+    return best_goodput(workload.reliability, num_gpus, checkpoint_bytes(workload.setup))
 
 
-def best_goodput(reliability: Reliability, num_gpus: int, parameters: int) -> tuple[float | None, float]:
+def checkpoint_bytes(setup: Setup) -> int:
+    """Each trained weight, as exactly as it is kept, and its moments. A frozen base is not written again."""
+    optimizer, trained = setup.stack.optimizer, model_parameters(setup, TRAINED)
+    moments = 2 * trained - (model_parameters(setup, MATRICES) if optimizer.name == "muon" else 0)
+    weight_bytes = 4 if optimizer.master_weights else setup.stack.style.element_bytes
+    return weight_bytes * trained + DTYPE_BYTES[optimizer.state_dtype] * moments
+
+
+def best_goodput(reliability: Reliability, num_gpus: int, checkpoint_size_bytes: int) -> tuple[float | None, float]:
     """The best seconds of training between checkpoints, and the share of calendar time that is then training.
 
     Failures are independent and may also strike a checkpoint or a restart. With a mean time M between them, an
@@ -30,7 +37,7 @@ def best_goodput(reliability: Reliability, num_gpus: int, parameters: int) -> tu
     if reliability.failures_per_gpu_year == 0:
         return None, 1.0
     between_s = SECONDS_PER_YEAR / (reliability.failures_per_gpu_year * num_gpus)
-    checkpoint = CHECKPOINT_BYTES_PER_PARAMETER * parameters / (reliability.checkpoint_gb_per_s * 1e9) / between_s
+    checkpoint = checkpoint_size_bytes / (reliability.checkpoint_gb_per_s * 1e9) / between_s
     restart = reliability.restart_s / between_s
     if checkpoint + restart > HOPELESS_FAILURES:
         raise InputError(

@@ -15,6 +15,7 @@ class StageEstimate(Frozen):
     activation_gradients_gib: float  # the part of `activations` that backward creates
     peak_allocated_gib: float
     peak_memory_gib: float
+    offloaded_gib: float = 0.0  # of one rank, in its host's memory
 
 
 class Traffic(Frozen):
@@ -43,7 +44,7 @@ class Estimate(Frozen):
     seq_len: int
     global_batch_size: int
     layout: Layout
-    fits: bool
+    fits: bool  # on each GPU, and what is offloaded on each host
     launchable: bool
     warnings: tuple[str, ...]
     peak_allocated_gib: float

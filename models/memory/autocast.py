@@ -1,9 +1,15 @@
 """What autocast saves beyond a model that computes in 16 bits throughout. Its residual stream is fp32."""
 
 from ..architecture.blocks import Block
+from ..frameworks.stack import Stack
 from ..graph.style import Style
 from ..layers.common import FP32
 from ..layers.model_code import model_code
+
+
+def has_fp32_stream(stack: Stack) -> bool:
+    """The stream has the embedding's dtype."""
+    return stack.lora.base_dtype == "fp32" if stack.lora else stack.optimizer.master_weights
 
 
 def autocast_bytes_per_token(block: Block, style: Style, keeps_only_input: bool) -> int:

@@ -20,7 +20,7 @@ class BackwardPoint(NamedTuple):
 def backward_points(setup: Setup, block: Block) -> list[BackwardPoint]:
     """One for each op with scratch, less those that another exceeds in every respect."""
     graph = setup.graph(block)
-    weights = [op.work.size if isinstance(op.work, Linear) else 0 for op in graph.ops]
+    weights = [op.work.size if isinstance(op.work, Linear) and not op.work.frozen else 0 for op in graph.ops]
     total = ahead = max(sum(weights), 1)
     saved: list[Tensor] = []
     kept: list[tuple[Footprint, BackwardPoint]] = []

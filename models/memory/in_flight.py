@@ -15,6 +15,7 @@ class Held(NamedTuple):
     limit: int  # of `at_fullest`, however long an interleaved schedule's rounds are
     when_postponed: int  # when the most weight gradients are postponed
     postponed: int
+    paired: int  # one more, where there is an all-to-all between experts to hide
 
 
 StagePieces = Counter[tuple[Piece, Held]]
@@ -32,8 +33,8 @@ def stage_pieces(setup: Setup, pipeline: Pipeline, stage: int) -> StagePieces:
             held, late, postponed = counts.held, counts.held_when_postponed, counts.postponed
             if piece.block.role == "head":  # the logits are freed with the input gradient
                 held, late, postponed = counts.awaiting_backward, late - postponed, 0
-            held = min(held + (paired and index == 0), UNLIMITED)
-            pieces[piece, Held(held, max(held, limit), late * schedule.splits_backward, postponed)] += count
+            late *= schedule.splits_backward
+            pieces[piece, Held(held, max(held, limit), late, postponed, paired and index == 0)] += count
     return pieces
 
 

@@ -14,15 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from ortools.sat.python import cp_model
 
-from ...models.architecture.counts import parameter_counts
 from ...models.base.arithmetic import ARRAYS, SCALARS, Value
 from ...models.base.errors import InputError
 from ...models.base.values import GIB
 from ...models.layout.axes import AXIS_NAMES, Axes, Mesh, MicroBatch, RecomputeMode, Sharding, named_axes
-from ...models.memory.in_flight import heaviest_stages
-from ...models.memory.parameters import piece_parameters
+from ...models.layout.rule import Rule
+from ...models.layout.savings import Offload
+from ...models.memory.host import HOST_MEMORY_RULE, fullest_host_bytes
+from ...models.memory.in_flight import heaviest_stages, stage_pieces
+from ...models.memory.lasting import least_bytes_a_parameter
+from ...models.memory.parameters import Kinds, model_parameters, piece_parameters
 from ...models.memory.stages import MemoryTerms
-from ...models.pipeline.shape import Pipeline
+from ...models.pipeline.shape import Piece, Pipeline
 from ...models.workload.workload import Workload
 from .space import Domains, Space
 from .terms import Solver, Term
@@ -59,21 +62,21 @@ def feasible_for(space: Space, pipeline: Pipeline) -> Feasible:
     columns = expand(dict(zip(SOLVED_AXES, np.array(rows).T, strict=True)), problem.domains)
     axes = named_axes(columns)
     peak_bytes = peak_memory_bytes(space, pipeline, axes)
-    fits = ARRAYS.all_of(
-        peak_bytes <= space.memory_limit_bytes, *(r.holds for r in space.rules(ARRAYS, pipeline, axes))
-    )
+    rules = *space.rules(ARRAYS, pipeline, axes), *host_rules(space, pipeline, axes)
+    fits = ARRAYS.all_of(peak_bytes <= space.memory_limit_bytes, *(rule.holds for rule in rules))
     return Feasible(pipeline, layouts_of(columns, fits), peak_bytes[fits])
 
 
 def fewest_gpus(space: Space) -> int | None:
     """The least of the space's GPU counts at which some layout launches and fits."""
-    best, each_bytes = None, _least_bytes_a_parameter(space)
-    least = each_bytes * parameter_counts(space.workload.model).total / space.memory_limit_bytes
+    setup, best = space.workload.setup, None
+    each_bytes = least_bytes_a_parameter(setup, space.pins.zero or setup.framework.zero_stages)
+    least = sum(each * model_parameters(setup, kinds) for kinds, each in each_bytes.items()) / space.memory_limit_bytes
     room_bytes = space.memory_limit_bytes - space.workload.constants.context_gib * GIB
     for pipeline in space.pipelines:
         counts = tuple(count for count in space.num_gpus if least <= count < (best or inf) and count % pipeline.pp == 0)
         if counts:
-            state_bytes = each_bytes * _fullest_stage_parameters(space.workload, pipeline)
+            state_bytes = _fullest_stage_bytes(space.workload, pipeline, each_bytes)
             counts = tuple(count for count in counts if state_bytes <= count // pipeline.pp * room_bytes)
         while counts and (problem := _build(replace(space, num_gpus=counts), pipeline)):
             problem.solver.model.minimize(problem.solver.expression(problem.num_gpus))
@@ -88,25 +91,13 @@ def fewest_gpus(space: Space) -> int | None:
     return best
 
 
-def _least_bytes_a_parameter(space: Space) -> int:
-    """However they are spread, the GPUs together hold each parameter's gradient and optimizer state.
-
-    They hold its weight at the same time, unless weights are gathered for a pass and gone by the last gradient.
-    """
-    workload = space.workload
-    stages = space.pins.zero or workload.framework.zero_stages
-    return min(
-        sum((*state.gradients, *state.master, *state.moments))
-        + sum(state.weights) * (state.gathers_per_micro_batch != 1)
-        for state in (workload.setup.state(zero, pipelined) for zero in stages for pipelined in (False, True))
-    )
-
-
-def _fullest_stage_parameters(workload: Workload, pipeline: Pipeline) -> int:
+def _fullest_stage_bytes(workload: Workload, pipeline: Pipeline, each_bytes: dict[Kinds, float]) -> float:
     """Of the stages that have layers."""
-    sizes = {
-        piece: piece_parameters(SCALARS, workload.setup, piece, Mesh(), Sharding()).whole for piece in pipeline.pieces
-    }
+
+    def size(piece: Piece, kinds: Kinds) -> int:
+        return piece_parameters(SCALARS, workload.setup, piece, Mesh(), Sharding(), kinds).whole
+
+    sizes = {piece: sum(each * size(piece, kinds) for kinds, each in each_bytes.items()) for piece in pipeline.pieces}
     return max(
         sum(
             count * sizes[piece]
@@ -144,6 +135,20 @@ def peak_memory_bytes(space: Space, pipeline: Pipeline, axes: Axes[np.ndarray]) 
     return ARRAYS.maximum(*(terms.stage(held).peak for held in heaviest_stages(space.workload.setup, pipeline)))
 
 
+def host_rules(space: Space, pipeline: Pipeline, axes: Axes[np.ndarray]) -> Iterator[Rule[np.ndarray]]:
+    """A host's memory is a limit once something is offloaded. Like the tried axes, it is checked after the solver."""
+    workload, fraction = space.workload, space.settings.max_memory_fraction
+    if workload.stack.offload == Offload() or workload.gpu.host_memory_gib is None:
+        return
+    terms, limit_gib = MemoryTerms(ARRAYS, workload, pipeline, axes), workload.gpu.host_memory_gib * fraction
+    rank_bytes = [terms.on_host(stage_pieces(workload.setup, pipeline, stage)) for stage in range(pipeline.pp)]
+    holds = fullest_host_bytes(ARRAYS, workload.gpu, axes.mesh, rank_bytes) <= limit_gib * GIB
+    needs = (
+        f"what is offloaded must fit in {limit_gib:,.1f} GiB, which is {100 * fraction:g}% of cluster.host_memory_gib"
+    )
+    yield Rule(HOST_MEMORY_RULE, holds, needs)
+
+
 def _build(space: Space, pipeline: Pipeline) -> _Problem | None:
     """None when a rule fails whatever the variables are."""
     workload, domains, math = space.workload, space.domains(pipeline.pp), Solver()
@@ -157,7 +162,9 @@ def _build(space: Space, pipeline: Pipeline) -> _Problem | None:
     chosen["shard_size"] = math.choice(shard_sizes) if hybrid else chosen["dp"] * chosen["cp"]
     chosen["micro_batch_size"] = gcd(*domains["micro_batch_size"])
     # Selective recompute can hold more than none, or be refused, so without full recompute the solver tries each.
-    chosen["recompute"] = full if full in domains["recompute"] else math.choice(domains["recompute"])
+    # Nor need full recompute hold the least when the others' tensors are offloaded.
+    leanest = full in domains["recompute"] and not workload.stack.offload.activations
+    chosen["recompute"] = full if leanest else math.choice(domains["recompute"])
     num_gpus, axes = chosen["num_gpus"], named_axes(chosen)
 
     conditions = [axes.mesh.stage_gpus * pipeline.pp == num_gpus]

@@ -26,7 +26,7 @@ def simulated_goodput(between_s, interval_s, checkpoint_s, restart_s, failures=4
 )
 def test_a_simulation_has_that_goodput_and_no_better_interval(gpus, rate, gb_per_s, restart_s):
     reliability = Reliability(failures_per_gpu_year=rate, checkpoint_gb_per_s=gb_per_s, restart_s=restart_s)
-    interval_s, goodput = best_goodput(reliability, gpus, PARAMETERS)
+    interval_s, goodput = best_goodput(reliability, gpus, 12 * PARAMETERS)
     half, best, double = (
         simulated_goodput(YEAR_S / (rate * gpus), factor * interval_s, 1200 / gb_per_s, restart_s)
         for factor in (0.5, 1, 2)
@@ -39,7 +39,7 @@ def test_a_simulation_has_that_goodput_and_no_better_interval(gpus, rate, gb_per
 @pytest.mark.parametrize("rate", [1e-3, 1e-6, 1e-9])
 def test_rare_failures_give_youngs_interval(rate):
     reliability = Reliability(failures_per_gpu_year=rate, checkpoint_gb_per_s=100, restart_s=60)
-    interval_s, goodput = best_goodput(reliability, 8, PARAMETERS)
+    interval_s, goodput = best_goodput(reliability, 8, 12 * PARAMETERS)
     assert interval_s == pytest.approx(sqrt(2 * 12 * YEAR_S / (8 * rate)), rel=1e-3)
     assert 0.999 < goodput < 1
 

@@ -14,7 +14,7 @@ from meshplan.models.catalogue.huggingface.families import FAMILIES
 from meshplan.models.graph.policy import KEEP_ALL
 from meshplan.models.graph.tensors import Share
 from meshplan.models.inputs.workloads import estimate_job, workload_of
-from meshplan.models.memory.stages import WORKSPACE_BYTES
+from meshplan.models.memory.instants import WORKSPACE_BYTES
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -27,7 +27,8 @@ from meshplan.kernels.verify.model import RankSpec, build_model  # noqa: E402
 
 aten = torch.ops.aten
 
-BUILT_AS = {"kimi_k2": "deepseek_v3", "gemma3": "gemma3_text", "llama4": "llama4_text"}
+NESTED = ("gemma3", "gemma4", "llama4", "qwen3_5", "qwen3_5_moe", "qwen4_exp")
+BUILT_AS = {"kimi_k2": "deepseek_v3"} | {family: f"{family}_text" for family in NESTED}
 SEQ_LEN = 128
 QWEN_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 72}
 DEEPSEEK_MOE = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 3, "moe_intermediate_size": 72}
@@ -35,6 +36,11 @@ DEEPSEEK_MOE |= {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1}
 LATENT = {"kv_lora_rank": 48, "q_lora_rank": 80, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
 LATENT |= DEEPSEEK_MOE | {"num_key_value_heads": 4}
 WINDOWS = {"head_dim": 48, "sliding_window": 64}
+INDEXER = {"index_n_heads": 2, "index_head_dim": 32, "index_topk": 16}
+GATED_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 24, "head_dim": 64}
+GATED_DELTA |= {"linear_value_head_dim": 40, "layer_types": ["full_attention", "linear_attention"] * 2}
+GATED_DELTA_MOE = GATED_DELTA | QWEN_MOE | {"shared_expert_intermediate_size": 200}
+KIMI_DELTA = {"kda_layers": [1, 2, 4], "full_attn_layers": [3], "num_heads": 2, "head_dim": 24}
 TRAITS = {
     "mistral": {"sliding_window": SEQ_LEN},  # a window of the whole sequence already makes a mask
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
@@ -54,6 +60,43 @@ TRAITS = {
     | {"interleave_moe_layer_step": 2, "attention_chunk_size": 64},
     "nemotron": {"head_dim": 32},
     "qwen2": {"attention_dropout": 0.1},
+    "apertus": {"hidden_act": "xielu"},
+    "deepseek_v32": LATENT | INDEXER,
+    "deepseek_v4": INDEXER
+    | {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 72, "num_hash_layers": 1}
+    | {"num_key_value_heads": 1, "head_dim": 64, "qk_rope_head_dim": 16, "q_lora_rank": 80, "sliding_window": 32}
+    | {"o_groups": 2, "o_lora_rank": 40, "compress_ratios": [0, 4, 128, 4]},
+    "ernie4_5_moe": {"moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 72, "moe_layer_start_index": 1},
+    "gemma4_text": WINDOWS
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 96, "attention_k_eq_v": True}
+    | {"num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0, "enable_moe_block": True}
+    | {"num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 72},
+    "glm4_moe_lite": LATENT,
+    "glm_moe_dsa": LATENT | INDEXER,
+    "granitemoehybrid": {"layer_types": ["mamba", "mamba", "attention", "mamba"], "position_embedding_type": "nope"}
+    | {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 24, "mamba_chunk_size": 64}
+    | {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 72, "shared_intermediate_size": 200},
+    "hy_v3": QWEN_MOE | {"head_dim": 48},
+    "kimi_linear": {key: LATENT[key] for key in LATENT if key not in DEEPSEEK_MOE}
+    | {"num_experts": 8, "num_experts_per_token": 3, "moe_intermediate_size": 72, "q_lora_rank": None}
+    | {"linear_attn_config": KIMI_DELTA},
+    "mimo_v2_flash": WINDOWS
+    | {"v_head_dim": 32, "num_key_value_heads": 1, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 72},
+    "minimax_m2": {"num_local_experts": 8, "num_experts_per_tok": 3, "head_dim": 48, "intermediate_size": 72},
+    "mistral4": LATENT | {"head_dim": 48},
+    "nemotron_h": {"hybrid_override_pattern": "M*-*EM", "num_hidden_layers": 6, "head_dim": 48, "chunk_size": 32}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 40, "ssm_state_size": 24, "n_groups": 2, "moe_latent_size": 56}
+    | {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 72}
+    | {"moe_shared_expert_intermediate_size": 200},
+    "qwen3_5_text": GATED_DELTA,
+    "qwen3_5_moe_text": GATED_DELTA_MOE,
+    "qwen3_next": GATED_DELTA_MOE,
+    "qwen4_exp_text": GATED_DELTA_MOE
+    | {"hc_count": 4, "hc_lowrank": 24, "output_gate_type": "sigmoid", "ple_layer_ids": [4], "ple_embed_dim": 96}
+    | {"ngram_vocab_size_base": 100, "heads_per_ngram": 2, "indexer_n_heads": 2, "indexer_kv_heads": 1}
+    | {"indexer_head_dim": 64, "indexer_budget": 32, "indexer_compress_ratio": 4},
+    "seed_oss": {"head_dim": 48, "attention_dropout": 0.0},
 }
 
 
@@ -66,7 +109,8 @@ def config_of(family, vocab_size=512, **more):
         shape = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 448}
         shape |= {} if family == "gpt_neox" else {"num_key_value_heads": 2}
     tokens = {"vocab_size": vocab_size, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    return {"model_type": BUILT_AS.get(family, family), **shape, **tokens, **TRAITS.get(family, {}), **more}
+    model_type = BUILT_AS.get(family, family)
+    return {"model_type": model_type, **shape, **tokens, **TRAITS.get(family, TRAITS.get(model_type, {})), **more}
 
 
 class CudnnAttention(torch.autograd.Function):
