@@ -23,6 +23,7 @@ from .state import State
 ShardPadding = Literal["nothing", "dense", "all"]
 
 EXPANDABLE_SEGMENTS_YEAR = 2024
+ALL_TO_ALL_CP_YEAR = 2025
 OLDEST_YEAR = 2021  # older software is taken to be no slower than the oldest that the constants were fitted on
 
 
@@ -80,6 +81,7 @@ class Framework(ABC):
             dispatcher=software.dispatcher or "alltoall",
             cuda_graphs=software.cuda_graphs or "none",
             cp_kind=software.cp_kind,
+            may_deal_heads=year >= ALL_TO_ALL_CP_YEAR,
             stated=frozenset(name for name, value in software if value is not None),
             lora=train.lora,
             mean_document_len=train.mean_document_len,

@@ -47,6 +47,7 @@ class Stack(NamedTuple):
     dispatcher: Dispatcher = "alltoall"
     cuda_graphs: CudaGraphs = "none"
     cp_kind: CpKind | None = None  # None: the framework chooses, layer by layer
+    may_deal_heads: bool = True  # the release has all-to-all cp, so a run that states no kind may have used it
     stated: frozenset[str] = (
         frozenset()
     )  # the job's own `software` keys: a rule refuses these, where a preset gives way

@@ -37,7 +37,9 @@ class Torchtitan(Fsdp):
             loss="chunked" if software.fused_loss else "fused" if compiles_loss else "plain",
         )
         if not remat:
-            return stack._replace(style=style, selective=PER_OP_CHECKPOINTING, reorders_sequence_shards=True)
+            return stack._replace(
+                style=style, selective=PER_OP_CHECKPOINTING, may_deal_heads=False, reorders_sequence_shards=True
+            )
         return stack._replace(
             style=style if software.fp8_recipe else style._replace(fp8_recipe="mxfp8"),
             selective=REMAT,

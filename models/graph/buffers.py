@@ -6,14 +6,19 @@ from .style import Style
 from .tensors import ByHeads, Share, Tensor
 
 
-def with_context_buffers(graph: Graph, style: Style, kind: CpKind | None, saves_gathered_keys: bool) -> Graph:
-    """Without a `kind` it is a ring, but for the windows that the stack's ring lacks: those bring their own buffers."""
+def with_context_buffers(
+    graph: Graph, style: Style, kind: CpKind | None, saves_gathered_keys: bool, may_deal_heads: bool
+) -> Graph:
+    """Without a `kind` it is a ring, but for the windows that the stack's ring lacks: those bring their own buffers.
+
+    All-to-alls leave attention's output in two layouts, and both are saved. Room is left for that if they may run.
+    """
+    two_outputs = kind == "all_to_all" if kind else may_deal_heads
 
     def buffered(op: Op) -> Op:
         core = op.work
         if not (isinstance(core, CoreAttention) and core.fused):
-            gathers = kind == "all_gather"  # the kernel's own output is then what the projection reads
-            return op._replace(saved=tuple(each for each in op.saved if not (gathers and each.share is Share.RING)))
+            return op._replace(saved=tuple(each for each in op.saved if two_outputs or each.share is not Share.RING))
         if kind is None and core.window and not style.ring_has_windows:
             return op
         scratch = tuple(each for each in op.scratch if not (isinstance(each.share, ByHeads) and each.share.all_keys))

@@ -82,7 +82,9 @@ class Setup:
         stack = self.stack
         graph = block.graph(stack.style, self.seq_len)
         if block.is_layer:
-            graph = with_context_buffers(graph, stack.style, stack.cp_kind, stack.saves_gathered_keys)
+            graph = with_context_buffers(
+                graph, stack.style, stack.cp_kind, stack.saves_gathered_keys, stack.may_deal_heads
+            )
             graph = graph if stack.saves_input_shards else with_gathered_inputs(graph)
             graph = with_gathered_tokens(graph) if stack.dispatcher == "allgather" else graph
         if lora := stack.lora:
