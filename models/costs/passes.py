@@ -5,12 +5,13 @@ from typing import Generic, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
-from ..base.values import CudaGraphs
-from ..graph.policy import REPLAY_ALL, Policy
+from ..base.values import CudaGraphs, Dispatcher
+from ..graph.mixing import Mixing
+from ..graph.policy import KEEP_ALL, REPLAY_ALL, Policy
 from ..hardware.kernels import outermost_link
 from ..workload.routing import expert_load
 from .lister import Axis
-from .slowdowns import Slowdowns
+from .slowdowns import DISPATCH, Slowdowns
 from .work import Section, Tally, replay_tally, section_tallies
 
 Seconds = TypeVar("Seconds", float, np.ndarray)
@@ -27,6 +28,7 @@ class Pass(NamedTuple):
     tp_overlap: bool
     ep_overlap: bool
     cuda_graphs: CudaGraphs
+    dispatcher: Dispatcher
 
 
 class PassTime(NamedTuple, Generic[Seconds]):
@@ -45,7 +47,12 @@ def pass_times(slowdowns: Slowdowns, of: Pass) -> tuple[list[PassTime[float]], l
     work = [section_tallies(setup, section) for section in of.sections]
     load = expert_load(slowdowns.workload, split.groups.ep.ranks)  # every rank waits for the one with the most rows
     fully_replayed = of.policy == REPLAY_ALL
-    host_share = slowdowns.host_share(graphed=of.cuda_graphs != "none" and not fully_replayed)
+    routes_again = (of.policy.checkpoints and of.policy.spares != "regions") or "moe" in of.policy.regions
+    graphs = "none" if fully_replayed and of.cuda_graphs == "partial" else of.cuda_graphs
+    host_share = slowdowns.host_share(graphs, block.is_layer)
+    # Recurrent and sparse mixers wait for their collectives, whatever dense attention does.
+    rings = split.cp_kind == "ring" and not any(isinstance(op.work, Mixing) for op in setup.graph(block).ops)
+    ep_hides = of.ep_overlap and slowdowns.ep_overlap_efficiency(of.dispatcher)
     forward_stall_s, backward_stall_s = slowdowns.moe_stalls_s(block.routes, split.groups.ep.ranks)
 
     def slowed_s(tallies: list[Tally]) -> dict[str, float]:
@@ -62,6 +69,7 @@ def pass_times(slowdowns: Slowdowns, of: Pass) -> tuple[list[PassTime[float]], l
             launches, collectives = launches + tally.launches, collectives + tally.collectives
             for (axis, nodes), time_s in tally.collective_s.items():
                 time_s *= slowdowns.link(nodes) * (load if axis in _FOLLOWS_EXPERT_LOAD else 1)
+                time_s /= DISPATCH[of.dispatcher].of_nccl_rate if axis == "ep" else 1
                 axis_s[axis] += time_s
                 link_s[outermost_link(nodes)] += time_s
                 ep_link_s[outermost_link(nodes)] += time_s * (axis == "ep")
@@ -74,23 +82,19 @@ def pass_times(slowdowns: Slowdowns, of: Pass) -> tuple[list[PassTime[float]], l
             compute_s + host_share * stall_s,
             host_share * slowdowns.host_s(launches, collectives),
             tp_s + exposed_s(skew * axis_s["hidden_tp"], matmul_s / 2, constants.dp_overlap_efficiency),
-            exposed_s(
-                skew * axis_s["cp"], kernel_s["attention"], constants.cp_overlap_efficiency * (split.cp_kind == "ring")
-            ),
-            exposed_s(
-                skew * (axis_s["ep"] + axis_s["etp"]), compute_s, constants.ep_overlap_efficiency * of.ep_overlap
-            ),
+            exposed_s(skew * axis_s["cp"], kernel_s["attention"], constants.cp_overlap_efficiency * rings),
+            exposed_s(skew * (axis_s["ep"] + axis_s["etp"]), compute_s, ep_hides),
             kernel_s["stream"] + kernel_s["routing"],
             weight_gradient_s,
         )
         return time, link_s
 
     weight_gradient = [tallies["weight_gradient"] for tallies in work]
-    replay = [replay_tally(setup, section, of.policy) for section in of.sections if of.policy.replayed]
+    replay = [replay_tally(setup, section, of.policy) for section in of.sections if of.policy != KEEP_ALL]
     forward, forward_links = priced([tallies["forward"] for tallies in work], forward_stall_s, 0.0)
     backward, backward_links = priced(
         [*replay, *(tallies["input_gradient"] for tallies in work), *weight_gradient],
-        backward_stall_s + forward_stall_s * fully_replayed,
+        backward_stall_s + forward_stall_s * routes_again,
         sum(slowed_s(weight_gradient).values()),
     )
     return [forward, backward], [forward_links, backward_links]

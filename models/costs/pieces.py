@@ -2,20 +2,26 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
+from ..base.arithmetic import SCALARS
 from ..frameworks.stack import Situation
+from ..graph.policy import Policy
+from ..graph.tensors import Tokens
+from ..hardware.fabric import host_copy_s
 from ..hardware.kernels import Collective, Stream, outermost_link
 from ..layout.axes import Axes, Mesh, Sharding
 from ..layout.placement import place
 from ..pipeline.shape import DOWN, UP, Piece, Pipeline
+from ..workload.setup import Setup
 from ..workload.workload import Workload, situations
-from .passes import Pass, PassTime, exposed_s, pass_times
+from .muon import LAUNCHES_PER_MATRIX
+from .passes import Pass, PassTime, Seconds, exposed_s, pass_times
 from .rows import Rows
 from .slowdowns import Slowdowns
-from .sync import Sync, sync_of, sync_work
+from .sync import Sync, SyncWork, sync_of, sync_work
 from .work import sections_of
 
 HOST_LIMIT_SHARPNESS = 4  # the host's launches are uneven, so they begin to show before their mean rate falls behind
@@ -32,15 +38,33 @@ class PieceCosts(NamedTuple):
     exposed_by_axis_s: np.ndarray  # by EXPOSED_AXES, in both passes
     exposed_by_link_s: np.ndarray
     memory_bound_s: np.ndarray
+    offload_s: np.ndarray  # by way: how long the host's link takes over the activations
     reduce_s: np.ndarray
     gather_s: np.ndarray
-    optimizer_s: np.ndarray
+    optimizer_s: np.ndarray  # with the next two
+    cpu_adam_s: np.ndarray  # if the rank had its host to itself
+    matrices_s: np.ndarray  # Muon's iterations, on the mean rank
+    longest_matrix_s: np.ndarray
+    matrix_exchange_s: np.ndarray
 
 
 class _StepSync(NamedTuple):
     reduce_s: float
     gather_s: float
     optimizer_s: float
+    cpu_adam_s: float
+    matrices_s: float
+    longest_matrix_s: float
+    matrix_exchange_s: float
+
+
+class _PassSync(NamedTuple, Generic[Seconds]):
+    """What the parameters add to one pass."""
+
+    copy_s: Seconds
+    hooks_s: Seconds  # on the host
+    host_link_s: Seconds  # in its busier direction
+    inward_s: Seconds
 
 
 class Pricer:
@@ -59,19 +83,25 @@ class Pricer:
 
     def piece_costs(self, pipeline: Pipeline, layouts: Sequence[Axes[int]]) -> PieceCosts:
         """Until the end, arrays are by way, piece and layout; some by link or axis before that."""
-        constants = self.workload.constants
-        times, link_s = self._pass_rows(pipeline.pieces).gather(situations(self.workload, pipeline, layouts))
+        constants, stack = self.workload.constants, self.workload.stack
+        times, link_s, replays, offload_s = self._pass_rows(pipeline.pieces).gather(
+            situations(self.workload, pipeline, layouts)
+        )
         sharded = ((axes.mesh, axes.sharding) for axes in layouts)
-        copy_s, sharded_s, once_s, (num_gpus, tp, cp, job_link) = self._sync_rows(pipeline.pieces, pipeline.pp).gather(
+        added, sharded_s, once_s, (num_gpus, tp, cp, job_link) = self._sync_rows(pipeline.pieces, pipeline.pp).gather(
             sharded
         )
-        passes = PassTime(*times)
+        passes, (copy_s, hooks_s, host_link_s, inward_s) = PassTime(*times), added
 
+        host_s = passes.host_s + hooks_s
+        host_s[UP] += replays * hooks_s[DOWN]  # a replayed module runs its forward hooks again
         compute_s = passes.compute_s + copy_s
+        if stack.offload.weights or stack.offload.optimizer:  # these move layer by layer, one ahead of the compute
+            compute_s += exposed_s(host_link_s, compute_s, constants.dp_overlap_efficiency * stack.dp_overlap)
         straggling_s = constants.straggling_per_doubling * np.log2(num_gpus) * compute_s
         lockstep_s = constants.lockstep_per_doubling * np.log2(tp * cp) * compute_s
         collectives_s, all_sharded_s = passes.tp_s + passes.cp_s + passes.ep_s, sharded_s.sum(axis=0)
-        hides = constants.dp_overlap_efficiency * self.workload.stack.dp_overlap
+        hides = constants.dp_overlap_efficiency * stack.dp_overlap
         fsdp_s = exposed_s(all_sharded_s, compute_s + collectives_s, hides)
         tp_s, cp_s = passes.tp_s + lockstep_s * (tp > 1), passes.cp_s + lockstep_s * (tp == 1)
         by_axis_s = np.array([tp_s, cp_s, passes.ep_s, fsdp_s + straggling_s])
@@ -79,7 +109,7 @@ class Pricer:
         by_link_s += straggling_s * (np.arange(len(link_s))[:, None, None, None] == job_link)
 
         wait_s = by_axis_s.sum(axis=0)
-        alone_s, total_s = (_host_limited(busy_s, passes.host_s) for busy_s in (compute_s, compute_s + wait_s))
+        alone_s, total_s = (_host_limited(busy_s, host_s) for busy_s in (compute_s, compute_s + wait_s))
         showing = _ratio(total_s - alone_s, wait_s)  # a host that lags hides part of every wait
         return PieceCosts(
             pass_s=total_s - passes.weight_gradient_s,
@@ -89,6 +119,7 @@ class Pricer:
             exposed_by_axis_s=(by_axis_s * showing).sum(axis=1),
             exposed_by_link_s=(by_link_s * showing).sum(axis=1),
             memory_bound_s=(passes.memory_bound_s + copy_s).sum(axis=0),
+            offload_s=np.array([offload_s, offload_s + inward_s[UP] * (offload_s > 0)]),  # weights come in as well
             **dict(zip(_StepSync._fields, once_s, strict=True)),
         )
 
@@ -98,20 +129,25 @@ class Pricer:
         for piece in pieces:
             sections = sections_of(piece.block, situation, features)
             policy = setup.policy(piece, situation.micro.recompute)
-            ep_overlap = features.ep_overlap and piece.block.routes is not None
-            by_piece.append(
-                self._pass_times(Pass(sections, policy, features.tp_overlap, ep_overlap, features.cuda_graphs))
+            routed = piece.block.routes is not None
+            ep_overlap, dispatcher = features.ep_overlap and routed, features.dispatcher if routed else "alltoall"
+            times = self._pass_times(
+                Pass(sections, policy, features.tp_overlap, ep_overlap, features.cuda_graphs, dispatcher)
             )
+            offload_s = host_copy_s(setup.gpu, offloaded_bytes(setup, piece, policy, situation))
+            by_piece.append((*times, float(policy.checkpoints), offload_s))
         return list(zip(*by_piece, strict=True))
 
     def _sync_row(self, pieces: tuple[Piece, ...], pp: int, key: tuple[Mesh[int], Sharding[int]]) -> list[Any]:
         mesh, sharding = key
         placement = place(mesh, sharding, pp, self.workload.gpu.gpus_per_node)
-        by_piece = [self._sync_times(sync_of(piece, mesh, sharding, placement, pp > 1)) for piece in pieces]
+        by_piece = [
+            self._sync_times(sync_of(self.workload.setup, piece, mesh, sharding, placement, pp > 1)) for piece in pieces
+        ]
         return [*zip(*by_piece, strict=True), (placement.job.ranks, mesh.tp, mesh.cp, placement.job.link)]
 
-    def _time_sync(self, sync: Sync) -> tuple[list[float], list[list[float]], _StepSync]:
-        """In each micro-batch, copies by way and transfers by way and link; then what happens once a step."""
+    def _time_sync(self, sync: Sync) -> tuple[list[_PassSync[float]], list[list[float]], _StepSync]:
+        """In each micro-batch, work by way and transfers by way and link; then what happens once a step."""
         work, once_s = sync_work(self.workload.setup, sync), {"reduce": 0.0, "gather": 0.0}
         sharded_s = [[0.0] * len(self.slowdowns.fabric) for _ in (DOWN, UP)]
         for when, collective, time_s in work.transfers:
@@ -120,11 +156,44 @@ class Pricer:
                 once_s[when] += time_s
             else:
                 sharded_s[DOWN if when == "forward" else UP][outermost_link(collective.nodes)] += time_s
-        copy_s = [self._stream_s(copy) * self.workload.constants.parameter_copy_slowdown for copy in work.copies]
-        return copy_s, sharded_s, _StepSync(once_s["reduce"], once_s["gather"], self._stream_s(work.optimizer))
+        return self._pass_sync(work), sharded_s, self._step_sync(work, once_s["reduce"], once_s["gather"])
+
+    def _pass_sync(self, work: SyncWork) -> list[_PassSync[float]]:
+        gpu, constants = self.workload.gpu, self.workload.constants
+        return [
+            _PassSync(
+                self._stream_s(copy) * constants.parameter_copy_slowdown,
+                self.slowdowns.hooks_s(work.hooked_modules, work.hooked_gradients * (way == UP)),
+                host_copy_s(gpu, max(inward_bytes, work.host.outward_bytes * (way == UP))),
+                host_copy_s(gpu, inward_bytes),
+            )
+            for way, copy, inward_bytes in zip((DOWN, UP), work.copies, work.host.inward_bytes, strict=True)
+        ]
+
+    def _step_sync(self, work: SyncWork, reduce_s: float, gather_s: float) -> _StepSync:
+        setup, slowdowns = self.workload.setup, self.slowdowns
+        cpu_adam_s = self.workload.constants.cpu_adam_s_per_billion * work.host.parameters / 1e9
+        matrices_s = longest_s = exchange_s = 0.0
+        for calls, count, exchanges in work.matrices:
+            device_s = slowdowns.kernels["matmul"] * sum(repeats * setup.benchmark_s(call) for call, repeats in calls)
+            each_s = max(device_s, slowdowns.eager_host_s(LAUNCHES_PER_MATRIX))
+            matrices_s, longest_s = matrices_s + count * each_s, max(longest_s, each_s)
+            exchange_s += sum(repeats * self.collective_s(exchange) for exchange, repeats in exchanges)
+        optimizer_s = self._stream_s(work.optimizer) + host_copy_s(setup.gpu, sum(work.host.update_bytes))
+        optimizer_s += cpu_adam_s + matrices_s
+        return _StepSync(reduce_s, gather_s, optimizer_s, cpu_adam_s, matrices_s, longest_s, exchange_s)
 
     def _stream_s(self, stream: Stream) -> float:
         return self.workload.setup.benchmark_s(stream) * self.slowdowns.memory_bound if stream.bytes else 0.0
+
+
+def offloaded_bytes(setup: Setup, piece: Piece, policy: Policy, situation: Situation) -> int:
+    """Of one micro-batch's activations."""
+    if not setup.stack.offload.activations:
+        return 0
+    mesh: Mesh[int] = Mesh(**{axis: group.ranks for axis, group in situation.groups._asdict().items()})
+    tokens = Tokens(SCALARS, setup.seq_len, Axes(mesh, Sharding(), situation.micro))
+    return tokens.bytes_of(setup.retention(piece.block, policy).offloaded)
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

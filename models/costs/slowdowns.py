@@ -2,7 +2,9 @@
 
 from functools import cache
 from math import log2
+from typing import NamedTuple
 
+from ..base.values import CudaGraphs, Dispatcher
 from ..graph.ops import Routes
 from ..hardware.fabric import fabric_of
 from ..hardware.kernels import outermost_link
@@ -11,6 +13,22 @@ from ..workload.workload import Workload
 
 COMPILED_LAUNCH_SHARE = 0.5  # of eager Python's time for each kernel
 ISSUE_GB_PER_S = 25.0  # what one processor moves in a strided or broadcasting kernel: an H100's share of its HBM
+FULL_GRAPH_LAUNCH_SHARE = 0.02  # one launch replays the step, and its kernels follow each other almost at once
+
+
+class Dispatch(NamedTuple):
+    of_nccl_rate: float  # for the same bytes on the same links
+    processors: int  # that do no other work meanwhile
+
+
+# DeepEP's published rates equal those of an all-to-all of its bytes. HybridEP's are 0.78 of them through
+# PyTorch, and about a quarter more without the host's work, which is counted apart.
+DISPATCH: dict[Dispatcher, Dispatch] = {
+    "alltoall": Dispatch(1.0, 20),
+    "allgather": Dispatch(1.0, 20),
+    "deepep": Dispatch(1.0, 20),
+    "hybridep": Dispatch(0.97, 32),
+}
 
 
 class Slowdowns:
@@ -31,13 +49,28 @@ class Slowdowns:
     def host_s(self, kernels: float, collectives: float) -> float:
         return self.host * (kernels * self._launch_s + collectives * self.workload.constants.collective_launch_s)
 
-    def host_share(self, graphed: bool) -> float:
+    def eager_host_s(self, kernels: float) -> float:
+        """Of plain PyTorch calls, whatever runs the model."""
+        return self.host * kernels * self.workload.constants.eager_launch_s
+
+    def hooks_s(self, modules: int, gradients: int) -> float:
+        constants = self.workload.constants
+        return self.host * (modules * constants.module_hook_s + gradients * constants.gradient_hook_s)
+
+    def host_share(self, graphs: CudaGraphs, is_layer: bool) -> float:
         """What is left of the host's work, and of its stalls."""
         constants = self.workload.constants
+        if graphs == "full":
+            return FULL_GRAPH_LAUNCH_SHARE
         if not self.workload.model.experts:
-            return 1.0
-        share = constants.graphed_moe_launch_share if graphed else 1.0
+            return constants.graphed_dense_launch_share if graphs == "partial" and is_layer else 1.0
+        share = constants.graphed_moe_launch_share if graphs == "partial" else 1.0
         return share * (constants.blackwell_moe_launch_share if self._blackwell else 1.0)
+
+    def ep_overlap_efficiency(self, dispatcher: Dispatcher) -> float:
+        # On a chip of a few large cores, transfers have engines of their own.
+        processors = max(CHIPS[self.workload.gpu.generation].processors, CHIPS["ampere"].processors)
+        return self.workload.constants.ep_overlap_efficiency * (1 - DISPATCH[dispatcher].processors / processors)
 
     def moe_stalls_s(self, routes: Routes | None, ep: int) -> tuple[float, float]:
         """Forward and backward. The device idles while the host waits for row counts, then launches each expert."""
@@ -45,7 +78,7 @@ class Slowdowns:
             return 0.0, 0.0
         stack, constants = self.workload.stack, self.workload.constants
         wait_s = constants.routing_stall_s if stack.routing != "capacity" else 0.0
-        kernels_per_expert = 4 if stack.style.precision == "fp8" else 2  # two matmuls, with their casts
+        kernels_per_expert = 4 if stack.style.quantized else 2  # two matmuls, with their casts
         launch_s = constants.expert_launch_s * kernels_per_expert * routes.experts / ep * stack.launches_each_expert
         scale = self._moe_aging * self._site_factor("launch")
         return scale * (wait_s + launch_s), scale * 2 * launch_s
@@ -66,6 +99,10 @@ class Slowdowns:
         by_generation = {"ampere": constants.ampere_matmul_slowdown, "blackwell": constants.blackwell_matmul_slowdown}
         matmul = by_generation.get(gpu.generation, constants.hopper_matmul_slowdown) * self._site_factor("matmul")
         fp8 = constants.blackwell_fp8_matmul_slowdown if self._blackwell else 1.0
+        if style.precision == "fp4" or style.fp8_recipe in ("blockwise", "mxfp8"):
+            fp8 *= constants.block_scaled_matmul_slowdown
+        elif style.fp8_recipe == "rowwise":
+            fp8 *= constants.rowwise_matmul_slowdown
         experts = constants.expert_matmul_slowdown if workload.stack.launches_each_expert else 1.0
         by_kernel = {"flash1": constants.flash1_slowdown, "flash2": constants.flash2_slowdown}
         attention = by_kernel.get(style.attention_kernel, constants.blackwell_matmul_slowdown if self._blackwell else 1)

@@ -5,7 +5,7 @@ The timeline and the lower bound both read them from here.
 
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -26,8 +26,10 @@ from .rows import Rows
 
 MAX_TIMELINE_PASSES = 2**22  # chunks times micro-batches: some 100 times those of the largest published runs
 
-# How much communication takes time. Each level includes those before it.
-Communication = Literal["none", "layers", "pipeline", "all"]
+# How much communication takes time. Each level includes those before it. With "none" a rank has only itself to wait
+# for, with its offloaded activations; only with "all" does it share its host's processors.
+Communication = Literal["bare", "none", "layers", "pipeline", "sync", "all"]
+_LEVEL = {name: level for level, name in enumerate(get_args(Communication))}
 
 
 class StepDurations(NamedTuple):
@@ -41,7 +43,7 @@ def send_collectives(setup: Setup, mesh: Mesh[int], micro: MicroBatch[int]) -> l
     tokens = micro.micro_batch_size * ceil_div(setup.seq_len, mesh.cp)
     if micro.sequence_parallel or setup.framework.scatters_sends:
         tokens = ceil_div(tokens, mesh.tp)
-    size = tokens * setup.model.hidden_size * setup.stack.style.element_bytes
+    size = tokens * setup.model.streams * setup.model.hidden_size * setup.stack.style.element_bytes
     return [Collective("send_recv", size, 2, nodes) for nodes in (1, 2)]
 
 
@@ -77,6 +79,9 @@ class StepCosts:
         self.workload = workload = prices.workload
         self.pipeline, self.layouts = pipeline, layouts
         self.micro_batches = np.array([axes.micro_batches(workload.train.global_batch_size) for axes in layouts])
+        # Of one flush. Where the stated number does not divide the step's, no launch rule lets the layout through.
+        self.flush_micro_batches = np.gcd(self.micro_batches, workload.stack.pipeline_micro_batches or 0)
+        self.flushes = self.micro_batches // np.maximum(self.flush_micro_batches, 1)
         self.pieces = prices.pricer.piece_costs(pipeline, layouts)
         groups = prices.groups(pipeline.pp).gather((axes.mesh, axes.sharding) for axes in layouts)
         self.stage_gpus, self._domain, self.sync_link, self._vocabulary_sync_s = groups
@@ -86,12 +91,18 @@ class StepCosts:
         self._overhead_s = host_s * (self.stage_gpus * pipeline.pp > 1)
         self.staggered = pipeline.schedule.staggers_steps and workload.framework.staggers_steps
 
+    def slot_runs(self, index: int) -> np.ndarray:
+        """By slot: the micro-batches of a whole step."""
+        return timeline.micro_batches_by_slot(self.pipeline, self.flush_micro_batches[index]) * self.flushes[index]
+
     def by_slot(self, by_piece: np.ndarray, rows: slice) -> np.ndarray:
         """One of `pieces`, summed so that its last axes are the layout and the slot."""
         return by_piece[..., rows].swapaxes(-1, -2) @ self.pipeline.piece_counts.T
 
     def durations(self, rows: slice, communication: Communication = "all") -> StepDurations:
-        pipeline, pieces, alone = self.pipeline, self.pieces, communication == "none"
+        pipeline, pieces, level = self.pipeline, self.pieces, _LEVEL[communication]
+        alone = level < _LEVEL["layers"]
+        offloads = self.workload.stack.offload.activations and level >= _LEVEL["none"]
         pass_s = self.by_slot(pieces.alone_s if alone else pieces.pass_s, rows)
         link_use_s = self.by_slot(pieces.link_use_s, rows)
         nothing = np.zeros(pass_s.shape[1:])
@@ -99,16 +110,17 @@ class StepCosts:
             pass_s,
             self.by_slot(pieces.weight_gradient_s, rows),
             link_use_s * (not alone),
-            *self._sends(rows, pass_s.shape, communication in ("pipeline", "all") and pipeline.pp > 1),
+            *self._sends(rows, pass_s.shape, level >= _LEVEL["pipeline"] and pipeline.pp > 1),
             sync_s=nothing,
             sync_tail_s=nothing,
             sync_link=nothing.astype(np.int64),
             contention_s=nothing,
             weights_ready_s=nothing,
+            offload_s=self.by_slot(pieces.offload_s, rows) if offloads else np.zeros(pass_s.shape),
         )
-        update_s = pipeline.by_stage(self.by_slot(pieces.optimizer_s, rows)).sum(axis=-1)
+        update_s = self._update_s(rows, level)
         durations = StepDurations(slots, np.zeros_like(update_s), update_s)
-        return self._with_sync(durations, rows) if communication == "all" else durations
+        return self._with_sync(durations, rows) if level >= _LEVEL["sync"] else durations
 
     def simulate(
         self, index: int, communication: Communication = "all", record: bool = False
@@ -123,8 +135,9 @@ class StepCosts:
                 fix="Use a smaller batch, or more dp, a larger micro_batch_size or fewer chunks.",
             )
         durations = self.durations(slice(index, index + 1), communication)
-        round_size = self.workload.framework.round_size(SCALARS, micro_batches, pipeline.pp)
-        result = timeline.simulate(pipeline, durations.slots.of_layout(0), micro_batches, round_size, record)
+        each, flushes = int(self.flush_micro_batches[index]), int(self.flushes[index])
+        round_size = self.workload.framework.round_size(SCALARS, each, pipeline.pp)
+        result = timeline.simulate(pipeline, durations.slots.of_layout(0), each, round_size, record, flushes)
         return float(self.finish(result.start_s[None], result.end_s[None], durations)[0]), result, durations
 
     def finish(self, start_s: np.ndarray, end_s: np.ndarray, durations: StepDurations) -> np.ndarray:
@@ -133,6 +146,23 @@ class StepCosts:
         if self.staggered:
             return (synced_s - start_s + durations.update_s).max(axis=1)
         return synced_s.max(axis=1) + durations.update_s.max(axis=1)
+
+    def _update_s(self, rows: slice, level: int) -> np.ndarray:
+        pipeline, pieces, stack = self.pipeline, self.pieces, self.workload.stack
+
+        def stage_sum(by_piece: np.ndarray) -> np.ndarray:
+            return pipeline.by_stage(self.by_slot(by_piece, rows)).sum(axis=-1)
+
+        update_s = stage_sum(pieces.optimizer_s)
+        if stack.optimizer.name == "muon":  # however many ranks share the matrices, one must do all of the longest
+            held = pipeline.by_stage(pipeline.piece_counts.T).any(axis=-1)
+            longest_s = (pieces.longest_matrix_s[:, rows, None] * held[:, None]).max(axis=0)
+            update_s += np.maximum(longest_s - stage_sum(pieces.matrices_s), 0)
+            update_s += stage_sum(pieces.matrix_exchange_s) * (level >= _LEVEL["sync"])
+        if stack.offload.optimizer and level == _LEVEL["all"]:
+            sharing = np.minimum(self.stage_gpus[rows, None] * pipeline.pp, self.workload.gpu.host_gpus)
+            update_s += (sharing - 1) * stage_sum(pieces.cpu_adam_s)
+        return update_s
 
     def _with_sync(self, durations: StepDurations, rows: slice) -> StepDurations:
         pipeline, pieces, (slots, late_sync_s, update_s) = self.pipeline, self.pieces, durations

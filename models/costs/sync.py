@@ -3,12 +3,17 @@
 from typing import Literal, NamedTuple
 
 from ..base.arithmetic import SCALARS
+from ..frameworks.distributed_optimizer import gathers_quantized
+from ..frameworks.state import Keeping, Kind, State
 from ..hardware.kernels import Collective, CollectiveOp, Stream
 from ..layout.axes import Mesh, Sharding
 from ..layout.placement import Group, Placement, SyncGroups
-from ..memory.parameters import piece_parameters
+from ..memory.parameters import TRAINED, Parameters, kinds_of, piece_parameters
 from ..pipeline.shape import Piece
 from ..workload.setup import Setup, per_setup
+from .muon import Matrices, Spread, piece_matrices, spreads_of
+
+HOST_GRADIENT_BYTES = 4
 
 When = Literal["forward", "backward", "reduce", "gather"]  # the first two in each micro-batch, the others once a step
 _GATHERS: dict[int, list[When]] = {
@@ -27,14 +32,18 @@ class Sync(NamedTuple):
     dense: SyncGroups
     experts: SyncGroups
     pipelined: bool
+    spreads: tuple[Spread, Spread] | None  # only under Muon
 
 
-def sync_of(piece: Piece, mesh: Mesh[int], sharding: Sharding[int], placement: Placement, pipelined: bool) -> Sync:
+def sync_of(
+    setup: Setup, piece: Piece, mesh: Mesh[int], sharding: Sharding[int], placement: Placement, pipelined: bool
+) -> Sync:
     """What does not matter to the piece is left out, so that more layouts share the result."""
     plain = Piece(piece.block, borrowed=piece.borrowed)
+    spreads = spreads_of(placement) if setup.stack.optimizer.name == "muon" else None
     if piece.block.routes:
-        return Sync(plain, mesh, sharding, placement.dense, placement.experts, pipelined)
-    return Sync(plain, Mesh(mesh.dp, mesh.tp, mesh.cp), sharding, placement.dense, SyncGroups(), pipelined)
+        return Sync(plain, mesh, sharding, placement.dense, placement.experts, pipelined, spreads)
+    return Sync(plain, Mesh(mesh.dp, mesh.tp, mesh.cp), sharding, placement.dense, SyncGroups(), pipelined, spreads)
 
 
 class Transfer(NamedTuple):
@@ -43,52 +52,142 @@ class Transfer(NamedTuple):
     time_s: float
 
 
+class HostWork(NamedTuple):
+    """What offloaded weights and an offloaded optimizer ask of the host."""
+
+    inward_bytes: tuple[float, float]  # in each micro-batch's forward and backward
+    outward_bytes: float  # in each backward
+    update_bytes: tuple[float, float]  # out before the host's optimizer runs, and in afterwards
+    parameters: float  # that it updates
+
+
 class SyncWork(NamedTuple):
     transfers: list[Transfer]
     copies: tuple[Stream, Stream]  # in each micro-batch's forward and backward
     optimizer: Stream
+    matrices: list[Matrices]  # that Muon orthogonalizes
+    host: HostWork
+    hooked_modules: int  # whose weights a hook fetches in every pass
+    hooked_gradients: int
+
+
+class _Held(NamedTuple):
+    """One kind of a piece's parameters."""
+
+    name: Kind
+    parameters: Parameters[int]
+    keeping: Keeping
+    trained: bool
+    owned: int  # those that this rank stores and, if they are trained, updates
+    stored_bytes: float  # of each, in what a gather or a cast reads
+    gathered_bytes: float  # of each, on the wire; 0 if they are never gathered
 
 
 @per_setup
 def sync_work(setup: Setup, sync: Sync) -> SyncWork:
-    stack, state = setup.stack, setup.state(sync.sharding.zero, sync.pipelined)
-    size, parameters = stack.style.element_bytes, piece_parameters(SCALARS, setup, sync.piece, sync.mesh, sync.sharding)
+    state, held = setup.state(sync.sharding.zero, sync.pipelined), _held(setup, sync)
+    hooks = setup.framework.habits.hooks_modules
+    weights = [weight for op in setup.graph(sync.piece.block).ops for weight in op.weights] if hooks else []
+    return SyncWork(
+        _transfers(setup, sync, state, held),
+        _copies(setup, sync, state, held),
+        Stream("adamw", round(sum(_optimizer_bytes(setup, kind) for kind in held if kind.trained))),
+        piece_matrices(setup, sync.piece, sync.mesh, sync.spreads) if sync.spreads else [],
+        _host_work(setup, state, held),
+        hooked_modules=sum(not weight.name.endswith(".bias") for weight in weights) * (sync.sharding.zero >= 3),
+        hooked_gradients=sum(not weight.frozen for weight in weights) * state.reduces_per_micro_batch,
+    )
+
+
+def _held(setup: Setup, sync: Sync) -> list[_Held]:
+    stack, zero, held = setup.stack, sync.sharding.zero, []
+    state, style = setup.state(zero, sync.pipelined), stack.style
+    # MXFP8's blocks differ between forward and backward, so it gathers the weights in 16 bits.
+    quantized = setup.framework.habits.may_gather_quantized and gathers_quantized(stack, zero)
+    quantized = quantized and (style.precision == "fp4" or style.fp8_recipe != "mxfp8") and not stack.lora
+    for kind in sorted(kinds_of(setup, sync.piece)):
+        parameters = piece_parameters(SCALARS, setup, sync.piece, sync.mesh, sync.sharding, frozenset({kind}))
+        keeping, trained = state.keeping(kind), kind in TRAINED
+        sharded = zero > 0 if trained else keeping.weights.sharded > 0
+        stored = keeping.weights.sharded or keeping.weights.whole
+        stored = (keeping.master.total * state.master_is_weights) or stored
+        gathered = style.element_bytes if trained else min(stored, style.element_bytes)
+        gathered = style.matmul_input_bytes if quantized and kind == "matrices" else gathered
+        owned = parameters.shard if sharded else parameters.whole
+        held.append(_Held(kind, parameters, keeping, trained, owned, stored, gathered * sharded))
+    return held
+
+
+def _transfers(setup: Setup, sync: Sync, state: State, held: list[_Held]) -> list[Transfer]:
     transfers = []
 
     def add(when: When, group: Group, op: CollectiveOp, size_bytes: float) -> None:
         if group.ranks > 1 and size_bytes:
-            if group.nodes > 1 and not stack.shares_nics:
+            if group.nodes > 1 and not setup.stack.shares_nics:
                 group = Group(group.ranks, group.ranks)
             collective = group.collective(op, size_bytes)
             transfers.append(Transfer(when, collective, setup.benchmark_s(collective)))
 
-    owned = 0
-    for whole, shard, groups in (
-        (parameters.dense, parameters.dense_shard, sync.dense),
-        (parameters.expert, parameters.expert_shard, sync.experts),
-    ):
-        shard = shard if sync.sharding.zero else whole
-        owned += shard
+    for routed, groups in enumerate((sync.dense, sync.experts)):
+        gathered_bytes = reduced_bytes = summed_bytes = 0.0
+        for kind in held:
+            dense, expert, dense_shard, expert_shard, *_ = kind.parameters
+            shard = (dense_shard, expert_shard)[routed] if sync.sharding.zero else (dense, expert)[routed]
+            gathered_bytes += kind.gathered_bytes * shard
+            reduced_bytes += state.reduce_bytes * shard * kind.trained
+            summed_bytes += state.reduce_bytes * shard * (kind.name == "matrices" and state.owns_whole_matrices)
         for when in _GATHERS[state.gathers_per_micro_batch]:
-            add(when, groups.shards, "all_gather", size * shard * groups.shards.ranks)
+            add(when, groups.shards, "all_gather", gathered_bytes * groups.shards.ranks)
         reduce_when: When = "backward" if state.reduces_per_micro_batch else "reduce"
-        add(reduce_when, groups.shards, "reduce_scatter", state.reduce_bytes * shard * groups.shards.ranks)
-        add("reduce", groups.replicas, "all_reduce", state.reduce_bytes * shard)
+        add(reduce_when, groups.shards, "reduce_scatter", (reduced_bytes - summed_bytes) * groups.shards.ranks)
+        add(reduce_when, groups.shards, "all_reduce", summed_bytes * groups.shards.ranks)  # for uneven shards
+        add("reduce", groups.replicas, "all_reduce", reduced_bytes)
+    return transfers
 
-    forward_bytes = backward_bytes = 0
-    if state.copies_parameters:
-        # A shard is cast on its way in, and the gathered buffer is copied out; gradients are cast into one buffer.
-        forward_bytes = (4 + size) * owned + 2 * size * parameters.gathered * (sync.dense.shards.ranks > 1)
-        backward_bytes = forward_bytes * (state.gathers_per_micro_batch - 1)
-        backward_bytes += (size + state.reduce_bytes) * parameters.gathered + 2 * state.reduce_bytes * owned
-    elif state.autocasts:
-        # Each weight is cast down for forward. Its gradient is cast up, and added to the lasting one.
-        forward_bytes = (4 + size) * parameters.whole
-        backward_bytes = (size + 4 + 3 * 4) * parameters.whole
-    elif not stack.accumulates_in_gemm:
-        backward_bytes = (size + 2 * state.reduce_bytes) * parameters.whole
-    # Gradient buffers are zeroed, and fp8 copies are made again, over all of the piece.
-    optimizer_bytes = stack.optimizer.traffic_bytes * owned + state.gradients.whole * parameters.whole
-    optimizer_bytes += 2 * max(state.weights.whole - size, 0) * parameters.whole
-    copies = Stream("copy", forward_bytes), Stream("copy", backward_bytes)
-    return SyncWork(transfers, copies, Stream("adamw", optimizer_bytes))
+
+def _copies(setup: Setup, sync: Sync, state: State, held: list[_Held]) -> tuple[Stream, Stream]:
+    size, reduced = setup.stack.style.element_bytes, state.reduce_bytes
+    hooks, forward_bytes, backward_bytes = setup.framework.habits.hooks_modules, 0.0, 0.0
+    for _, parameters, _, trained, owned, stored, gathered in held:
+        copied_out = 2 * gathered * parameters.gathered * (sync.dense.shards.ranks > 1)  # of the gather's buffer
+        fetched = gradient = 0.0
+        if state.copies_parameters:  # a shard is cast on its way in, and gradients are cast into one buffer
+            fetched = (stored + gathered) * owned + copied_out
+            gradient = (size + reduced) * parameters.gathered + 2 * reduced * owned
+        elif state.autocasts:
+            # Each weight is cast down for forward. Its gradient is cast up, and added to the lasting one.
+            fetched = (stored + size) * parameters.whole * (stored > size)
+            gradient = (size + stored + 3 * stored if stored > size else 3 * size) * parameters.whole
+        elif not setup.stack.accumulates_in_gemm:
+            gradient = (size + 2 * reduced) * parameters.whole
+            if hooks and state.reduces_per_micro_batch:  # a rank's part leaves the bucket, and is added to the rest
+                fetched = copied_out * bool(state.gathers_per_micro_batch)
+                gradient += 5 * reduced * owned
+        forward_bytes += fetched
+        backward_bytes += fetched * (state.gathers_per_micro_batch > 1) + gradient * trained
+    return Stream("copy", round(forward_bytes)), Stream("copy", round(backward_bytes))
+
+
+def _optimizer_bytes(setup: Setup, kind: _Held) -> float:
+    habits, size, keeping = setup.framework.habits, setup.stack.style.element_bytes, kind.keeping
+    master, gradient = keeping.master.total, keeping.gradients.sharded or keeping.gradients.whole
+    each = habits.gradient_passes * gradient + habits.scratch_bytes + 2 * (keeping.moments.total + (master or size))
+    each += (master + size) * (habits.casts_master and master > 0)
+    # Gradient buffers are zeroed, and quantized copies are made again, over all of the piece.
+    whole = keeping.gradients.whole + 2 * max(keeping.weights.whole - size, 0)
+    return each * kind.owned * (1 - setup.stack.offload.optimizer) + whole * kind.parameters.whole
+
+
+def _host_work(setup: Setup, state: State, held: list[_Held]) -> HostWork:
+    offload, size = setup.stack.offload, setup.stack.style.element_bytes
+    fetched = offload.weights * sum(kind.stored_bytes * kind.owned for kind in held)
+    updated = offload.optimizer * sum(kind.owned for kind in held if kind.trained)
+    # Each micro-batch's gradients leave as they are reduced. Only FSDP adds them up on the host: else the sum comes in.
+    gradients = state.reduce_bytes * updated * (state.offloads_gradients and state.reduces_per_micro_batch)
+    already_there = gradients > 0 and state.master_is_weights
+    return HostWork(
+        (fetched, fetched * (state.gathers_per_micro_batch != 1) + gradients * (not already_there)),
+        gradients,
+        (HOST_GRADIENT_BYTES * updated * (not already_there), size * updated * (1 - offload.weights)),
+        updated,
+    )

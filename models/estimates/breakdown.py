@@ -6,8 +6,8 @@ import numpy as np
 
 from ..costs.pieces import EXPOSED_AXES
 from ..costs.step import StepCosts
-from ..hardware.fabric import fabric_of
-from ..pipeline.timeline import SlotTimes, micro_batches_by_slot
+from ..hardware.fabric import HOST_LINK, fabric_of
+from ..pipeline.timeline import SlotTimes
 
 
 class Breakdown(NamedTuple):
@@ -19,14 +19,17 @@ class Breakdown(NamedTuple):
 
 def breakdown(costs: StepCosts, step_s: float, slots: SlotTimes) -> Breakdown:
     pipeline, pieces = costs.pipeline, costs.pieces
+    offload = costs.workload.stack.offload
+    own_host_s = costs.simulate(0, "sync")[0] if offload.optimizer else step_s
     alone_s, _, alone = costs.simulate(0, "none")
+    bare_s = costs.simulate(0, "bare")[0] if offload.activations else alone_s
     with_layers_s = costs.simulate(0, "layers")[0]
     with_sends_s = costs.simulate(0, "pipeline")[0] if pipeline.pp > 1 else with_layers_s
-    # With staggered steps a wait can shorten a stage's span, so keep the four times in order.
-    _, with_sends_s, with_layers_s, alone_s = np.minimum.accumulate(
-        [step_s, with_sends_s, with_layers_s, alone_s]
+    # With staggered steps a wait can shorten a stage's span, so keep the times in order.
+    _, own_host_s, with_sends_s, with_layers_s, alone_s, bare_s = np.minimum.accumulate(
+        [step_s, own_host_s, with_sends_s, with_layers_s, alone_s, bare_s]
     ).tolist()
-    counts = micro_batches_by_slot(pipeline, costs.micro_batches[0])
+    counts = costs.slot_runs(0)
     runs = pipeline.by_stage(counts * pipeline.piece_counts.T).sum(axis=-1)  # by piece and stage
 
     def by_stage(by_piece: np.ndarray) -> np.ndarray:
@@ -34,17 +37,19 @@ def breakdown(costs: StepCosts, step_s: float, slots: SlotTimes) -> Breakdown:
 
     busy_s = by_stage(pieces.alone_s.sum(axis=0) + pieces.weight_gradient_s)
     optimizer_s = float(alone.update_s.min() if costs.staggered else alone.update_s.max())
-    compute_s = min(float(busy_s.max()), alone_s - optimizer_s)
+    compute_s = min(float(busy_s.max()), bare_s - optimizer_s) + alone_s - bare_s  # with its waits for activations
+    shared_host = {HOST_LINK: step_s - own_host_s} if offload.optimizer else {}
     by_axis_s = by_stage(pieces.exposed_by_axis_s).sum(axis=-1)
     scale = (with_layers_s - alone_s) / (by_axis_s.sum() or 1)
     exposed_s = dict(zip(EXPOSED_AXES, (scale * by_axis_s).tolist(), strict=True))
-    pp_s, sync_s = with_sends_s - with_layers_s, step_s - with_sends_s
+    pp_s, sync_s = with_sends_s - with_layers_s, own_host_s - with_sends_s
 
     by_link_s = scale * by_stage(pieces.exposed_by_link_s).sum(axis=-1)
     sends_s = np.bincount(slots.send_link.ravel(), slots.send_s.ravel(), minlength=len(by_link_s))
     by_link_s += pp_s * sends_s / (sends_s.sum() or 1)
     by_link_s[costs.sync_link[0]] += sync_s
-    by_link_s[0] = max(step_s - alone_s - by_link_s[1:].sum(), 0.0)  # ranks in lockstep wait on the nearest link
+    by_link_s[0] = max(own_host_s - alone_s - by_link_s[1:].sum(), 0.0)  # ranks in lockstep wait on the nearest link
+    links = [level.name for level in fabric_of(costs.workload.gpu)]
     return Breakdown(
         alone_s,
         {
@@ -54,7 +59,8 @@ def breakdown(costs: StepCosts, step_s: float, slots: SlotTimes) -> Breakdown:
             **{axis: exposed_s[axis] for axis in ("tp", "cp", "ep")},
             "pp": pp_s,
             "dp": exposed_s["dp"] + sync_s,
+            **shared_host,
         },
-        {level.name: time_s for level, time_s in zip(fabric_of(costs.workload.gpu), by_link_s.tolist(), strict=True)},
+        dict(zip(links, by_link_s.tolist(), strict=True)) | shared_host,
         min(float(by_stage(pieces.memory_bound_s)[busy_s.argmax()] / busy_s.max()), 1.0),
     )

@@ -9,7 +9,7 @@ from ..layout.layout import Layout
 from ..pipeline import timeline
 from ..workload.workload import Workload
 
-Kind = Literal["forward", "backward", "weight_gradient", "send", "gradient_sync", "optimizer"]
+Kind = Literal["forward", "backward", "weight_gradient", "send", "offload", "reload", "gradient_sync", "optimizer"]
 
 _KINDS: dict[int, Kind] = {
     schedules.FORWARD: "forward",
@@ -17,12 +17,15 @@ _KINDS: dict[int, Kind] = {
     schedules.INPUT_GRADIENT: "backward",
     schedules.WEIGHT_GRADIENT: "weight_gradient",
     timeline.SEND: "send",
+    timeline.OFFLOAD: "offload",
+    timeline.RELOAD: "reload",
 }
+_HOST_TRACKS: dict[Kind, str] = {"offload": "to_host", "reload": "from_host"}
 
 
 class TraceEvent(NamedTuple):
     stage: int
-    track: str  # "compute", or a link's name
+    track: str  # "compute", a link's name, "to_host" or "from_host"
     kind: Kind
     chunk: int | None  # in model order
     micro_batch: int | None
@@ -35,11 +38,11 @@ def trace_step(workload: Workload, layout: Layout) -> list[TraceEvent]:
     costs, links = layout_costs(workload, layout), [level.name for level in fabric_of(workload.gpu)]
     pipeline = costs.pipeline
     step_s, result, durations = costs.simulate(0, record=True)
-    copies, events = pipeline.schedule.copies, []
-    for code, slot, batch, start_s, end_s, link in result.events:
+    copies, each, events = pipeline.schedule.copies, int(costs.flush_micro_batches[0]), []
+    for code, slot, batch, start_s, end_s, link, flush in result.events:
         kind = _KINDS[code]
-        track = links[link] if kind == "send" else "compute"
-        stage, micro_batch = slot // pipeline.slots_per_stage, batch * copies + slot % copies
+        track = links[link] if kind == "send" else _HOST_TRACKS.get(kind, "compute")
+        stage, micro_batch = slot // pipeline.slots_per_stage, flush * each + batch * copies + slot % copies
         events.append(
             TraceEvent(stage, track, kind, pipeline.chunk_of_slot[slot], micro_batch, start_s, end_s - start_s)
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..costs.calls import step_calls
 from ..costs.step import StepCosts
-from ..hardware.fabric import fabric_of
+from ..hardware.fabric import HOST_LINK, fabric_of
 from ..hardware.kernels import Basis, Collective
 from ..hardware.rooflines import hbm_bytes, link_bytes
 from ..jobs.results import Traffic
@@ -24,9 +24,9 @@ class StepTotals(NamedTuple):
 def step_totals(costs: StepCosts, slots: SlotTimes) -> StepTotals:
     gpu, timing = costs.workload.gpu, costs.workload.setup.table.timing
     links = [level.name for level in fabric_of(gpu)]
-    names, rows, runs = (*_OPS, *links, *get_args(Basis), "hbm"), [], []
+    names, rows, runs = (*_OPS, *links, *get_args(Basis), "hbm", HOST_LINK), [], []
     for calls in step_calls(costs, slots):
-        sums = dict.fromkeys(names, 0.0)
+        sums = dict.fromkeys(names, 0.0) | {HOST_LINK: calls.to_host_bytes}
         for kernel, repeats in calls.kernels:
             time_s, basis = timing(gpu, kernel)
             sums[basis] += repeats * time_s
@@ -41,10 +41,11 @@ def step_totals(costs: StepCosts, slots: SlotTimes) -> StepTotals:
     by_stage = dict(zip(names, np.array(rows).T @ np.array(runs), strict=True))
     busiest = int(np.argmax(sum(by_stage[op] for op in _OPS)))
     times_s = {basis: float(by_stage[basis].sum()) for basis in get_args(Basis)}
+    to_host = {HOST_LINK: by_stage[HOST_LINK].max()} if by_stage[HOST_LINK].any() else {}
     return StepTotals(
         Traffic(
             by_collective={op: by_stage[op][busiest] for op in _OPS},
-            by_link={link: by_stage[link][busiest] for link in links},
+            by_link={link: by_stage[link][busiest] for link in links} | to_host,
         ),
         float(by_stage["hbm"].sum() * costs.stage_gpus[0]),
         {basis: time_s / sum(times_s.values()) for basis, time_s in times_s.items()},

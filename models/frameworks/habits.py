@@ -15,6 +15,7 @@ class Habits(NamedTuple):
     muon: MuonSpread
     scratch_bytes: int = 0  # moved through temporaries in that step, for each parameter
     casts_master: bool = True  # that step ends by copying the master weights into those that compute
+    may_gather_quantized: bool = False  # the ranks quantize their own shards, where the recipe allows
     # Python hooks put each gradient in a bucket. Where weights are sharded, more fetch and release each module's.
     hooks_modules: bool = False
 
@@ -22,7 +23,7 @@ class Habits(NamedTuple):
 # The norm and Adam read the gradient.
 FSDP_HABITS = Habits(gradient_passes=2, muon="exchanged", casts_master=False)
 # Clipping also reads and writes it.
-DISTRIBUTED_OPTIMIZER_HABITS = Habits(gradient_passes=4, muon="repeated")
+DISTRIBUTED_OPTIMIZER_HABITS = Habits(gradient_passes=4, muon="repeated", may_gather_quantized=True)
 # It is read for the norm, flattened, and read again. The norm writes and reads an fp64 copy; an fp32 one is written,
 # clipped in place, and read by Adam.
 ZERO_HABITS = Habits(gradient_passes=4, muon="local", scratch_bytes=2 * 8 + 4 * 4, hooks_modules=True)

@@ -4,7 +4,7 @@ A cost table corrects these times by measurements. What a whole training step ad
 """
 
 from itertools import pairwise
-from math import ceil, hypot, log2
+from math import ceil, hypot, log2, sqrt
 from typing import NamedTuple
 
 from ..base.values import Precision
@@ -22,24 +22,25 @@ class Chip(NamedTuple):
     burst_of_peak: float  # the best GEMM, where the catalogue has no measurement
     sustained_of_burst: float  # after the power limit has lowered the clock
     attention_of_gemm: dict[str, tuple[float, float]]  # forward and backward rates on long sequences, by kernel
+    tflops_per_w: float = 0.9  # of the part that those shares describe
 
 
 _PORTABLE_ATTENTION = {"flash1": (0.3, 0.25), "flash2": (0.55, 0.42), "vendor": (0.65, 0.5)}
 _AMPERE_ATTENTION = {"flash1": (0.58, 0.42), "flash2": (0.88, 0.78), "vendor": (0.88, 0.78)}
 CHIPS: dict[Generation, Chip] = {
-    "ampere": Chip(108, 0.87, 0.95, _AMPERE_ATTENTION),
-    "ada": Chip(142, 0.7, 0.85, _AMPERE_ATTENTION),
-    "hopper": Chip(132, 0.8, 0.85, {"flash1": (0.34, 0.26), "flash2": (0.48, 0.43), "vendor": (0.93, 0.76)}),
-    "blackwell": Chip(148, 0.77, 0.85, {"flash1": (0.2, 0.16), "flash2": (0.27, 0.24), "vendor": (0.9, 0.75)}),
-    "cdna3": Chip(304, 0.51, 0.9, _PORTABLE_ATTENTION),
-    "cdna4": Chip(256, 0.62, 0.9, _PORTABLE_ATTENTION),
+    "ampere": Chip(108, 0.87, 0.95, _AMPERE_ATTENTION, 0.78),
+    "ada": Chip(142, 0.7, 0.85, _AMPERE_ATTENTION, 1.03),
+    "hopper": Chip(132, 0.8, 0.85, {"flash1": (0.34, 0.26), "flash2": (0.48, 0.43), "vendor": (0.93, 0.76)}, 1.41),
+    "blackwell": Chip(148, 0.77, 0.85, {"flash1": (0.2, 0.16), "flash2": (0.27, 0.24), "vendor": (0.9, 0.75)}, 2.25),
+    "cdna3": Chip(304, 0.51, 0.9, _PORTABLE_ATTENTION, 1.74),
+    "cdna4": Chip(256, 0.62, 0.9, _PORTABLE_ATTENTION, 1.78),
     "ascend": Chip(24, 0.75, 0.95, _PORTABLE_ATTENTION),
     "other": Chip(128, 0.75, 0.85, _PORTABLE_ATTENTION),
 }
 UNTHROTTLED_TFLOPS_PER_W = 0.3  # a part cut down this far, such as the H20, never reaches its power limit
 THROTTLED_TFLOPS_PER_W = 0.75  # from about the A100's on, a part runs at its limit
 UNTHROTTLED_OF_PEAK = 0.92
-FP8_OF_BF16_EFFICIENCY = 0.87
+NARROW_OF_BF16_EFFICIENCY: dict[Precision, float] = {"fp8": 0.87, "fp4": 0.87**2}  # the same loss at each halving
 COPY_OF_PEAK = 0.89
 KERNEL_START_S = 2.5e-6
 TILE = 128
@@ -102,8 +103,12 @@ def sustained_flops_per_s(gpu: Gpu, dtype: Precision) -> float:
     if gpu.burst_matmul_tflops:
         of_peak = min(gpu.burst_matmul_tflops / gpu.bf16_tflops, 1.0) * chip.sustained_of_burst
     else:
-        of_peak = _with_headroom(gpu, chip.burst_of_peak * chip.sustained_of_burst, UNTHROTTLED_OF_PEAK)
-    return _peak_flops_per_s(gpu, dtype) * of_peak * (FP8_OF_BF16_EFFICIENCY if dtype == "fp8" else 1)
+        # At its limit, a part's clock grows about as the root of the power that it has for each FLOP.
+        power = chip.tflops_per_w * gpu.tdp_w / gpu.bf16_tflops if gpu.tdp_w else 1.0
+        of_peak = min(chip.burst_of_peak * chip.sustained_of_burst * sqrt(max(power, 1.0)), UNTHROTTLED_OF_PEAK)
+    if dtype == "fp4" and gpu.fp4_tflops:  # by the same law, more fp4 units on the same power give less than their peak
+        of_peak /= sqrt(max(gpu.fp4_tflops / (4 * gpu.bf16_tflops), 1.0))
+    return _peak_flops_per_s(gpu, dtype) * of_peak * NARROW_OF_BF16_EFFICIENCY.get(dtype, 1.0)
 
 
 def link_bytes(collective: Collective) -> list[float]:
@@ -118,7 +123,7 @@ def link_bytes(collective: Collective) -> list[float]:
 
 
 def _with_headroom(gpu: Gpu, throttled: float, unthrottled: float) -> float:
-    """An efficiency, which moves evenly from the first to the second as a part has more power for each FLOP."""
+    """Attention's efficiency, which moves evenly from the first to the second with the power for each FLOP."""
     if gpu.tdp_w is None:
         return throttled
     spare = THROTTLED_TFLOPS_PER_W - gpu.bf16_tflops / gpu.tdp_w

@@ -2,6 +2,9 @@
 
 Each stage has its compute, and one resource for each link. Pipeline sends queue on a link, and delay the collectives
 inside the next pass. Gradient sync is background traffic, which gets a link's idle time.
+
+The host's link has a queue in each direction. Offloaded activations start to leave with their forward pass, which waits
+for the one before to have left. They return from one pass before their backward, which cannot end until they have.
 """
 
 from functools import lru_cache
@@ -15,7 +18,8 @@ from ..layout.schedules import BACKWARD, CHUNK_LIMIT, FORWARD, PAIRED_FORWARD, S
 from .shape import DOWN, NO_SLOT, UP, Pipeline
 
 KIND_BITS = PAIRED_FORWARD - CHUNK_LIMIT
-SEND = -1  # an event's kind, beside the steps'
+SEND, OFFLOAD, RELOAD = -1, -2, -3  # kinds of event, beside the steps'
+EVENTS_PER_STEP = 3  # at most: a pass, its copy over the host's link, and its send
 
 
 class SlotTimes(NamedTuple):
@@ -34,11 +38,17 @@ class SlotTimes(NamedTuple):
     sync_link: np.ndarray
     contention_s: np.ndarray  # what overlapped sync takes from compute
     weights_ready_s: np.ndarray  # when the slot's updated weights have been gathered
+    offload_s: np.ndarray  # by way: of the pass's activations, to the host and back
 
     @property
     def work_s(self) -> np.ndarray:
         """All three passes of one micro-batch."""
         return self.pass_s[DOWN] + self.pass_s[UP] + self.weight_gradient_s
+
+    def without_sync(self) -> "SlotTimes":
+        """For a flush that only adds to the gradients."""
+        nothing = np.zeros_like(self.sync_s)
+        return self._replace(sync_s=nothing, sync_tail_s=nothing, contention_s=nothing)
 
     def of_layout(self, index: int) -> "SlotTimes":
         return SlotTimes._make(np.ascontiguousarray(times[..., index, :]) for times in self)
@@ -51,6 +61,7 @@ class Event(NamedTuple):
     start_s: float
     end_s: float
     link: int  # of a send
+    flush: int  # `micro_batch` counts within it
 
 
 class Timeline(NamedTuple):
@@ -72,6 +83,9 @@ class _Progress(NamedTuple):
     clock_s: np.ndarray
     backlog_s: np.ndarray  # of gradient sync
     link_free_s: np.ndarray  # by stage and link
+    host_free_s: np.ndarray  # by way and stage
+    previous_start_s: np.ndarray  # by stage: of its latest pass
+    offloaded_s: np.ndarray  # by slot and micro-batch: when the activations are all on the host
 
 
 def micro_batches_by_slot(pipeline: Pipeline, micro_batches: int | np.ndarray) -> np.ndarray:
@@ -82,8 +96,9 @@ def micro_batches_by_slot(pipeline: Pipeline, micro_batches: int | np.ndarray) -
 
 
 def simulate(
-    pipeline: Pipeline, times: SlotTimes, micro_batches: int, round_size: int, record: bool = False
+    pipeline: Pipeline, times: SlotTimes, micro_batches: int, round_size: int, record: bool = False, flushes: int = 1
 ) -> Timeline:
+    """The schedule runs `flushes` times with `micro_batches` each. A stage begins the next when it has ended one."""
     counts, pp = micro_batches_by_slot(pipeline, micro_batches), pipeline.pp
     steps, offsets = _orders(pipeline.schedule_name, pp, pipeline.vpp, int(counts[0]), round_size)
     at = _Progress(
@@ -96,15 +111,23 @@ def simulate(
         clock_s=np.zeros(pp),
         backlog_s=np.zeros(pp),
         link_free_s=np.zeros((pp, times.link_use_s.shape[1])),
+        host_free_s=np.zeros((2, pp)),
+        previous_start_s=np.zeros(pp),
+        offloaded_s=np.empty((len(counts), counts[0])),
     )
-    rows = np.empty((2 * len(steps) * record, len(Event._fields)))
-    used = _run(steps, offsets, pipeline.neighbours, counts, pipeline.schedule.blocking_sends, rows, *times, *at)
-    if used < 0:
-        raise RuntimeError(f"the {pipeline.schedule_name} schedule deadlocked with {micro_batches} micro-batches")
-    events = [
-        Event(int(kind), int(slot), int(batch), start_s, end_s, int(link))
-        for kind, slot, batch, start_s, end_s, link in rows[:used].tolist()
-    ]
+    rows, events = np.empty((EVENTS_PER_STEP * len(steps) * record, len(Event._fields) - 1)), []
+    for flush in range(flushes):
+        if flush:
+            at.passes_run[:] = at.inputs_sent[:] = at.weight_gradients_run[:] = 0
+            at.next_step[:] = offsets[:-1]
+        own = times if flush == flushes - 1 else times.without_sync()
+        used = _run(steps, offsets, pipeline.neighbours, counts, pipeline.schedule.blocking_sends, rows, *own, *at)
+        if used < 0:
+            raise RuntimeError(f"the {pipeline.schedule_name} schedule deadlocked with {micro_batches} micro-batches")
+        events += [
+            Event(int(kind), int(slot), int(batch), start_s, end_s, int(link), flush)
+            for kind, slot, batch, start_s, end_s, link in rows[:used].tolist()
+        ]
     return Timeline(np.maximum(at.start_s, 0), at.clock_s, at.clock_s + at.backlog_s, events)
 
 
@@ -121,10 +144,11 @@ def _run(
     # SlotTimes
     pass_s: np.ndarray, weight_gradient_s: np.ndarray, link_use_s: np.ndarray, send_s: np.ndarray,
     send_link: np.ndarray, sync_s: np.ndarray, sync_tail_s: np.ndarray, sync_link: np.ndarray,
-    contention_s: np.ndarray, weights_ready_s: np.ndarray,
+    contention_s: np.ndarray, weights_ready_s: np.ndarray, offload_s: np.ndarray,
     # _Progress
     passes_run: np.ndarray, inputs_sent: np.ndarray, arrival_s: np.ndarray, weight_gradients_run: np.ndarray,
     next_step: np.ndarray, start_s: np.ndarray, clock_s: np.ndarray, backlog_s: np.ndarray, link_free_s: np.ndarray,
+    host_free_s: np.ndarray, previous_start_s: np.ndarray, offloaded_s: np.ndarray,
 ) -> int:  # fmt: skip
     """Advances each stage until it needs an input that has not been sent, and repeats.
 
@@ -161,6 +185,16 @@ def _run(
 
                 # Compute. Gradient sync drains in whatever time the pass leaves its link idle.
                 if runs:
+                    copied = 0.0
+                    if is_pass and offload_s[way, slot] > 0:
+                        ready = start if way == DOWN else max(offloaded_s[slot, batch], previous_start_s[stage])
+                        copying = max(ready, host_free_s[way, stage])
+                        host_free_s[way, stage] = copied = copying + offload_s[way, slot]
+                        start = copying if way == DOWN else max(start, offloaded_s[slot, batch])
+                        if recording:
+                            events[used, 0], events[used, 1], events[used, 2] = OFFLOAD - way, slot, batch
+                            events[used, 3], events[used, 4], events[used, 5] = copying, copied, 0
+                            used += 1
                     end, sync_link_busy, syncs = start, 0.0, False
                     if is_pass:
                         end += pass_s[way, slot]
@@ -170,11 +204,15 @@ def _run(
                         sync_link_busy = link_use_s[way, uintp(sync_link[slot]), slot]
                         if way == DOWN and batch == 0:
                             end = max(end, weights_ready_s[slot])
-                        passes_run[way, slot] = batch + 1
+                        if way == DOWN:
+                            offloaded_s[slot, uintp(batch)] = max(end, copied)
+                        passes_run[way, slot], previous_start_s[stage] = batch + 1, start
                     if kind & BACKWARD:  # the weight gradient, alone or with the input's
                         weight_gradients_run[slot] += 1
                         syncs = weight_gradients_run[slot] == counts[slot]
                         end += weight_gradient_s[slot] + syncs * contention_s[slot]
+                    if way == UP:
+                        end = max(end, copied)
                     if syncs or backlog > 0:
                         backlog = max(backlog - (start - clock), 0.0) - max(end - start - sync_link_busy, 0.0)
                         backlog = max(backlog + syncs * sync_s[slot], syncs * sync_tail_s[slot])

@@ -23,6 +23,8 @@ class Constants:
     hopper_matmul_slowdown: float = _fitted(1.0, 0.85, 1.4)
     blackwell_matmul_slowdown: float = _fitted(1.0, 0.8, 1.4)
     blackwell_fp8_matmul_slowdown: float = _fitted(1.0, 0.88, 1.5)  # on top of that; any less would pass twice bf16
+    rowwise_matmul_slowdown: float = _fitted(1.1, 1.0, 1.4)  # against one scale a tensor, as is the next
+    block_scaled_matmul_slowdown: float = _fitted(1.04, 1.0, 1.4)  # blockwise, mxfp8 and fp4
     expert_matmul_slowdown: float = _fitted(1.0, 0.7, 1.5)  # a fused-kernel library against torch._grouped_mm
     flash1_slowdown: float = _fitted(1.0, 0.6, 1.8)
     flash2_slowdown: float = _fitted(1.0, 0.8, 1.5)
@@ -43,10 +45,14 @@ class Constants:
     fused_launch_s: float = _fitted(35e-6, 5e-6, 120e-6)  # a fused-kernel library does much in Python for each kernel
     eager_launch_s: float = _fitted(15e-6, 4e-6, 40e-6)
     graphed_moe_launch_share: float = _fitted(0.6, 0.15, 1.0)  # left once CUDA graphs and device-side dispatch came
+    graphed_dense_launch_share: float = _fitted(0.3, 0.05, 1.0)  # left with a graph for each attention and each MLP
     blackwell_moe_launch_share: float = _fitted(0.8, 0.15, 1.0)  # its grouped GEMMs and dispatch need the host less
     collective_launch_s: float = _fitted(60e-6, 10e-6, 400e-6)
     routing_stall_s: float = _fitted(200e-6, 10e-6, 2e-3)  # waiting for the experts' row counts to reach the host
     expert_launch_s: float = _fitted(15e-6, 2e-6, 100e-6)  # a grouped GEMM that launches once for each expert
+    module_hook_s: float = _fitted(550e-6, 100e-6, 1.5e-3)  # ZeRO-3 fetches and releases one module's weights
+    gradient_hook_s: float = _fitted(150e-6, 30e-6, 800e-6)  # ZeRO puts one gradient in its bucket
+    cpu_adam_s_per_billion: float = _fitted(0.55, 0.25, 1.0)  # parameters, on a whole host
 
     # Collectives in training over collectives in a benchmark.
     scaleup_slowdown: float = _fitted(1.1, 0.7, 2.0)
@@ -62,7 +68,7 @@ class Constants:
     # The part of a transfer that hides behind the compute that is there to hide it.
     tp_overlap_efficiency: float = _fitted(0.6, 0.1, 0.95)
     cp_overlap_efficiency: float = _fitted(0.7, 0.1, 0.95)
-    ep_overlap_efficiency: float = _fitted(0.7, 0.1, 0.95)
+    ep_overlap_efficiency: float = _fitted(0.85, 0.1, 0.99)  # before the processors that the dispatcher takes
     dp_overlap_efficiency: float = _fitted(0.85, 0.3, 0.99)
 
     # Memory that PyTorch does not count as allocated.

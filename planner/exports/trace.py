@@ -11,7 +11,13 @@ from ...models.workload.workload import Workload
 from .common import Written, micro_batches
 
 MAX_FORWARD_PASSES = 150_000  # about 100 MB of trace
-TRACK_NAMES = {"compute": "compute", "scaleup": "scale-up link", "scaleout": "scale-out link"}
+TRACK_NAMES = {
+    "compute": "compute",
+    "scaleup": "scale-up link",
+    "scaleout": "scale-out link",
+    "to_host": "to the host",
+    "from_host": "from the host",
+}
 
 
 def step_events(workload: Workload, layout: Layout) -> list[TraceEvent]:

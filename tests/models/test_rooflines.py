@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from meshplan.models.catalogue.gpus import load_gpu
-from meshplan.models.hardware.kernels import FusedAttention, Gemm
+from meshplan.models.catalogue.gpus import find_gpu, load_gpu
+from meshplan.models.hardware.kernels import Collective, FusedAttention, Gemm
 from meshplan.models.hardware.rooflines import analytic_time_s
 
 

@@ -43,6 +43,7 @@ def run_uniform():
             weight_gradient_s=weight_gradient * ones,
             link_use_s=np.zeros((2, 1, len(ones))),
             send_s=0.0 * links,
+            offload_s=0.0 * links,
             send_link=links,
             sync_link=links[0],
             **dict.fromkeys(("sync_s", "sync_tail_s", "contention_s", "weights_ready_s"), zeros),

@@ -40,12 +40,15 @@ def units_of(pipeline, stage, counts):
     return [unit for unit in units if unit]
 
 
-def stage_process(pipeline, stage, counts, durations, arrivals, log):
+def stage_process(pipeline, stage, counts, flushes, durations, arrivals, log):
     """Yields each message that it waits for, and each time that it sleeps until."""
     now, link_free, weight_gradients = 0.0, [0.0] * durations.link_use_s.shape[1], Counter()
     before = {after: slot for route in pipeline.routes for slot, after in pairwise(route)}
     peers = [{slot: after for after, slot in before.items()}, before]
-    for unit in units_of(pipeline, stage, counts):
+    outward_free = inward_free = previous_start = 0.0
+    on_host, units = {}, units_of(pipeline, stage, counts)
+    for flush, unit in product(range(flushes), units):
+        unit = [(kind, slot, flush * counts[slot] + batch) for kind, slot, batch in unit]
         idle_from = now
         messages = [(slot, int(kind != FORWARD), batch) for kind, slot, batch in unit if kind != WEIGHT_GRADIENT]
         for slot, back, batch in messages:
@@ -59,15 +62,27 @@ def stage_process(pipeline, stage, counts, durations, arrivals, log):
                 now,
                 0.0,
             )
+            copied = 0.0
+            if kind == FORWARD and row.offload_s[0]:
+                start = now = max(now, outward_free)
+                copied = outward_free = start + row.offload_s[0]
+            elif kind in (BACKWARD, INPUT_GRADIENT) and row.offload_s[1]:
+                start = now = max(now, on_host[slot, batch])
+                copied = inward_free = max(inward_free, on_host[slot, batch], previous_start) + row.offload_s[1]
             if kind != WEIGHT_GRADIENT:
+                previous_start = start
                 uses = row.link_use_s[back]
                 queued = [free + use for free, use in zip(link_free, uses, strict=True) if use]
                 weights_ready = row.weights_ready_s if (kind, batch) == (FORWARD, 0) else 0
                 now, link_s = max(now + row.pass_s[back], *queued, weights_ready), uses[int(row.sync_link)]
-            last = kind in (BACKWARD, WEIGHT_GRADIENT) and weight_gradients[slot] == counts[slot] - 1
+            last = kind in (BACKWARD, WEIGHT_GRADIENT) and weight_gradients[slot] == flushes * counts[slot] - 1
             if kind in (BACKWARD, WEIGHT_GRADIENT):
                 weight_gradients[slot] += 1
                 now += row.weight_gradient_s + last * row.contention_s
+            if kind == FORWARD:
+                on_host[slot, batch] = max(now, copied)
+            else:
+                now = max(now, copied)
             sync = (row.sync_s, row.sync_tail_s) if last else (0, 0)
             log.append(((kind, slot, batch), start, now, start - idle_from, max(now - start - link_s, 0), *sync))
             idle_from = now
@@ -83,10 +98,12 @@ def stage_process(pipeline, stage, counts, durations, arrivals, log):
     log.append(now)
 
 
-def event_simulation(pipeline, durations, micro_batches):
+def event_simulation(pipeline, durations, micro_batches, flushes):
     counts, arrivals = timeline.micro_batches_by_slot(pipeline, micro_batches).tolist(), {}
     logs = [[] for _ in range(pipeline.pp)]
-    processes = [stage_process(pipeline, stage, counts, durations, arrivals, log) for stage, log in enumerate(logs)]
+    processes = [
+        stage_process(pipeline, stage, counts, flushes, durations, arrivals, log) for stage, log in enumerate(logs)
+    ]
     agenda, waiting = [(0.0, stage) for stage in range(pipeline.pp)], {}
     while agenda:
         _, stage = heapq.heappop(agenda)
@@ -125,6 +142,7 @@ def random_times(draw, slots, links):
         sync_link=draw.integers(0, links, slots),
         contention_s=often(),
         weights_ready_s=8 * often(),
+        offload_s=3 * often(2) * draw.integers(0, 2),
     )
 
 
@@ -136,15 +154,21 @@ def test_the_timeline_equals_an_event_simulation_on_uneven_stages(pipeline_of, s
         pipeline, micro_batches = pipeline_of(schedule, pp, int(draw.integers(2, 5))), int(draw.integers(1, 4 * pp + 2))
         durations = random_times(draw, len(pipeline.chunk_of_slot), links=2 + seed % 2)
 
-        result = timeline.simulate(pipeline, durations, micro_batches, pp, record=True)
-        logs = event_simulation(pipeline, durations, micro_batches)
-        ran = {tuple(row[:3]): row[3:5] for row in result.events if row[0] != timeline.SEND}
+        flushes, counts = 1 + seed % 3, timeline.micro_batches_by_slot(pipeline, micro_batches)
+        result = timeline.simulate(pipeline, durations, micro_batches, pp, record=True, flushes=flushes)
+        logs = event_simulation(pipeline, durations, micro_batches, flushes)
+        ran = {
+            (event.kind, event.slot, event.flush * counts[event.slot] + event.micro_batch): event[3:5]
+            for event in result.events
+            if event.kind not in (timeline.SEND, timeline.OFFLOAD, timeline.RELOAD)
+        }
         expected = {name: [start, end] for log in logs for name, start, end, *_ in log[:-1]}
         assert ran.keys() == expected.keys()
         np.testing.assert_allclose([ran[name] for name in expected], list(expected.values()))
         np.testing.assert_allclose(result.start_s, [log[0][1] for log in logs])
         np.testing.assert_allclose(result.end_s, [log[-1] + sync_backlog(log[:-1]) for log in logs])
-        assert timeline.simulate(pipeline, durations, micro_batches, pp).end_s.tolist() == result.end_s.tolist()
+        unrecorded = timeline.simulate(pipeline, durations, micro_batches, pp, flushes=flushes)
+        assert unrecorded.end_s.tolist() == result.end_s.tolist()
 
 
 LAYOUTS = [
@@ -154,6 +178,12 @@ LAYOUTS = [
         (model, 32, {"pp": 4, "schedule": name, "vpp": SCHEDULES[name].vpp or 3, **degrees})
         for name in SCHEDULES
         for model, degrees in (("llama-3.2-1b", {"tp": 2}), ("qwen3-30b-a3b", {"ep": 4, "zero": 2}))
+    ),
+    ("llama-2-7b", 8, {"zero": 3, "offload": {"optimizer": True, "weights": True, "activations": True}}),
+    *(
+        ("llama-2-7b", 8, {"pp": 4, "schedule": name, "vpp": SCHEDULES[name].vpp or 2, **settings})
+        for name in SCHEDULES
+        for settings in ({"pipeline_micro_batches": 4}, {"offload": {"optimizer": 0.5, "activations": True}})
     ),
 ]
 
