@@ -22,13 +22,13 @@ def _adam_holds_master(stack: Stack) -> bool:
 
 
 def gathers_quantized(stack: Stack, zero: int) -> bool:
-    """Whether matrices are kept only in fp8 or fp4. An offloaded Adam and Muon each take one recipe alone."""
+    """Whether matrices are kept only in fp8 or fp4. An offloaded Adam and Muon take only some recipes."""
     if not (stack.style.quantized and zero >= 1 and stack.optimizer.master_weights):
         return False
     recipe = stack.style.fp8_recipe if stack.style.precision == "fp8" else None
     if stack.offload.optimizer:
         return recipe == "delayed"
-    return stack.optimizer.name != "muon" or recipe == "mxfp8"
+    return stack.optimizer.name != "muon" or recipe in ("mxfp8", "blockwise")
 
 
 class DistributedOptimizer(Framework):

@@ -28,7 +28,7 @@ class Fsdp(Framework):
             Holding(min(each, size) * stays_gathered, each) if sharded else Holding(each)
             for each in frozen_bytes(stack)
         )
-        copy = size if stays_gathered or (not sharded and stored > size) else 0
+        copy = size if stays_gathered or (not sharded and stored > size and not stack.lora) else 0
         own = Holding(stored).sharded_if(sharded)
         state = State(
             Holding(copy) if stack.optimizer.master_weights else Holding(copy + own.whole, own.sharded),
@@ -53,4 +53,6 @@ class Fsdp(Framework):
                 lazy_gradients=True,
                 copies_parameters=True,
             )
+        elif stack.lora:
+            state = state._replace(lazy_gradients=True)
         return with_muon(state, stack)

@@ -123,7 +123,10 @@ class Stage(StageBytes[N]):
         """What is allocated once, beside the optimizer's state, and so leaves no fragments."""
         lasting = self.lasting
         return self.pieces.by_state(
-            lambda state: lasting.weight_shards if state.lazy_gradients else lasting.weights + lasting.gradients
+            lambda state: (
+                (lasting.weight_shards if state.copies_parameters else lasting.weights)
+                + lasting.gradients * (not state.lazy_gradients)
+            )
         )
 
     def instants(self) -> list[Instant[N]]:
@@ -195,7 +198,10 @@ class Stage(StageBytes[N]):
         yield Instant(self._weights_left(0), lasting.gradients, saved, 0, buffers)
 
     def _not_yet_made(self, gradients: Value[N]) -> Value[N]:
-        """Lazy gradients do not exist until the first micro-batch's backward reaches them."""
+        """Lazy gradients do not exist until the first micro-batch's backward reaches them. Their buckets do."""
+        if any(state.buckets_all_gradients and state.lazy_gradients for state in self.pieces.states.values()):
+            buckets = self.math.where(self.pieces.axes.mesh.dp > 1, gradients // 2, 0)
+            gradients = gradients - self.pieces.if_state(lambda state: state.buckets_all_gradients, buckets)
         return self.math.where(self.accumulates, 0, self._if_lazy(gradients))
 
     def _weights_left(self, still_needed: Value[N]) -> Value[N]:

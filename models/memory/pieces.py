@@ -15,7 +15,7 @@ from ..workload.workload import Workload
 from .autocast import autocast_bytes_per_token, has_fp32_stream
 from .backward import WEIGHT_FRACTION_UNIT, backward_points
 from .lasting import Lasting, bytes_of, held_bytes, holdings
-from .parameters import ALL, FROZEN, FROZEN_MATRICES, TRAINED, Kinds, Parameters, kinds_of, piece_parameters
+from .parameters import ALL, FROZEN_MATRICES, TRAINED, Kinds, Parameters, kinds_of, piece_parameters
 
 
 class PieceBytes(NamedTuple, Generic[N]):
@@ -144,9 +144,12 @@ class PieceTerms(Generic[N]):
 
     def _kept(self, block: Block, policy: Policy) -> Value[N]:
         stack, kept = self.setup.stack, self.tokens.bytes_of(self.setup.retention(block, policy).kept)
-        if not (has_fp32_stream(stack) and any(state.autocasts for state in self.states.values())):
+        if not any(state.autocasts for state in self.states.values()):
             return kept
-        more = autocast_bytes_per_token(block, stack.style, policy == REPLAY_ALL) * self.tokens[Share.WHOLE]
-        if stack.lora and block.role != "embedding" and policy != REPLAY_ALL:  # a frozen weight's cast is not cached
-            more = more + stack.style.element_bytes * self.parameters(Piece(block), FROZEN).whole
+        more: Value[N] = 0
+        if has_fp32_stream(stack):
+            more = autocast_bytes_per_token(block, stack.style, policy == REPLAY_ALL) * self.tokens[Share.WHOLE]
+        if stack.lora and block.role != "embedding" and policy != REPLAY_ALL:  # matmuls save their weights' casts
+            cast_kinds = ALL if has_fp32_stream(stack) else TRAINED
+            more = more + stack.style.element_bytes * self.parameters(Piece(block), cast_kinds).whole
         return kept + self.if_state(lambda state: state.autocasts, more)
