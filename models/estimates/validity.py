@@ -3,8 +3,17 @@
 `scripts/fit_constants.py` writes both from the built-in measured runs.
 """
 
+from collections.abc import Iterator
+
+from ..costs.work import section_calls, sections_of
+from ..graph.mixing import Indexer, Mixing, Scan, SparseAttention
+from ..graph.ops import Op
+from ..hardware.kernels import MixingKernel
+from ..layout.axes import axes_of
 from ..layout.layout import Layout
-from ..workload.workload import Workload
+from ..workload.workload import Workload, situations
+
+SCAN_NAMES = {"gated_delta": "Gated DeltaNet", "kimi_delta": "Kimi delta attention", "mamba2": "Mamba-2"}
 
 
 def model_kind(workload: Workload) -> str:
@@ -42,4 +51,38 @@ def outside_validation(workload: Workload, layout: Layout) -> tuple[str, ...]:
         for name, value in extents(workload, layout).items()
         if value > workload.validated.largest[name]
     ]
+    if names := list(dict.fromkeys(_priced_by_formula(workload, layout))):
+        reasons.append(f"formulas alone, and no kernel measured on this GPU, give the cost of {', '.join(names)}")
     return tuple(reasons)
+
+
+def _priced_by_formula(workload: Workload, layout: Layout) -> Iterator[str]:
+    """The kinds of layer, beyond attention and feed-forwards, of whose kernels the cost table knows nothing."""
+    setup = workload.setup
+    pipeline = setup.pipeline_of(layout)
+    if workload.model.hyper_connections:
+        yield "hyper-connections"
+    for block in dict.fromkeys(piece.block for piece in pipeline.pieces):
+        ops = setup.graph(block).ops
+        if not any(isinstance(op.work, Mixing) for op in ops):
+            continue
+        (situation,) = situations(workload, pipeline, [axes_of(layout)])
+        for section in sections_of(block, situation, setup.features(situation)):
+            for index, calls in section_calls(setup, section).items():
+                kernels = [call.kernel for call in calls if isinstance(call.kernel, MixingKernel)]
+                bases = {setup.table.timing(setup.gpu, kernel).basis for kernel in kernels}
+                if (name := _mixer_name(ops[index])) and (not bases or "datasheet" in bases):
+                    yield name
+        if any(op.module == "scan" and not isinstance(op.work, Scan) for op in ops):
+            yield "a scan in plain PyTorch"
+
+
+def _mixer_name(op: Op) -> str | None:
+    match op.work:
+        case Scan(rule):
+            return SCAN_NAMES[rule]
+        case SparseAttention():
+            return "sparse attention"
+        case Indexer():
+            return "the attention indexer"
+    return None

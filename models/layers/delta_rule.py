@@ -10,7 +10,7 @@ from ..layout.axes import Axes
 from ..layout.rule import Rule
 from .common import FP32
 from .part import Build
-from .recurrent import by_heads, has_scan_kernels
+from .recurrent import SCALARS_PER_HEAD, by_heads, has_scan_kernels
 
 
 def delta_rule(build: Build, scan: Scan) -> list[Op]:
@@ -45,12 +45,12 @@ def _pytorch(build: Build, scan: Scan) -> list[Op]:
     chunk, key, value, chunks = scan.chunk, scan.key_dim, scan.value_dim, ceil_div(build.seq_len, scan.chunk)
     states = key * value // chunk
     if scan.rule == "kimi_delta":  # a decay for each pair of tokens and each channel, and an inverse made row by row
-        each_head = 3 * chunk * key + chunk * chunk // 3 + 14 * key + 3 * value + 3 * chunk + states
+        each_head = 3 * chunk * key + chunk * chunk // 3 + 11 * key + 3 * value + 2 * chunk + states
         steps, largest = 20 * chunks + 7 * chunk, 3 * chunk * key
     else:
         each_head = 8 * key + 3 * value + 5 * chunk + states
         steps, largest = 9 * chunks, 2 * (key + value + chunk)
-    saved = FP32 * scan.heads * each_head
+    saved = FP32 * scan.heads * (each_head + SCALARS_PER_HEAD)
     # Each chunk is a slice, whose gradient is written into zeros of the whole sequence's size, and added.
     slices = (
         4 * chunks * FP32 * scan.heads * (chunk * key if scan.rule == "kimi_delta" else 3 * key + 2 * value + chunk)

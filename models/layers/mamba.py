@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from ..base.arithmetic import Arithmetic, N
+from ..base.arithmetic import Arithmetic, N, ceil_div
 from ..base.errors import InputError
 from ..base.values import Frozen
 from ..graph.mixing import Scan
@@ -17,7 +17,7 @@ from ..layout.axes import Axes
 from ..layout.rule import Rule
 from .common import FP32, enter_tp, leave_tp, linear, matmul_input
 from .part import Build, HeadDim, Heads, Part
-from .recurrent import by_heads, convolution, gated_norm, has_scan_kernels, head_weights
+from .recurrent import SCALARS_PER_HEAD, by_heads, convolution, gated_norm, has_scan_kernels, head_weights
 
 
 class Mamba2(Frozen):
@@ -106,12 +106,13 @@ class Mamba2Part(Part):
         """Model code's fallback works in fp32, with B and C repeated for every head."""
         mamba, size = self.config, build.style.element_bytes
         chunk, state, dim = mamba.chunk_size, mamba.state_size, mamba.head_dim
-        each_head = 3 * chunk + 5 * state + 5 * dim + 2 * dim * state // chunk
+        states = dim * state * (2 * ceil_div(build.seq_len, chunk) + 1) // build.seq_len  # with the initial one
+        each_head = 3 * chunk + 5 * state + 5 * dim + states + SCALARS_PER_HEAD
         saved = FP32 * mamba.heads * each_head
         pinned = size * (mamba.projected_size - mamba.conv_channels)  # the convolution's input is a view
         traffic, scratch = Elementwise(5 * saved, 10 * saved, Share.TENSOR), by_heads(3 * FP32 * mamba.heads * chunk)
         return [
             Op("scan", scan),
             Op("scan", traffic, Launches(60, 110), by_heads(saved, pinned), scratch=scratch),
-            *gated_norm(build, mamba.inner_size, norm, eager_bytes=4 * FP32 + size),
+            *gated_norm(build, mamba.inner_size, norm, eager_bytes=5 * FP32),
         ]

@@ -20,7 +20,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "gelu_new", "relu", "relu2", "
 class _Eager(NamedTuple):
     """An eager activation, in tensors of the MLP's width."""
 
-    saved: int  # beyond its input and the product with the gate
+    saved: float  # beyond its input and the product with the gate
     forward: int
     backward: int
     launches: int
@@ -35,7 +35,7 @@ _EAGER: dict[Activation, _Eager] = {
     "relu2": _Eager(0, 4, 10, 2),
     "clamped_silu": _Eager(3, 13, 30, 7),
     "bounded_silu": _Eager(2, 6, 17, 3),  # both halves are clamped first
-    "xielu": _Eager(4, 27, 50, 16),
+    "xielu": _Eager(3.5, 27, 50, 16),  # with a Boolean mask
 }
 
 
@@ -92,4 +92,4 @@ class Mlp(Part):
         joins = 4 if gated and one_gemm else 0  # the halves' gradients are concatenated
         work = Elementwise((eager.forward + 3 * gated) * unit, (eager.backward + 6 * gated + joins) * unit, share)
         launches = Launches(eager.launches + gated, 2 * (eager.launches + gated))
-        return Op(module, work, launches, (output, Tensor((eager.saved + gated) * unit, share)), scratch=scratch)
+        return Op(module, work, launches, (output, Tensor(int((eager.saved + gated) * unit), share)), scratch=scratch)

@@ -23,7 +23,6 @@ _PARTLY_ROTARY = ModelCode(joins_queries=True)
 _FP32_ROUTER = ModelCode(fp32_router=True, fp32_expert_weights=True)
 _BY_FAMILY = {
     "deepseek_v32": _DEEPSEEK,
-    "deepseek_v4": ModelCode(fp32_softmax=False),
     "ernie4_5_moe": _FP32_ROUTER,
     "glm4_moe_lite": _DEEPSEEK,
     "glm_moe_dsa": _DEEPSEEK,

@@ -131,7 +131,9 @@ class MoePart(Part):
         moved = forward * rows.bytes_per_token, backward * rows.bytes_per_token
         moves = Elementwise(*moved, Share.ROUTED, "permute" if fused else "copy", routing=True)
         # Eager backward holds the weighted rows' gradient and two products of it, in the precision of the weights.
-        weighted = Tensor((FP32 if build.code.fp32_expert_weights else size) * elements, Share.ROUTED)
+        in_fp32 = build.code.fp32_expert_weights or style.weighs_rows_in_fp32
+        weighted = Tensor((FP32 if in_fp32 else size) * elements, Share.ROUTED)
+        outputs = () if fused else (weighted if style.saves_fp32_rows else rows,)
         return [
             Op("router", ExpertExchange("dispatch", size * hidden, routes), NO_LAUNCHES),
             Op(
@@ -139,7 +141,7 @@ class MoePart(Part):
             ),
             *self.expert.local_ops(build, routes),
             *(self._model_code_moves(build) if style.runs_model_code and not style.fused_elementwise else ()),
-            Op("router", moves, launches, () if fused else (rows,), scratch=(rows, rows) if fused else (weighted,) * 3),
+            Op("router", moves, launches, outputs, scratch=(rows, rows) if fused else (weighted,) * 3),
             Op("router", ExpertExchange("combine", size * hidden, routes), NO_LAUNCHES),
         ]
 

@@ -7,6 +7,8 @@ from ..graph.weights import Weight, WeightSplit
 from .common import FP32, keep, linear, matmul_input
 from .part import Build
 
+SCALARS_PER_HEAD = 6  # decays, their sums and their exponentials, which a scan in PyTorch saves for each token
+
 
 def has_scan_kernels(build: Build) -> bool:
     """flash-linear-attention or mamba-ssm. Only model code has a fallback in PyTorch."""
