@@ -27,7 +27,7 @@ class Matrices(NamedTuple):
     """Some of one shape."""
 
     calls: list[tuple[Kernel, float]]  # for one of them, each with its repeats
-    count: float  # that the mean rank takes
+    per_rank: float  # how many the mean rank takes
     exchanges: list[tuple[Collective, float]]  # for all of them
 
 

@@ -155,7 +155,7 @@ class StepCosts:
 
         update_s = stage_sum(pieces.optimizer_s)
         if stack.optimizer.name == "muon":  # however many ranks share the matrices, one must do all of the longest
-            held = pipeline.by_stage(pipeline.piece_counts.T).any(axis=-1)
+            held = pipeline.by_stage(pipeline.piece_counts.T).sum(axis=-1) > 0
             longest_s = (pieces.longest_matrix_s[:, rows, None] * held[:, None]).max(axis=0)
             update_s += np.maximum(longest_s - stage_sum(pieces.matrices_s), 0)
             update_s += stage_sum(pieces.matrix_exchange_s) * (level >= _LEVEL["sync"])

@@ -35,3 +35,25 @@ def test_pcie_is_slower_than_a_switch_of_the_same_rate_and_most_so_for_all_to_al
 def test_a_nic_is_no_faster_than_the_pcie_link_that_reaches_it():
     gpu, size = load_gpu({"base": "L40S", "scaleout_gbps": 800}), 2**31
     assert size / analytic_time_s(gpu, Collective("send_recv", size, 2, 2)) < gpu.scaleup_gb_per_s * 1e9
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name", "host_gpus"),
+    [
+        ("NVIDIA GH200 120GB", "GH200_96G", 4),
+        ("gb300", "GB300_288G", 4),
+        ("AMD Instinct MI325X", "MI325X", 8),
+        ("NVIDIA GeForce RTX 4090", "RTX_4090", 8),
+        ("rtx4090", "RTX_4090", 8),
+    ],
+)
+def test_a_gpu_is_found_by_its_drivers_name_and_knows_its_host(spelling, name, host_gpus):
+    gpu = find_gpu(spelling)
+    assert (gpu.name, gpu.host_gpus) == (name, host_gpus)
+
+
+def test_a_gpu_that_states_no_host_gets_one_from_its_scale_up_domain():
+    own = {"name": "own", "memory_gib": 80, "hbm_gb_per_s": 3000, "bf16_tflops": 900}
+    own |= {"scaleup_gb_per_s": 400, "scaleout_gbps": 400}
+    assert [load_gpu(own | {"gpus_per_node": size}).host_gpus for size in (2, 16, 72)] == [2, 16, 4]
+    assert load_gpu({"base": "H100", "gpus_per_node": 2}).host_gpus == 2
