@@ -13,6 +13,7 @@ from ..layout.axes import RecomputeMode
 from ..layout.placement import LayerGroups
 from ..layout.rule import Rule
 from ..pipeline.shape import Pipeline
+from .megatron_layers import is_sparse, layer_rules, needs_hybrid_model
 from .megatron_rules import ep_overlap_rules, setting_rules
 from .megatron_settings import DEEPEP_NODE_GPUS, FLEX_DISPATCHERS, dispatcher_runs, graphed_modules, offloaded_layers
 from .rules import Candidate
@@ -35,11 +36,12 @@ class Megatron(TransformerEngine):
     def stack(self, job: Job, gpu: Gpu) -> Stack:
         model = job.model
         attention, sixteen_bits = model.attention, job.train.precision != "fp32"
-        if not (sixteen_bits and (_cudnn_runs(model, gpu) or (_flash_runs(attention, gpu) and not attention.sinks))):
+        fusable = _cudnn_runs(model, gpu) or (_flash_runs(attention, gpu) and not attention.sinks)
+        if not (sixteen_bits and (fusable or is_sparse(attention))):
             job = job.model_copy(update={"software": job.software.model_copy(update={"attention": "unfused"})})
         stack = super().stack(job, gpu)
-        style = stack.style._replace(ring_has_windows=False)
-        if gpu.generation in _CUDNN_HEAD_DIMS and style.attention_kernel == "vendor":
+        style = stack.style._replace(ring_has_windows=False, fused_scan=True)  # it builds no scan without the kernels
+        if gpu.generation in _CUDNN_HEAD_DIMS and style.attention_kernel == "vendor" and not is_sparse(attention):
             # Transformer Engine prefers cuDNN from Hopper on, and FlashAttention before. Only cuDNN has sinks.
             wanted = gpu.generation in ("hopper", "blackwell") or attention.sinks
             style = style if wanted and _cudnn_runs(model, gpu) else style._replace(attention_kernel="flash2")
@@ -51,8 +53,8 @@ class Megatron(TransformerEngine):
         packed = (stack.mean_document_len or job.train.seq_len) < job.train.seq_len
         return stack._replace(
             style=style,
-            tp_overlap=stack.tp_overlap and buffered and not attention.latent,
-            ep_overlap=stack.ep_overlap and sixteen_bits,
+            tp_overlap=stack.tp_overlap and buffered and not (attention.latent or attention.compressed),
+            ep_overlap=stack.ep_overlap and sixteen_bits and not needs_hybrid_model(model),
             mean_document_len=stack.mean_document_len if packed else None,
         )
 
@@ -67,6 +69,8 @@ class Megatron(TransformerEngine):
             return features._replace(full_cp_kind="ring", window_cp_kind="ring")
         if stack.cp_kind:
             return features
+        if is_sparse(model.attention):
+            return features._replace(full_cp_kind="all_gather", window_cp_kind="all_gather")
         if model.attention.sinks:
             return features._replace(full_cp_kind="all_to_all", window_cp_kind="all_to_all")
         splits = cp_splits_heads(SCALARS, model.attention.key_heads, groups.tp.ranks, groups.cp.ranks)
@@ -82,12 +86,14 @@ class Megatron(TransformerEngine):
     def own_rules(self, candidate: Candidate[N]) -> Iterator[Rule[N]]:
         yield from super().own_rules(candidate)
         yield from setting_rules(candidate)
+        yield from layer_rules(candidate)
         math, model, pipeline = candidate.math, candidate.model, candidate.pipeline
         mesh, micro = candidate.axes.mesh, candidate.axes.micro
-        if not candidate.stack.style.fused_attention:
+        engine_attends = not all(map(is_sparse, model.attentions))
+        if engine_attends and not candidate.stack.style.fused_attention:
             needs = "Transformer Engine has no context parallelism for unfused attention, which fp32 runs too"
             yield Rule("cp_needs_fused_attention", mesh.cp == 1, needs, ("cp",))
-        elif model.attention.sinks:
+        elif engine_attends and model.attention.sinks:
             holds = math.any_of(mesh.cp == 1, cp_splits_heads(math, model.attention.key_heads, mesh.tp, mesh.cp))
             needs = "with attention sinks, each tp rank's KV heads must be even in number and a multiple of cp"
             yield Rule("sinks_need_cp_by_heads", holds, needs, ("tp", "cp"))
@@ -146,6 +152,8 @@ def _cuda_graphs(asked: CudaGraphs, stack: Stack, model: Architecture, situation
     if "cuda_graphs" in stack.stated or asked == "none":
         return asked
     if situation.recomputes_layers or situation.shards_gradients or offloaded_layers(stack, model):
+        return "none"
+    if model.hyper_connections and stack.offload.activations:
         return "none"
     selective = situation.micro.recompute == RecomputeMode.selective
     return asked if all(graphed_modules(stack, model, selective).values()) else "none"

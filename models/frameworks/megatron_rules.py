@@ -9,6 +9,7 @@ from ..base.arithmetic import N, Value
 from ..graph.tensors import cp_splits_heads
 from ..layout.axes import RecomputeMode
 from ..layout.rule import Rule
+from .megatron_layers import is_sparse
 from .megatron_settings import (
     DEEPEP_RANKS,
     EXPERT_OFFLOADS,
@@ -142,6 +143,8 @@ def _activation_offload(candidate: Candidate[N]) -> Iterator[Rule[N]]:
 
 def _context(candidate: Candidate[N]) -> Iterator[Rule[N]]:
     math, stack, mesh, attention = candidate.math, candidate.stack, candidate.axes.mesh, candidate.model.attention
+    if is_sparse(attention):
+        return
     kind, windows = stack.cp_kind, any(layer.window for layer in candidate.model.layers)
     packed = stack.mean_document_len
     if (kind == "ring" and windows) or (kind in ("ring", "all_gather") and attention.sinks):

@@ -33,14 +33,6 @@ def offloaded_layers(stack: Stack, model: Architecture) -> int:
     return max(min(round(share * model.num_layers), model.num_layers - 1), 1)
 
 
-def gathers_quantized(stack: Stack, zero: int) -> bool:
-    """Whether the weights are kept only in fp8 or fp4. An offloaded Adam and Muon each take one recipe alone."""
-    recipe = stack.style.fp8_recipe if stack.style.precision == "fp8" else None
-    if stack.offload.optimizer:
-        return zero >= 1 and recipe == "delayed"
-    return zero >= 1 and (stack.optimizer.name != "muon" or recipe == "mxfp8")
-
-
 def graphed_modules(stack: Stack, model: Architecture, selective: bool) -> dict[str, bool]:
     """The parts of a layer that partial CUDA graphs are for, and whether each can be captured.
 
@@ -48,6 +40,8 @@ def graphed_modules(stack: Stack, model: Architecture, selective: bool) -> dict[
     """
     recomputed = recomputed_modules(stack, model) if selective else ()
     modules = {"attn": not (stack.mean_document_len or (model.attention.dropout and "core_attn" in recomputed))}
+    if model.mamba2:
+        modules["mamba"] = not stack.mean_document_len
     if model.experts:
         return modules | {"moe_router": model.experts.count > 1 and "moe" not in recomputed}
     return modules | {"mlp": not (model.residual_dropout and "mlp" in recomputed)}
@@ -72,7 +66,7 @@ def dispatcher_runs(math: Arithmetic[N], name: Dispatcher, stack: Stack, gpu: Gp
 def _has(model: Architecture, module: str) -> bool:
     experts = model.experts
     present: dict[str, object] = {
-        "mla_up_proj": model.attention.latent,
+        "mla_up_proj": model.attention.latent or model.attention.compressed,
         "shared_experts": experts and experts.shared_mlp_size,
         **dict.fromkeys(("gdn", "gdn_norm_out"), model.gated_delta or model.kimi_delta),
         **dict.fromkeys(("moe", *EXPERT_OFFLOADS), experts),

@@ -79,7 +79,8 @@ def scales_with_delay(style: Style) -> bool:
 
 def usual_recompute(model: Architecture, style: Style) -> tuple[RecomputedModule, ...]:
     """Core attention by default. MLA and MoE recipes name what is cheap to redo instead, unless scores are kept."""
-    modules: tuple[RecomputedModule, ...] = ("mla_up_proj",) if model.attention.latent else ()
+    attention = model.attention
+    modules: tuple[RecomputedModule, ...] = ("mla_up_proj",) if attention.latent or attention.compressed else ()
     if model.experts and not scales_with_delay(style):  # a replay would move the scales that it has recorded
         modules += ("layernorm", "moe_act")
-    return modules if modules and style.fused_attention else ("core_attn", *modules)
+    return modules if modules and (style.fused_attention or attention.compressed) else ("core_attn", *modules)

@@ -4,6 +4,7 @@ import shlex
 
 from ....models.base.errors import InputError
 from ....models.catalogue import numerics_notes, numerics_of
+from ....models.frameworks.megatron_layers import needs_hybrid_model
 from ....models.frameworks.megatron_settings import offloaded_modules
 from ....models.frameworks.stack import Features
 from ....models.layout.layout import Layout
@@ -43,7 +44,7 @@ flags+=(--eval-iters 0 --eval-interval "$TRAIN_STEPS")
 flags+=(--log-interval 1 --log-throughput --log-memory-interval 1)
 
 exec {torchrun} \\
-    "$MEGATRON_DIR/pretrain_gpt.py" "${{flags[@]}}" "$@"
+    "$MEGATRON_DIR/{script}" "${{flags[@]}}" "$@"
 """
 
 
@@ -60,7 +61,7 @@ def write(workload: Workload, layout: Layout) -> Written:
         *plan_flags(workload, layout, features),
     ]
     notes += [
-        f"Launch on {layout.num_gpus} GPUs (dp={layout.dp}): {torchrun(workload, layout)} pretrain_gpt.py FLAGS",
+        f"Launch on {layout.num_gpus} GPUs (dp={layout.dp}): {torchrun(workload, layout)} {_script(workload)} FLAGS",
         "Add the data, tokenizer, learning rate, evaluation and checkpoint flags. `export --dir` starts on mock data.",
         *plan_notes(workload, layout, features),
         *numerics_notes(model),
@@ -72,7 +73,11 @@ def write(workload: Workload, layout: Layout) -> Written:
 def launch(workload: Workload, layout: Layout) -> Launch:
     if lora := workload.stack.lora:  # rather than train every weight
         return Launch({}, f"echo {shlex.quote(lora_note(lora))} >&2\nexit 2\n", ())
-    return Launch({}, _COMMAND.format(torchrun=torchrun(workload, layout)), _SETTINGS)
+    return Launch({}, _COMMAND.format(torchrun=torchrun(workload, layout), script=_script(workload)), _SETTINGS)
+
+
+def _script(workload: Workload) -> str:
+    return "pretrain_hybrid.py" if needs_hybrid_model(workload.model) else "pretrain_gpt.py"
 
 
 def _environment(workload: Workload, layout: Layout, features: Features) -> dict[str, str]:

@@ -5,12 +5,17 @@ from math import log
 
 from ....models.architecture.model import Architecture
 from ....models.architecture.numerics import Numerics, RopeScaling, Router
+from ....models.frameworks.megatron_layers import hash_layers, needs_hybrid_model
 from ....models.layers.moe import Experts
+from .mixer_flags import mixer_flags, symbols
 from .words import Flag, layer_pattern
 
 
 def model_flags(model: Architecture, numerics: Numerics, seq_len: int, padded_vocab_size: int) -> Iterator[Flag]:
-    yield "--num-layers", model.num_layers
+    hybrid = needs_hybrid_model(model)
+    yield "--num-layers", sum(len(symbols(model, layer)) for layer in model.layers) if hybrid else model.num_layers
+    if hybrid:
+        yield "--spec", "megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"
     yield "--hidden-size", model.hidden_size
     yield "--ffn-hidden-size", model.mlp_size
     yield "--vocab-size", model.vocab_size
@@ -31,6 +36,7 @@ def model_flags(model: Architecture, numerics: Numerics, seq_len: int, padded_vo
     if model.mtp_layers:
         yield "--mtp-num-layers", model.mtp_layers
     yield from _attention(model, numerics)
+    yield from mixer_flags(model, numerics, hybrid)
     if model.experts and numerics.router:
         yield from _experts(model, model.experts)
         yield from _router(numerics.router)
@@ -42,6 +48,8 @@ def _activation(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
         yield "--activation-func-clamp-value", numerics.swiglu_limit
     elif model.gated_mlp:
         yield ("--swiglu",)
+        if numerics.swiglu_limit:
+            yield "--activation-func-clamp-value", numerics.swiglu_limit
     elif model.activation == "relu2":
         yield ("--squared-relu",)
     elif model.activation == "gelu":  # the fused kernel is the tanh approximation
@@ -52,11 +60,12 @@ def _positions(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
     if not (rope := numerics.rope):
         yield "--position-embedding-type", "learned_absolute" if model.learned_positions else "none"
         return
-    scaling, latent = rope.scaling, model.attention.latent
+    # Under compressed attention only the layers that compress scale their RoPE, and a width says how much rotates.
+    scaling, latent = (numerics.compressed_rope or rope).scaling, model.attention.latent or model.attention.compressed
     yarn = scaling if scaling and scaling.kind == "yarn" else None
     yield "--position-embedding-type", "yarn" if yarn and not latent else "rope"
     yield "--rotary-base", round(rope.base)
-    if rope.fraction < 1:
+    if rope.fraction < 1 and not model.attention.compressed:
         yield "--rotary-percent", rope.fraction
     if latent:  # its fused kernel takes only YaRN, which is plain RoPE at the default factor of 1
         yield "--rope-type", "yarn"
@@ -94,6 +103,11 @@ def _attention(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
     attention = model.attention
     yield "--num-attention-heads", attention.num_heads
     yield "--kv-channels", attention.value_dim
+    yield "--attention-dropout", numerics.attention_dropout
+    if attention.compressed:
+        return
+    if attention.output_gate:
+        yield ("--attention-output-gate",)
     if latent := attention.latent:
         yield ("--multi-latent-attention",)
         if latent.query_rank:
@@ -118,15 +132,19 @@ def _attention(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
         yield "--window-size", f"{max(windows) - 1},0"  # keys to the left and right of the query's own
         if len(windows) < model.num_layers:
             yield "--window-attn-skip-freq", layer_pattern(bool(layer.window) for layer in model.layers)
-    yield "--attention-dropout", numerics.attention_dropout
 
 
 def _experts(model: Architecture, experts: Experts) -> Iterator[Flag]:
     yield "--num-experts", experts.count
     yield "--moe-router-topk", experts.top_k
     yield "--moe-ffn-hidden-size", experts.mlp_size
-    is_moe = [layer.moe for layer in model.layers]
-    yield "--moe-layer-freq", 1 if all(is_moe) else layer_pattern(is_moe)
+    if not needs_hybrid_model(model):
+        is_moe = [layer.moe for layer in model.layers]
+        yield "--moe-layer-freq", 1 if all(is_moe) else layer_pattern(is_moe)
+    if experts.latent_size:
+        yield "--moe-latent-size", experts.latent_size
+    if hashed := hash_layers(model):
+        yield "--moe-num-hash-layers", hashed
     if experts.top_groups < experts.groups:
         yield from (("--moe-router-num-groups", experts.groups), ("--moe-router-group-topk", experts.top_groups))
     if experts.shared_mlp_size:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ....models.frameworks.megatron_layers import is_sparse
 from ....models.frameworks.megatron_settings import (
     FLEX_DISPATCHERS,
     graphed_modules,
@@ -45,6 +46,12 @@ def _packages(workload: Workload, features: Features) -> Iterator[str]:
         yield f"Install DeepEP{branch}: the plan assumes its dispatcher."
     if stack.style.fused_attention and stack.style.attention_kernel != "vendor":
         yield "Install flash-attn: the plan assumes its attention kernels."
+    if workload.model.mamba2:
+        yield "Install mamba-ssm and causal-conv1d: Megatron takes Mamba-2's kernels from them."
+    if workload.model.gated_delta:
+        yield "Install flash-linear-attention: Megatron takes Gated DeltaNet's kernels from it."
+    if is_sparse(workload.model.attention):
+        yield "Install fast-hadamard-transform for the indexer, and the kernels that --dsa-kernel-backend names."
     if stack.optimizer.name == "muon":
         yield "Install emerging-optimizers: Megatron takes Muon from it."
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from ....models.architecture.model import Architecture
+from ....models.frameworks.megatron_layers import is_sparse, needs_hybrid_model
 from ....models.frameworks.megatron_settings import FLEX_DISPATCHERS, graphed_modules, offloaded_modules
 from ....models.frameworks.stack import Features
 from ....models.layout.layout import Layout
 from ....models.workload.workload import Workload
+from .mixer_flags import hybrid_pattern
 from .saving_flags import FSDP_STRATEGIES, saving_flags
 from .words import Flag
 
@@ -52,7 +54,9 @@ def _degrees(layout: Layout) -> Iterator[Flag]:
 
 
 def _stages(model: Architecture, layout: Layout) -> Iterator[Flag]:
-    if len(set(layout.stage_layers)) > 1:
+    if needs_hybrid_model(model):
+        yield "--hybrid-layer-pattern", hybrid_pattern(model, layout.stage_layers)
+    elif len(set(layout.stage_layers)) > 1:
         chunks = [f"t*{layers}" if layers else "" for layers in layout.stage_layers]
         yield "--pipeline-model-parallel-layout", f"E{'|'.join(chunks)}{'m' * model.mtp_layers}L"
     elif layout.vpp > 1:  # a layout string implies this count, and Megatron refuses both at once
@@ -76,13 +80,16 @@ def _attention(workload: Workload, features: Features) -> Iterator[Flag]:
     yield "--transformer-impl", "transformer_engine"
     if workload.stack.mean_document_len:
         yield ("--dataloader-inter-document-masking",)
-    if not workload.stack.style.fused_attention:
+    style, attention = workload.stack.style, workload.model.attention
+    if is_sparse(attention):
+        kernels = "cudnn" if workload.gpu.generation in ("hopper", "blackwell") or attention.compressed else "tilelang"
+        yield "--dsa-kernel-backend", kernels if style.fused_sparse else "none"
+    if style.fused_attention:
+        # Never `auto`, which falls back to unfused attention without a word. `fused` is the vendor's: cuDNN.
+        yield "--attention-backend", "fused" if style.attention_kernel == "vendor" or attention.sinks else "flash"
+        yield ("--no-create-attention-mask-in-dataloader",)
+    else:
         yield "--attention-backend", "unfused"
-        return
-    # Never `auto`, which falls back to unfused attention without a word. `fused` is the vendor's: cuDNN.
-    vendor = workload.stack.style.attention_kernel == "vendor" or workload.model.attention.sinks
-    yield "--attention-backend", "fused" if vendor else "flash"
-    yield ("--no-create-attention-mask-in-dataloader",)
     kinds = [CP_COMM_TYPES[features.cp_kind(block)] for block in workload.setup.blocks.layers]
     if set(kinds) != {"p2p"}:
         yield "--cp-comm-type", *(kinds if len(set(kinds)) > 1 else kinds[:1])

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from itertools import count
 
+from ....models.frameworks.distributed_optimizer import gathers_quantized
+from ....models.frameworks.megatron_layers import needs_hybrid_model
 from ....models.frameworks.megatron_settings import (
-    gathers_quantized,
     offloaded_layers,
     offloaded_modules,
     recomputed_modules,
@@ -12,6 +13,7 @@ from ....models.frameworks.megatron_settings import (
 from ....models.frameworks.stack import Stack
 from ....models.layout.layout import Layout
 from ....models.workload.workload import Workload
+from .mixer_flags import symbols
 from .words import Flag
 
 FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
@@ -21,7 +23,7 @@ def saving_flags(workload: Workload, layout: Layout) -> Iterator[Flag]:
     yield from _recompute(workload, layout)
     yield from _precision(workload.stack, layout.zero)
     yield from _gradients(workload.stack, layout.zero)
-    yield from _optimizer(workload.stack)
+    yield from _optimizer(workload.stack, layout.zero)
     if layers := offloaded_layers(workload.stack, workload.model):
         yield "--cpu-offloading-num-layers", layers
     if modules := offloaded_modules(workload.stack, workload.model):
@@ -29,10 +31,12 @@ def saving_flags(workload: Workload, layout: Layout) -> Iterator[Flag]:
 
 
 def _recompute(workload: Workload, layout: Layout) -> Iterator[Flag]:
+    model = workload.model
+    each = len(symbols(model, model.layers[0])) if needs_hybrid_model(model) else 1  # of Megatron's layers
     if layout.recompute == "full":
-        yield from _full_recompute("uniform", 1)
+        yield from _full_recompute("uniform", each)
     elif any(layout.recompute_layers):
-        yield from _full_recompute("block", _block_size(layout))
+        yield from _full_recompute("block", each * _block_size(layout))
     elif layout.recompute == "selective" and (modules := recomputed_modules(workload.stack, workload.model)):
         yield from (("--recompute-granularity", "selective"), ("--recompute-modules", *modules))
 
@@ -56,7 +60,7 @@ def _precision(stack: Stack, zero: int) -> Iterator[Flag]:
         yield "--fp8-recipe", style.fp8_recipe
     elif style.precision == "fp4":
         yield from (("--fp4-format", "e2m1"), ("--fp4-recipe", "nvfp4"))
-    if style.quantized and gathers_quantized(stack, zero):
+    if gathers_quantized(stack, zero):
         yield (f"--{style.precision}-param-gather",)
 
 
@@ -71,10 +75,12 @@ def _gradients(stack: Stack, zero: int) -> Iterator[Flag]:
             yield "--megatron-fsdp-main-grads-dtype", "fp32"
 
 
-def _optimizer(stack: Stack) -> Iterator[Flag]:
+def _optimizer(stack: Stack, zero: int) -> Iterator[Flag]:
     optimizer = stack.optimizer
     if optimizer.name != "adam":
         yield "--optimizer", optimizer.name
+        if zero == 1:  # the default pads every bucket to dp times its largest matrix
+            yield "--layer-wise-param-layout", "compact"
     if optimizer.state_dtype != "fp32":
         yield ("--use-precision-aware-optimizer",)
         yield from (("--exp-avg-dtype", optimizer.state_dtype), ("--exp-avg-sq-dtype", optimizer.state_dtype))
