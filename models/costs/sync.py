@@ -4,16 +4,17 @@ from typing import Literal, NamedTuple
 
 from ..base.arithmetic import SCALARS
 from ..frameworks.distributed_optimizer import gathers_quantized
-from ..frameworks.state import Keeping, Kind, State
+from ..frameworks.state import Keeping, State
 from ..hardware.kernels import Collective, CollectiveOp, Stream
 from ..layout.axes import Mesh, Sharding
 from ..layout.placement import Group, Placement, SyncGroups
-from ..memory.parameters import TRAINED, Parameters, kinds_of, piece_parameters
+from ..memory.parameters import TRAINED, Kinds, Parameters, kinds_of, piece_parameters
 from ..pipeline.shape import Piece
 from ..workload.setup import Setup, per_setup
 from .muon import Matrices, Spread, piece_matrices, spreads_of
 
 HOST_GRADIENT_BYTES = 4
+_UNSHARED = SyncGroups()
 
 When = Literal["forward", "backward", "reduce", "gather"]  # the first two in each micro-batch, the others once a step
 _GATHERS: dict[int, list[When]] = {
@@ -43,7 +44,7 @@ def sync_of(
     spreads = spreads_of(placement) if setup.stack.optimizer.name == "muon" else None
     if piece.block.routes:
         return Sync(plain, mesh, sharding, placement.dense, placement.experts, pipelined, spreads)
-    return Sync(plain, Mesh(mesh.dp, mesh.tp, mesh.cp), sharding, placement.dense, SyncGroups(), pipelined, spreads)
+    return Sync(plain, Mesh(mesh.dp, mesh.tp, mesh.cp), sharding, placement.dense, _UNSHARED, pipelined, spreads)
 
 
 class Transfer(NamedTuple):
@@ -61,6 +62,9 @@ class HostWork(NamedTuple):
     parameters: float  # that it updates
 
 
+_NO_HOST_WORK = HostWork((0, 0), 0, (0, 0), 0)
+
+
 class SyncWork(NamedTuple):
     transfers: list[Transfer]
     copies: tuple[Stream, Stream]  # in each micro-batch's forward and backward
@@ -71,16 +75,20 @@ class SyncWork(NamedTuple):
     hooked_gradients: int
 
 
-class _Held(NamedTuple):
-    """One kind of a piece's parameters."""
+class _Handling(NamedTuple):
+    """How some of a piece's parameters are kept and moved."""
 
-    name: Kind
-    parameters: Parameters[int]
     keeping: Keeping
     trained: bool
-    owned: int  # those that this rank stores and, if they are trained, updates
+    all_reduced: bool  # their shards are uneven, so no reduce-scatter can make them
     stored_bytes: float  # of each, in what a gather or a cast reads
-    gathered_bytes: float  # of each, on the wire; 0 if they are never gathered
+    gathered_bytes: float  # of each, on the wire; 0 if they are not sharded
+
+
+class _Held(NamedTuple):
+    how: _Handling
+    parameters: Parameters[int]
+    owned: int  # those that this rank stores and, if they are trained, updates
 
 
 @per_setup
@@ -91,7 +99,7 @@ def sync_work(setup: Setup, sync: Sync) -> SyncWork:
     return SyncWork(
         _transfers(setup, sync, state, held),
         _copies(setup, sync, state, held),
-        Stream("adamw", round(sum(_optimizer_bytes(setup, kind) for kind in held if kind.trained))),
+        Stream("adamw", round(sum(_optimizer_bytes(setup, kind) for kind in held if kind.how.trained))),
         piece_matrices(setup, sync.piece, sync.mesh, sync.spreads) if sync.spreads else [],
         _host_work(setup, state, held),
         hooked_modules=sum(not weight.name.endswith(".bias") for weight in weights) * (sync.sharding.zero >= 3),
@@ -99,22 +107,30 @@ def sync_work(setup: Setup, sync: Sync) -> SyncWork:
     )
 
 
-def _held(setup: Setup, sync: Sync) -> list[_Held]:
-    stack, zero, held = setup.stack, sync.sharding.zero, []
-    state, style = setup.state(zero, sync.pipelined), stack.style
+@per_setup
+def _handlings(setup: Setup, piece: Piece, zero: int, pipelined: bool) -> dict[_Handling, Kinds]:
+    """Kinds that are handled alike are counted together."""
+    stack, style, state = setup.stack, setup.stack.style, setup.state(zero, pipelined)
+    quantized = setup.framework.habits.may_gather_quantized and gathers_quantized(stack, zero) and not stack.lora
     # MXFP8's blocks differ between forward and backward, so it gathers the weights in 16 bits.
-    quantized = setup.framework.habits.may_gather_quantized and gathers_quantized(stack, zero)
-    quantized = quantized and (style.precision == "fp4" or style.fp8_recipe != "mxfp8") and not stack.lora
-    for kind in sorted(kinds_of(setup, sync.piece)):
-        parameters = piece_parameters(SCALARS, setup, sync.piece, sync.mesh, sync.sharding, frozenset({kind}))
+    quantized = quantized and (style.precision == "fp4" or style.fp8_recipe != "mxfp8")
+    handlings: dict[_Handling, Kinds] = {}
+    for kind in sorted(kinds_of(setup, piece)):
         keeping, trained = state.keeping(kind), kind in TRAINED
         sharded = zero > 0 if trained else keeping.weights.sharded > 0
-        stored = keeping.weights.sharded or keeping.weights.whole
-        stored = (keeping.master.total * state.master_is_weights) or stored
+        stored = (keeping.master.total * state.master_is_weights) or keeping.weights.sharded or keeping.weights.whole
         gathered = style.element_bytes if trained else min(stored, style.element_bytes)
         gathered = style.matmul_input_bytes if quantized and kind == "matrices" else gathered
-        owned = parameters.shard if sharded else parameters.whole
-        held.append(_Held(kind, parameters, keeping, trained, owned, stored, gathered * sharded))
+        how = _Handling(keeping, trained, kind == "matrices" and state.owns_whole_matrices, stored, gathered * sharded)
+        handlings[how] = handlings.get(how, frozenset()) | {kind}
+    return handlings
+
+
+def _held(setup: Setup, sync: Sync) -> list[_Held]:
+    held = []
+    for how, kinds in _handlings(setup, sync.piece, sync.sharding.zero, sync.pipelined).items():
+        parameters = piece_parameters(SCALARS, setup, sync.piece, sync.mesh, sync.sharding, kinds)
+        held.append(_Held(how, parameters, parameters.shard if how.gathered_bytes else parameters.whole))
     return held
 
 
@@ -129,18 +145,20 @@ def _transfers(setup: Setup, sync: Sync, state: State, held: list[_Held]) -> lis
             transfers.append(Transfer(when, collective, setup.benchmark_s(collective)))
 
     for routed, groups in enumerate((sync.dense, sync.experts)):
+        if groups == _UNSHARED:
+            continue
         gathered_bytes = reduced_bytes = summed_bytes = 0.0
         for kind in held:
             dense, expert, dense_shard, expert_shard, *_ = kind.parameters
             shard = (dense_shard, expert_shard)[routed] if sync.sharding.zero else (dense, expert)[routed]
-            gathered_bytes += kind.gathered_bytes * shard
-            reduced_bytes += state.reduce_bytes * shard * kind.trained
-            summed_bytes += state.reduce_bytes * shard * (kind.name == "matrices" and state.owns_whole_matrices)
+            gathered_bytes += kind.how.gathered_bytes * shard
+            reduced_bytes += state.reduce_bytes * shard * kind.how.trained
+            summed_bytes += state.reduce_bytes * shard * kind.how.all_reduced
         for when in _GATHERS[state.gathers_per_micro_batch]:
             add(when, groups.shards, "all_gather", gathered_bytes * groups.shards.ranks)
         reduce_when: When = "backward" if state.reduces_per_micro_batch else "reduce"
         add(reduce_when, groups.shards, "reduce_scatter", (reduced_bytes - summed_bytes) * groups.shards.ranks)
-        add(reduce_when, groups.shards, "all_reduce", summed_bytes * groups.shards.ranks)  # for uneven shards
+        add(reduce_when, groups.shards, "all_reduce", summed_bytes * groups.shards.ranks)
         add("reduce", groups.replicas, "all_reduce", reduced_bytes)
     return transfers
 
@@ -148,7 +166,7 @@ def _transfers(setup: Setup, sync: Sync, state: State, held: list[_Held]) -> lis
 def _copies(setup: Setup, sync: Sync, state: State, held: list[_Held]) -> tuple[Stream, Stream]:
     size, reduced = setup.stack.style.element_bytes, state.reduce_bytes
     hooks, forward_bytes, backward_bytes = setup.framework.habits.hooks_modules, 0.0, 0.0
-    for _, parameters, _, trained, owned, stored, gathered in held:
+    for (_, trained, _, stored, gathered), parameters, owned in held:
         copied_out = 2 * gathered * parameters.gathered * (sync.dense.shards.ranks > 1)  # of the gather's buffer
         fetched = gradient = 0.0
         if state.copies_parameters:  # a shard is cast on its way in, and gradients are cast into one buffer
@@ -169,7 +187,7 @@ def _copies(setup: Setup, sync: Sync, state: State, held: list[_Held]) -> tuple[
 
 
 def _optimizer_bytes(setup: Setup, kind: _Held) -> float:
-    habits, size, keeping = setup.framework.habits, setup.stack.style.element_bytes, kind.keeping
+    habits, size, keeping = setup.framework.habits, setup.stack.style.element_bytes, kind.how.keeping
     master, gradient = keeping.master.total, keeping.gradients.sharded or keeping.gradients.whole
     each = habits.gradient_passes * gradient + habits.scratch_bytes + 2 * (keeping.moments.total + (master or size))
     each += (master + size) * (habits.casts_master and master > 0)
@@ -180,8 +198,10 @@ def _optimizer_bytes(setup: Setup, kind: _Held) -> float:
 
 def _host_work(setup: Setup, state: State, held: list[_Held]) -> HostWork:
     offload, size = setup.stack.offload, setup.stack.style.element_bytes
-    fetched = offload.weights * sum(kind.stored_bytes * kind.owned for kind in held)
-    updated = offload.optimizer * sum(kind.owned for kind in held if kind.trained)
+    if not (offload.weights or offload.optimizer):
+        return _NO_HOST_WORK
+    fetched = offload.weights * sum(kind.how.stored_bytes * kind.owned for kind in held)
+    updated = offload.optimizer * sum(kind.owned for kind in held if kind.how.trained)
     # Each micro-batch's gradients leave as they are reduced. Only FSDP adds them up on the host: else the sum comes in.
     gradients = state.reduce_bytes * updated * (state.offloads_gradients and state.reduces_per_micro_batch)
     already_there = gradients > 0 and state.master_is_weights
