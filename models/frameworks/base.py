@@ -40,7 +40,6 @@ class Framework(ABC):
     keeps_vocabulary_gathered = False  # the embedding and the head form one unit, gathered for the whole pass
     scatters_sends = False  # each tp rank sends its own part of a pipeline transfer
     staggers_steps = False  # zero-bubble schedules may skip the barrier before the optimizer
-    optimizer_traffic_bytes: int  # through HBM, for each parameter that a rank updates
     habits: Habits
     attention_years: tuple[int, int]  # when it took up FlashAttention 2, and the vendor's kernels
 
@@ -63,7 +62,6 @@ class Framework(ABC):
         return Stack(
             style,
             Optimizer(
-                self.optimizer_traffic_bytes,
                 train.optimizer,
                 train.optimizer_state_dtype,
                 train.gradient_dtype,

@@ -16,7 +16,6 @@ from ..layout.savings import Offload, RecomputedModule
 
 
 class Optimizer(NamedTuple):
-    traffic_bytes: int  # through HBM in a step, for each parameter that a rank updates with fp32 Adam
     name: OptimizerName = "adam"
     state_dtype: StateDtype = "fp32"
     gradient_dtype: GradientDtype | None = None  # as kept and as reduced; None: the framework's

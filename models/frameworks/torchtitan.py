@@ -32,6 +32,9 @@ class Torchtitan(Fsdp):
         style = stack.style._replace(
             fused_norm=software.compiled or software.year >= FUSED_NORM_YEAR,
             fused_projections=remat,
+            splits_mtp_projection=False,
+            parallel_loss_in_steps=not remat,
+            fused_routing=stack.dispatcher in ("deepep", "hybridep"),
             weighs_rows_in_fp32=True,  # compilation does not reach the dispatcher, whose shapes vary
             saves_fp32_rows=not remat,
             loss="chunked" if software.fused_loss else "fused" if compiles_loss else "plain",

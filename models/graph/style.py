@@ -34,8 +34,11 @@ class Style(NamedTuple):
     fused_sparse: bool = False  # sparse attention has kernels of its own, and is not a mask on dense attention
     weighs_rows_in_fp32: bool = False  # the experts' outputs, by the router's scores
     saves_fp32_rows: bool = False  # as it copies them to fp32 first
+    saves_fp8_activation_inputs: bool = False  # of the routed experts, as Megatron's activation_func_fp8_input_store
+    splits_mtp_projection: bool = True  # over tp
     attention_kernel: Literal["flash1", "flash2", "vendor"] = "vendor"
     loss: Loss = "plain"
+    parallel_loss_in_steps: bool = False  # under tp the plain loss is DTensor's, a kernel for each arithmetic step
     runs_model_code: bool = False  # Hugging Face's, as written: a sliding window is then a dense mask
     ring_has_windows: bool = True  # otherwise cp splits the heads of a layer with a window, or gathers its keys
 

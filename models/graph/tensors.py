@@ -20,6 +20,7 @@ class Share(Enum):
     EXPERT = auto()  # an expert's inner width
     RING = auto()  # as TENSOR, but only under context parallelism
     GATHERED = auto()  # as WHOLE, but only under tensor parallelism
+    SPLIT = auto()  # as TENSOR, but only under tensor parallelism
     SCATTERED = auto()  # as TENSOR, but only under sequence parallelism
     REGATHERED = auto()  # what WHOLE has more than SEQUENCE
     DISPATCHED = auto()  # as ROUTED, but only under expert parallelism
@@ -106,6 +107,8 @@ class Tokens(dict[Share | ByHeads, Value[N]]):
                 return math.where(mesh.cp > 1, split, 0)
             case Share.GATHERED:
                 return math.where(mesh.tp > 1, local, 0)
+            case Share.SPLIT:
+                return math.where(mesh.tp > 1, split, 0)
             case Share.SCATTERED:
                 return math.where(self._axes.micro.sequence_parallel == 1, split, 0)
             case Share.REGATHERED:

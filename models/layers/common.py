@@ -100,7 +100,10 @@ def linear(
     gradient = Tensor(style.element_bytes * rows * inputs, input_share)
     work = Linear(inputs, width, split, style.precision, routes)
     weights = matrices(inputs, outputs, split, bias, routes)
-    gemm = Op(module, work, Launches(1, 2), (output,) * saves_output, output, (gradient,), weights)
+    saved = output
+    if module == "experts_up" and style.quantized and style.saves_fp8_activation_inputs:
+        saved = Tensor(style.saved_input_bytes(rows * width), output_share)
+    gemm = Op(module, work, Launches(1, 2), (saved,) * saves_output, output, (gradient,), weights)
     gemm = gemm._replace(input=matmul_input(build, rows * inputs, input_share))
     if not style.quantized:
         return [gemm]

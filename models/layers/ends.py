@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..graph.ops import NO_LAUNCHES, Elementwise, Launches, Linear, Op, TensorExchange
 from ..graph.tensors import ByHeads, Share, Tensor
 from ..graph.weights import Weight, WeightSplit
-from .common import FP32, enter_tp, leave_tp, linear, matmul_input, stream_norm
+from .common import FP32, Split, enter_tp, leave_tp, linear, matmul_input, stream_norm
 from .part import Build, Part
 
 LOSS_CHUNKS = 8
@@ -33,7 +33,8 @@ class PredictionInput(Part):
     """Multi-token prediction joins the stream with the next token's embedding, before a layer of its own."""
 
     def ops(self, build: Build) -> list[Op]:
-        return stream_norm(build) * 2 + linear(build, 2 * build.hidden_size, {"eh_proj": build.hidden_size}, "column")
+        split: Split = "column" if build.style.splits_mtp_projection else "none"
+        return stream_norm(build) * 2 + linear(build, 2 * build.hidden_size, {"eh_proj": build.hidden_size}, split)
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,11 @@ class Head(Part):
             ops.append(Op("loss", TensorExchange("gather", size * vocab), NO_LAUNCHES, (parts,)))
         upcast = Tensor(FP32 * vocab, Share.WHOLE if loss == "gathered" else Share.TENSOR)
         work = _plain_loss_work(size, vocab, upcast.share)
-        return [*ops, Op("loss", work, Launches(6, 5), (upcast,), scratch=(upcast, upcast))]
+        scratch: tuple[Tensor, ...] = (upcast, upcast)
+        if build.style.parallel_loss_in_steps:  # backward holds a one-hot tensor, the softmax and their sum
+            ops.append(Op("loss", Elementwise(6 * FP32 * vocab, 4 * FP32 * vocab, Share.SPLIT), NO_LAUNCHES))
+            scratch += (Tensor(FP32 * vocab, Share.SPLIT),)
+        return [*ops, Op("loss", work, Launches(6, 5), (upcast,), scratch=scratch)]
 
 
 def _plain_loss_work(element_bytes: int, vocab: int, share: Share | ByHeads) -> Elementwise:

@@ -8,7 +8,7 @@ from ..jobs.job import Lora
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 # Graphs name matrices as Llama's model code does. These are other families' names for them.
-_ALIASES: dict[str, dict[str, tuple[str, ...]]] = {
+ALIASES: dict[str, dict[str, tuple[str, ...]]] = {
     "gpt2": {"c_attn": _QKV, "c_fc": ("up_proj",), "c_proj": ("o_proj", "down_proj")},
     "gpt_neox": {
         "query_key_value": _QKV,
@@ -36,7 +36,7 @@ def named_matrices(blocks: Blocks, lora: Lora) -> frozenset[str]:
     }
     if "gate_proj" in known:
         known["gate_up_proj"] = ("gate_proj", "up_proj")
-    known |= _ALIASES.get(blocks.model.family, {})
+    known |= ALIASES.get(blocks.model.family, {})
     for target in lora.targets:
         if target not in (*known, *_EVERY_MATRIX, "attention"):
             fix = f"Write all, attention, or some of {', '.join(sorted(known))}."

@@ -1,8 +1,9 @@
-"""How unevenly a router spreads tokens over the expert-parallel ranks."""
+"""How unevenly a router spreads tokens over the expert-parallel ranks, and the room that is kept for the worst case."""
 
 from math import log, sqrt
 
 from ..base.arithmetic import Arithmetic, N, Value
+from ..graph.tensors import Share, Tokens
 from .workload import Workload
 
 
@@ -14,6 +15,13 @@ def expert_load(workload: Workload, ep: int) -> float:
         return 1.0
     ranks = min(1 << ep.bit_length() - 1, experts.count)
     return 1 + workload.constants.dropless_imbalance * sqrt(2 * log(ranks) * ranks / experts.count)
+
+
+def dispatch_buffer_bytes(workload: Workload, tokens: Tokens[N]) -> Value[N]:
+    """HybridEP allocates once, outside PyTorch, for the case that every token of its group comes to this rank."""
+    if workload.model.experts is None or workload.stack.dispatcher != "hybridep":
+        return 0
+    return workload.stack.style.element_bytes * workload.model.hidden_size * tokens[Share.EXPERT_GROUP]
 
 
 def expert_load_percent(math: Arithmetic[N], workload: Workload, ep: Value[N]) -> Value[N]:
