@@ -111,4 +111,4 @@ class BucketedStage(StageBytes[N]):
         return largest_weight(self.math, self.setup, piece, self.pieces.axes.mesh, TRAINED)
 
     def _instant(self, phase: _Phase[N], saved: Value[N], made: Value[N], buffers: Value[N]) -> Instant[N]:
-        return Instant(self.lasting.weights, phase.gradients, saved, made, phase.buffers + buffers)
+        return Instant(self.lasting.weights, phase.gradients, saved, made, phase.buffers + self.fetched + buffers)

@@ -24,6 +24,7 @@ class Instant(NamedTuple, Generic[N]):
     activations: Value[N]
     activation_gradients: Value[N]
     buffers: Value[N]  # gathered layers, weight gradients on their way, buckets, workspaces
+    on_other_streams: Value[N] = 0  # the part of `buffers` that collectives use
 
     @property
     def total(self) -> Value[N]:
@@ -48,6 +49,10 @@ class StageBytes(Generic[N]):
             self.lasting = self._on_fullest_owner(self.lasting)
         self.layer_bytes = self.math.maximum(0, *(pieces.of[piece].gathered for piece in self.layers))
 
+    def pooled(self, instants: list[Instant[N]]) -> Value[N] | None:
+        """The allocator has a pool for each stream. The sum of their peaks, beside the optimizer's state, if known."""
+        return None
+
     @cached_property
     def dequantized(self) -> Value[N]:
         """An nf4 matrix is widened for each of its matmuls."""
@@ -56,6 +61,14 @@ class StageBytes(Generic[N]):
         math, mesh = self.math, self.pieces.axes.mesh
         sizes = (largest_weight(math, self.setup, piece, mesh, FROZEN_MATRICES) for piece in self.layers)
         return self.size * math.maximum(0, *sizes)
+
+    @cached_property
+    def fetched(self) -> Value[N]:
+        """Offloaded weights that no gather brings in still come back, a layer ahead of the one that computes."""
+        if not self.setup.stack.offload.weights:
+            return 0
+        largest = self.math.maximum(0, *(self.pieces.of[piece].gathered for piece in self.counts))
+        return self.pieces.if_state(lambda state: not state.gathers_per_micro_batch, largest + self.layer_bytes)
 
     @cached_property
     def orthogonalising(self) -> Value[N]:
@@ -105,8 +118,8 @@ class Stage(StageBytes[N]):
 
         # Without a reduction after each layer, weight gradients pass through scratch of one layer's size.
         scratch = self.size * math.maximum(0, *(of[piece].trained.one_of_each for piece in self.layers))
-        self.standing_buffers = WORKSPACE_BYTES + pieces.if_state(
-            lambda state: not state.reduces_per_micro_batch, scratch
+        self.standing_buffers = (
+            WORKSPACE_BYTES + self.fetched + pieces.if_state(lambda state: not state.reduces_per_micro_batch, scratch)
         )
         self.early_gradients = self.lasting.gradients - self._not_yet_made(self.lasting.gradients)
         self.reduced_last: Value[N] = sum(
@@ -129,6 +142,20 @@ class Stage(StageBytes[N]):
             )
         )
 
+    def pooled(self, instants: list[Instant[N]]) -> Value[N] | None:
+        """Gathers, reductions and gradients' shards are on streams of their own, and reuse no activation's block."""
+        if not any(state.copies_parameters for state in self.pieces.states.values()):
+            return None
+        math, of = self.math, self.pieces.of
+        unit = self.trained_ends if self.has_root else math.maximum(0, *(of[end].trained.gathered for end in self.ends))
+        gathered = self.end_bytes if self.has_root else math.maximum(0, *(of[end].gathered for end in self.ends))
+        reductions = math.maximum(self.reducing_layer, self._reduction_buffer(unit))
+        gathers = math.maximum(gathered, self.layer_bytes) + self.layer_bytes
+        computing = math.maximum(*(each.total - each.gradients - each.on_other_streams for each in instants))
+        pools = computing + self.lasting.gradients + reductions + gathers
+        spread = self.pieces.axes.sharding.shard_size > 1
+        return self.pieces.if_state(lambda state: state.copies_parameters, math.where(spread, pools, 0))
+
     def instants(self) -> list[Instant[N]]:
         instants = [self._at_loss(self.head)] if self.head else []
         instants += self._in_layers()
@@ -150,20 +177,25 @@ class Stage(StageBytes[N]):
         gathered = self._if_regathered(self.end_bytes if self.has_root else self.head_bytes)
         buffers = self.standing_buffers + gathered + self.prefetched_layer + peak.weight_gradients
         saved = self.saved.when_freed(lambda piece: False) - self.pieces.of[head].kept + peak.saved
-        return Instant(self.lasting.weights, self.early_gradients, saved, peak.activation_gradients, buffers)
+        return Instant(
+            self.lasting.weights, self.early_gradients, saved, peak.activation_gradients, buffers, self.prefetched_layer
+        )
 
     def _in_layers(self) -> Iterator[Instant[N]]:
         """Early in backward activations are at their most; with lazy gradients, late in it gradients are."""
         math, weights = self.math, self.lasting.weights
         # The head's gradient waits for the root's reduction, or the kernel library caches a stand-in for it.
         keeps_head_gradient = self.has_root or self.setup.stack.caches_head_gradient
-        beside = self.standing_buffers + self.prefetched_layer + self.reducing_layer + self.dequantized
+        travelling = self.prefetched_layer + self.reducing_layer
+        beside = self.standing_buffers + travelling + self.dequantized
         beside = beside + self.head_gradient * keeps_head_gradient
         beside = beside + self._if_regathered(self.layer_bytes + self.end_bytes * self.has_root)
         for piece in self.layers:
             own, peak = self.pieces.of[piece], self.pieces.backward_peak(piece)
             saved, buffers = self.saved.beside(piece), beside + peak.weight_gradients
-            early = Instant(weights, self.early_gradients, saved + peak.saved, peak.activation_gradients, buffers)
+            early = Instant(
+                weights, self.early_gradients, saved + peak.saved, peak.activation_gradients, buffers, travelling
+            )
             if not any(state.lazy_gradients for state in self.pieces.states.values()):
                 yield early
                 continue
@@ -171,7 +203,7 @@ class Stage(StageBytes[N]):
             # layer's saved tensors and gathered weights have been freed. The fuller of the two counts.
             freed = own.kept + self.pieces.if_state(lambda state: state.gathers_per_micro_batch == 1, own.gathered)
             spared = self._if_lazy(math.minimum(self.reducing_layer, freed)) if self.counts[piece] > 1 else 0
-            yield early._replace(buffers=buffers - spared)
+            yield early._replace(buffers=buffers - spared, on_other_streams=travelling - spared)
             # Likewise at the other end: the first layer prefetches nothing, and the second lacks one more gradient.
             gradient = own.lasting.gradients
             missing = self._not_yet_made(self.reduced_last + gradient + math.minimum(gradient, self.prefetched_layer))
@@ -190,12 +222,12 @@ class Stage(StageBytes[N]):
             gathered, reduced = self.end_bytes, self.trained_ends
             buffers = self.standing_buffers + self.reducing_layer + self._if_regathered(gathered) + size * made
             gradients = lasting.gradients - self._not_yet_made(self.reduced_last)
-            yield Instant(self._weights_left(gathered), gradients, saved, 0, buffers)
+            yield Instant(self._weights_left(gathered), gradients, saved, 0, buffers, self.reducing_layer)
         # The last reduction: the whole gradient is copied into a buffer, and freed before its shard is made.
         elements = ceil_div(reduced, self.pieces.axes.sharding.shard_size)
         shard = self.pieces.by_state(lambda state: bytes_of(elements, state.gradients.total * state.lazy_gradients))
         buffers = self.standing_buffers + self._reduction_buffer(reduced) + self.math.maximum(size * reduced - shard, 0)
-        yield Instant(self._weights_left(0), lasting.gradients, saved, 0, buffers)
+        yield Instant(self._weights_left(0), lasting.gradients, saved, 0, buffers, self._reduction_buffer(reduced))
 
     def _not_yet_made(self, gradients: Value[N]) -> Value[N]:
         """Lazy gradients do not exist until the first micro-batch's backward reaches them. Their buckets do."""

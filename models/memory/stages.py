@@ -16,6 +16,9 @@ from .lasting import Lasting
 from .pieces import PieceTerms
 from .saved import Rounds, Saved
 
+# Of a GPU's memory. As that fills the allocator gives its cached blocks back, so they never make a layout run out.
+CACHED_UP_TO = 0.95
+
 
 class StageMemory(NamedTuple, Generic[N]):
     pieces: Counter[Piece]
@@ -52,7 +55,8 @@ class MemoryTerms(Generic[N]):
         self.rounds = Rounds(ceil_div(micro_batches, pipeline.schedule.copies), round_size)
         self.pieces = PieceTerms(math, workload, pipeline, axes)
 
-    def stage(self, held: StagePieces) -> StageMemory[N]:
+    def stage(self, held: StagePieces, with_cached: bool = True) -> StageMemory[N]:
+        """Without the blocks that are only cached, `peak` is a lower bound that is cheaper to build."""
         stack, constants = self.workload.stack, self.workload.constants
         saved = Saved(self.pieces, held, self.rounds)
         kind = BucketedStage if any(state.buckets for state in self.pieces.states.values()) else Stage
@@ -69,7 +73,10 @@ class MemoryTerms(Generic[N]):
             scratch = (tensor for op in ops if op.module == "loss" for tensor in op.scratch)
             logits = max(scratch, key=lambda tensor: tensor.bytes_per_token)
             fragments = fragments + logits.bytes_per_token * self.pieces.tokens[logits.share]
-        peak = allocated + fragments + self._outside_allocator
+        peak = needed = allocated + fragments + self._outside_allocator
+        if with_cached and (pooled := stage.pooled(instants)) is not None:
+            room = int(self.workload.gpu.memory_gib * GIB * CACHED_UP_TO)
+            peak = self.math.maximum(needed, self.math.minimum(needed - allocated + optimizer + pooled, room))
         return StageMemory(saved.counts, lasting, instants, allocated, peak, lasting.host + saved.on_host)
 
     def on_host(self, held: StagePieces) -> Value[N]:

@@ -179,7 +179,7 @@ def _build(space: Space, pipeline: Pipeline) -> _Problem | None:
         for condition in conditions:
             math.require(condition)
         for held in heaviest_stages(workload.setup, pipeline):
-            math.require_at_most(terms.stage(held).peak, space.memory_limit_bytes)
+            math.require_at_most(terms.stage(held, with_cached=False).peak, space.memory_limit_bytes)
     except (OverflowError, TypeError) as error:  # a coefficient beyond 64 bits
         raise _too_large() from error
     return _Problem(math, domains, num_gpus, axes)
