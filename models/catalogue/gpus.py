@@ -10,7 +10,6 @@ from ..base.errors import InputError
 from ..base.fields import Reading, as_name, validate
 from ..base.messages import located, nearest, shown
 from ..base.scalars import folded, is_blank, with_key_names
-from ..hardware.gpu import MOST_GPUS_IN_A_HOST as MOST_GPUS_IN_A_HOST
 from ..hardware.gpu import Gpu
 
 _VENDOR = re.compile("^(nvidia|amd|huawei)?(instinct|tesla)?")

@@ -19,6 +19,7 @@ _TIME_PARTS = {
     "ep": "exposed ep traffic",
     "pp": "exposed pp traffic",
     "dp": "exposed dp traffic",
+    "host": "waiting for the host",
 }
 
 

@@ -134,9 +134,11 @@ def _warnings(workload: Workload, layout: Layout, to: Target, stored: bool) -> I
         if not stored:
             raise InputError(refusal, field="layout")
         yield f"{refusal}. The plan is older than that rule: search again."
-    if not estimate.fits:
-        needed, capacity = estimate.peak_memory_gib, estimate.capacity_gib
+    needed, capacity = estimate.peak_memory_gib, estimate.capacity_gib
+    if needed > capacity:
         yield f"This layout does not fit: it needs {needed:.1f} GiB of {capacity:.1f} GiB."
+    elif not estimate.fits:
+        yield f"This layout does not fit: it offloads {estimate.host_memory_gib:.1f} GiB, more than a host has."
     if not workload.stack.current_release:
         yield f"The plan assumes software from before {CURRENT_YEAR}. These settings are for today's {to}."
 

@@ -12,7 +12,7 @@ from ...models.base.values import GIB
 from ...models.layout.axes import named_axes
 from ...models.layout.layout import Layout
 from ...models.pipeline.shape import Pipeline
-from .solve import SOLVED_AXES, Columns, expand, fewest_gpus, layouts_of, peak_memory_bytes
+from .solve import SOLVED_AXES, Columns, expand, fewest_gpus, host_rules, layouts_of, peak_memory_bytes
 from .space import Space, odd_factor
 
 MOST_GPUS_SUGGESTED = 131072
@@ -49,8 +49,9 @@ def why_infeasible(space: Space) -> list[str]:
     pinned = [
         f"{axis}={','.join(map(str, values)) if isinstance(values, tuple) else values}"
         for axis, values in space.pins
-        if values
+        if values and axis != "offload"
     ]
+    pinned += [f"offload.{part}={share}" for part, share in space.pins.offload or () if share]
     if broken_together:
         clash = [f"{name} ({needs[name]})" for name in _minimal_clash(broken_together, list(needs))]
         rules = "this rule" if len(clash) == 1 else "these rules together"
@@ -83,13 +84,15 @@ def _violations(space: Space, needs: dict[str, str]) -> tuple[set[frozenset[str]
         if not (columns := every_layout(space, pipeline)):
             continue
         axes = named_axes(columns)
-        peak_bytes, rules = peak_memory_bytes(space, pipeline, axes), list(space.rules(ARRAYS, pipeline, axes))
+        peak_bytes = peak_memory_bytes(space, pipeline, axes)
+        rules = [*space.rules(ARRAYS, pipeline, axes), *host_rules(space, pipeline, axes)]
         needs.update({rule.name: rule.needs for rule in rules})
         names = [MEMORY_RULE, *(rule.name for rule in rules)]
         holds = [peak_bytes <= space.memory_limit_bytes, *(rule.holds for rule in rules)]
-        masks = sum(np.logical_not(held).astype(np.int64) << bit for bit, held in enumerate(holds))
+        ever_broken = [index for index, held in enumerate(holds) if index == 0 or not np.all(held)]  # a bit each
+        masks = sum(np.logical_not(holds[index]).astype(np.int64) << bit for bit, index in enumerate(ever_broken))
         for mask in np.unique(masks).tolist():
-            broken_together.add(frozenset(name for bit, name in enumerate(names) if mask >> bit & 1))
+            broken_together.add(frozenset(names[index] for bit, index in enumerate(ever_broken) if mask >> bit & 1))
         launchable_bytes = np.where(masks == 1, peak_bytes, np.inf)
         best = int(launchable_bytes.argmin())
         if launchable_bytes[best] < (nearest.peak_bytes if nearest else np.inf):

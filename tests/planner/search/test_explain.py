@@ -91,3 +91,16 @@ def test_a_fraction_is_suggested_only_if_it_is_enough():
     fraction = float(re.search(r"max_memory_fraction: ([\d.]+),", reasons)[1])
     assert not reasons_of("llama-3.2-1b", 1, search={"max_memory_fraction": fraction}, pp=1)
     assert "max_memory_fraction" not in reasons_of("llama-3.1-70b", 1, pp=1)
+
+
+def test_a_full_host_is_named_as_the_cause():
+    job = {
+        "model": "llama-3.1-8b",
+        "cluster": {"gpu": "H100_80G_SXM", "num_gpus": 2, "host_memory_gib": 64},  # Adam's state alone is 90 GiB
+        "train": {"seq_len": 1024, "global_batch_size": 2},
+        "software": {"framework": "deepspeed"},
+        "layout": {"offload": {"optimizer": True}},
+    }
+    clash, pins, *_ = run_search(load_job(job)).reasons
+    assert "host_memory (" in clash and "offload.optimizer=1" in pins
+    assert run_search(load_job(job, overrides={"cluster.host_memory_gib": 512})).plans

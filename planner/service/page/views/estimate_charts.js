@@ -19,8 +19,9 @@ export const TIME_PARTS = {
   ep: "Expert parallel",
   pp: "Pipeline sends",
   dp: "Data parallel",
+  host: "Waiting for the host",
 };
-const LINKS = { scaleup: "Scale-up link", scaleout: "Scale-out link" };
+const LINKS = { scaleup: "Scale-up link", scaleout: "Scale-out link", host: "Link to the host" };
 const EVENT_COLOURS = {
   forward: COLOURS[0],
   backward: COLOURS[2],
@@ -28,6 +29,8 @@ const EVENT_COLOURS = {
   send: COLOURS[1],
   gradient_sync: COLOURS[4],
   optimizer: COLOURS[3],
+  offload: COLOURS[5],
+  reload: GREY,
 };
 const LEGIBLE_PASSES = 100; // on one stage, across the chart
 const spaced = (name) => name.replaceAll("_", " ");
@@ -132,7 +135,13 @@ function barCard(title, subtitle, rows, text) {
 
 export function timelineCard({ events, omitted_s: omitted }, { pp, vpp }) {
   // Within a stage's row, compute takes the top and each link a thin line beneath: [offset, height] in rows.
-  const bands = { compute: [-0.44, 0.62], scaleup: [0.21, 0.09], scaleout: [0.33, 0.09] };
+  const bands = {
+    compute: [-0.44, 0.54],
+    scaleup: [0.12, 0.07],
+    scaleout: [0.21, 0.07],
+    to_host: [0.3, 0.07],
+    from_host: [0.39, 0.07],
+  };
   const series = Object.entries(EVENT_COLOURS).flatMap(([kind, color]) => {
     const own = events.filter((event) => event.kind === kind);
     const renderItem = ({ dataIndex }, api) => {
