@@ -122,7 +122,9 @@ class Pipeline:
                 pieces = [Piece(block, True) for block in own[:count]] + [plain[block] for block in own[count:]]
                 for block in self._ends_of(chunk):
                     matrix = self.blocks.embedding if self.model.tied_embeddings and block.role == "head" else block
-                    pieces.append(Piece(block, borrowed=matrix in matrices and block.role != "mtp"))
+                    # Where a schedule folds, a prediction module looks tokens up in its stage's first chunk.
+                    beside_first = self.schedule.folded and chunk > 0 and block.role == "embedding"
+                    pieces.append(Piece(block, borrowed=beside_first or (matrix in matrices and block.role != "mtp")))
                     matrices.add(matrix)
                 contents.append(Counter(pieces))
         return contents

@@ -1,5 +1,7 @@
 """What the optimizer, the dtypes, offload, hooks, graphs and flushes do to a step, against closed forms."""
 
+from collections import Counter
+
 import pytest
 
 from meshplan.models.catalogue.fitted import DEFAULT_CONSTANTS
@@ -8,7 +10,7 @@ from meshplan.models.hardware.fabric import HOST_LINK_OF_PEAK
 from meshplan.models.hardware.kernels import Gemm
 from meshplan.models.hardware.rooflines import flops
 from meshplan.models.inputs.jobs import load_job
-from meshplan.models.inputs.workloads import estimate_job
+from meshplan.models.inputs.workloads import estimate_job, workload_of
 
 PARAMETERS = 6_738_415_616  # of llama-2-7b
 MATRICES = 32 * (4 * 4096 * 4096 + 3 * 4096 * 11008)
@@ -148,3 +150,14 @@ def test_megatron_all_reduces_the_gradients_of_muons_matrices():
     found = estimate(train={"optimizer": "muon"})
     assert sent(found, "all_reduce") == pytest.approx(2 * 4 * MATRICES, rel=1e-3)
     assert sent(found, "reduce_scatter") == pytest.approx(4 * (PARAMETERS - MATRICES), rel=1e-3)
+
+
+@pytest.mark.parametrize(("schedule", "vpp"), [("dualpipe", 1), ("dualpipev", 2)])
+def test_a_folded_stage_holds_one_embedding_for_the_model_and_its_prediction_module(schedule, vpp):
+    job = {"model": "deepseek-v3", "cluster": {"gpu": "H800"}, "train": {"seq_len": 4096, "global_batch_size": 64}}
+    pipeline = workload_of(load_job(job)).setup.pipeline(schedule, 4, vpp, None, None)
+    held = sum((pipeline.contents[slot] for slot in pipeline.slots_of(0)), Counter())
+    assert {piece.borrowed: count for piece, count in held.items() if piece.block.role == "embedding"} == {
+        False: 1,
+        True: 1,
+    }
