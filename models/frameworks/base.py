@@ -24,6 +24,7 @@ ShardPadding = Literal["nothing", "dense", "all"]
 
 EXPANDABLE_SEGMENTS_YEAR = 2024
 ALL_TO_ALL_CP_YEAR = 2025
+TORCHAO_YEAR = 2024  # until then, PyTorch models took their fp8 layers from Transformer Engine
 OLDEST_YEAR = 2021  # older software is taken to be no slower than the oldest that the constants were fitted on
 
 
@@ -51,6 +52,7 @@ class Framework(ABC):
         style = Style(
             train.precision,
             software.fp8_recipe or "tensorwise",
+            quantizes_in_torchao=year >= TORCHAO_YEAR,
             fused_elementwise=software.compiled,
             fused_norm=software.compiled,
             fused_attention=software.attention == "flash",

@@ -24,6 +24,7 @@ _FP4_BYTES = 1 / 2 + 1 / 16
 class Style(NamedTuple):
     precision: Precision = "bf16"
     fp8_recipe: Fp8Recipe = "tensorwise"
+    quantizes_in_torchao: bool = False  # and not in Transformer Engine, unless the kernels are all fused
     fused_elementwise: bool = False  # rotary embeddings, activations, softmax and dropout, one kernel each
     fused_norm: bool = False
     norms_in_linears: bool = False  # a norm that only one matmul reads is part of that module, and none of its own
@@ -62,7 +63,8 @@ class Style(NamedTuple):
 
     def saved_input_bytes(self, elements: int) -> int:
         """What a matmul keeps of its input, for its weight's gradient. Eager torchao casts it again in backward."""
-        return ceil((self.matmul_input_bytes if self.fused_elementwise else self.element_bytes) * elements)
+        wide = self.quantizes_in_torchao and not self.fused_elementwise
+        return ceil((self.element_bytes if wide else self.matmul_input_bytes) * elements)
 
     @property
     def cast_bytes(self) -> float:
