@@ -106,7 +106,8 @@ class CompressedAttentionPart(Part):
         projections, weights = self._compression(build, "compressor", self.core.shape.head_dim)
         ops = [op for name, (ins, outs) in projections.items() for op in linear(build, ins, {name: outs}, "none")]
         width, size = weights[0].shape[1], build.style.element_bytes
-        saved = Tensor((FP32 + 2 * size) * width, Share.SEQUENCE)
+        # Without overlap, the keys are a view that pins the softmax's input too.
+        saved = Tensor((FP32 + (2 if self.indexer else 3) * size) * width, Share.SEQUENCE)
         passes, launches = (2, Launches(6, 8)) if build.style.fused_elementwise else (8, Launches(40, 60))
         work = Elementwise(passes * saved.bytes_per_token, 2 * passes * saved.bytes_per_token, Share.SEQUENCE)
         return [*ops, Op("projection", work, launches, (saved,), weights=weights)]

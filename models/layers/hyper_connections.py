@@ -52,7 +52,7 @@ class HyperConnections(Frozen):
         else:  # the streams are copied to fp32 and normed
             steps = 2 * self.sinkhorn_iterations * writes
             work = Elementwise(40 * width, 100 * width, Share.SEQUENCE)
-            saved = (size + 2 * FP32) * width + FP32 * (3 * mixes + steps * streams * (streams + 1))
+            saved = (size + 2 * FP32) * width + FP32 * (4 * mixes + steps * streams * (streams + 1))
             launches = Launches(24 + 3 * steps, 40 + 7 * steps)
         gemm = Linear(width, mixes, "none", style.unquantized if style.fused_elementwise else "fp32")
         return [

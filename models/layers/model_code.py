@@ -28,7 +28,7 @@ _BY_FAMILY = {
     "glm_moe_dsa": _DEEPSEEK,
     "granitemoehybrid": ModelCode(slices_projections=True),
     "hy_v3": _FP32_ROUTER,
-    "kimi_linear": _DEEPSEEK,
+    "kimi_linear": _FP32_ROUTER,
     "mimo_v2_flash": _DEEPSEEK._replace(fp32_softmax=False),
     "minimax_m2": ModelCode(joins_queries=True, fp32_expert_weights=True),
     "mistral4": _PARTLY_ROTARY,

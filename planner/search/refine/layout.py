@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import permutations
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ....models.base.arithmetic import SCALARS
 from ....models.costs.step import LayoutPrices, StepCosts
 from ....models.layout.axes import Axes, RecomputeMode
 from ....models.pipeline.shape import Pipeline
+from ..solve import host_rules
 from ..space import Space
 from .slopes import MemorySlopes, layer_pieces, piece_seconds, stage_peak_bytes
 from .split import Recomputing, SplitModel
@@ -89,9 +90,9 @@ class Refiner:
 
     def _variants(self, start: Pipeline, axes: Axes[int]) -> Iterator[Variant]:
         for recomputing, priced in self._ways_to_recompute(start, axes):
-            model = SplitModel(start, self.space.pins, recomputing)
+            model = SplitModel(start, self.space.pins, recomputing, piece_seconds(self._prices, priced, axes))
             micro_batches = axes.micro_batches(self.space.workload.train.global_batch_size)
-            model.minimise_step(piece_seconds(self._prices, priced, axes), micro_batches)
+            model.minimise_step(micro_batches)
             if (split := self._fitting_split(model, start, axes)) and self._launches(split, axes):
                 yield self._simulated(split, axes)
                 if self._has_room_for_a_layer(split, axes):  # memory does not bind, so recomputing cannot help
@@ -138,7 +139,10 @@ class Refiner:
         )
 
     def _launches(self, pipeline: Pipeline, axes: Axes[int]) -> bool:
-        return all(rule.holds for rule in self.space.rules(SCALARS, pipeline, axes))
+        """And what it offloads fits its hosts."""
+        if not all(rule.holds for rule in self.space.rules(SCALARS, pipeline, axes)):
+            return False
+        return all(rule.holds for rule in host_rules(self.space, pipeline, cast("Axes[Any]", axes)))
 
 
 def _every_layer(pipeline: Pipeline) -> tuple[int, ...]:

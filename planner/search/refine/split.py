@@ -1,5 +1,6 @@
 """CP-SAT deals layers to chunks, and picks those to recompute, so that the step is shortest and every stage fits."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -43,7 +44,10 @@ class _Place(NamedTuple):
 class SplitModel:
     """A chunk is a range of the model's layers, and a slot recomputes the first few of its chunk's."""
 
-    def __init__(self, start: Pipeline, pins: LayoutPins, recomputing: Recomputing):
+    def __init__(
+        self, start: Pipeline, pins: LayoutPins, recomputing: Recomputing, seconds: Mapping[Piece, PieceSeconds]
+    ):
+        self._seconds = seconds
         self._start, self._model, self._blocks = start, cp_model.CpModel(), start.blocks.layers
         self._kinds = [block for block, _ in Counter(self._blocks).most_common()]
         self._sizes, edges = self._chunks(movable=not pins.stage_layers and start.pp > 1)
@@ -63,9 +67,9 @@ class SplitModel:
                 | self._pieces(kept_from, before[chunk + 1], self._sizes[chunk] - recomputed, False)
             )
 
-    def minimise_step(self, seconds: Mapping[Piece, PieceSeconds], micro_batches: int) -> None:
+    def minimise_step(self, micro_batches: int) -> None:
         """The slowest stage's work, and a bubble of pp - 1 chunks that lie between the mean one and the slowest."""
-        start, model = self._start, self._model
+        start, model, seconds = self._start, self._model, self._seconds
         batches, slots = micro_batches_by_slot(start, micro_batches).tolist(), range(len(self._counts))
         work_s = sum(
             count * seconds[piece].passes * batches[slot]
@@ -118,22 +122,35 @@ class SplitModel:
         )
 
     def _chunks(self, movable: bool) -> tuple[list[Any], list[_Place]]:
-        """Their sizes and edges. Only the end chunks may be empty, and none grows past 1.5 times the mean."""
+        """Their sizes and edges. Only the end chunks may be empty.
+
+        Each edge stays near where equal counts or equal times put it, and no chunk grows past 1.5 times their largest.
+        """
         model, sizes = self._model, self._start.stage_layers
         edges = [_Place(edge, edge, edge) for edge in accumulate(sizes, initial=0)]
         if not movable:
             return list(sizes), edges
-        layers, mean = len(self._blocks), ceil_div(len(self._blocks), len(sizes))
-        reach = max(LEAST_REACH, mean)
+        layers, by_time = len(self._blocks), self._edges_of_equal_time()
+        mean = ceil_div(layers, len(sizes))
+        reach, largest = max(LEAST_REACH, mean), max(mean, *(end - begin for begin, end in pairwise(by_time)))
         for number, edge in enumerate(edges[1:-1], start=1):
-            least, most = max(edge.least - reach, 0), min(edge.most + reach, layers)
+            low, high = sorted((edge.least, by_time[number]))
+            least, most = max(low - reach, 0), min(high + reach, layers)
             edges[number] = _Place(model.new_int_var(least, most, ""), least, most)
         variables = []
         for chunk, (begin, end) in enumerate(pairwise(edges)):
-            variables.append(model.new_int_var(int(0 < chunk < len(sizes) - 1), mean + ceil_div(mean, 2), ""))
+            variables.append(model.new_int_var(int(0 < chunk < len(sizes) - 1), largest + ceil_div(largest, 2), ""))
             model.add(begin.layers_before + variables[-1] == end.layers_before)
             model.add_hint(variables[-1], sizes[chunk])
         return variables, edges
+
+    def _edges_of_equal_time(self) -> list[int]:
+        sizes = self._start.stage_layers
+        if len(self._kinds) == 1:
+            return list(accumulate(sizes, initial=0))
+        elapsed = list(accumulate((self._seconds[Piece(block)].passes for block in self._blocks), initial=0.0))
+        inner = (bisect_left(elapsed, elapsed[-1] * chunk / len(sizes)) for chunk in range(1, len(sizes)))
+        return [0, *inner, len(self._blocks)]
 
     def _recomputed_layers(self, recomputing: Recomputing) -> list[Any]:
         """By slot. A stage deals its count to its chunks in turn, as `Pipeline.contents` does."""

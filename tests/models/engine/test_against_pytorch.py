@@ -4,16 +4,19 @@ Three kernels are given a GPU's allocations: attention is cuDNN's, dropout keeps
 has a temporary. Matmuls return zeros, since only sizes matter here.
 """
 
+import sys
 import weakref
 from contextlib import contextmanager
 
 import pytest
 
+from meshplan.models.base.arithmetic import SCALARS
 from meshplan.models.base.values import GIB
 from meshplan.models.catalogue.huggingface.families import FAMILIES
 from meshplan.models.graph.policy import KEEP_ALL
-from meshplan.models.graph.tensors import Share
+from meshplan.models.graph.tensors import Tokens
 from meshplan.models.inputs.workloads import estimate_job, workload_of
+from meshplan.models.layout.axes import Axes, Mesh, MicroBatch, Sharding
 from meshplan.models.memory.instants import WORKSPACE_BYTES
 
 torch = pytest.importorskip("torch")
@@ -65,7 +68,7 @@ TRAITS = {
     "deepseek_v4": INDEXER
     | {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 72, "num_hash_layers": 1}
     | {"num_key_value_heads": 1, "head_dim": 64, "qk_rope_head_dim": 16, "q_lora_rank": 80, "sliding_window": 32}
-    | {"o_groups": 2, "o_lora_rank": 40, "compress_ratios": [0, 4, 128, 4]},
+    | {"intermediate_size": 72, "o_groups": 2, "o_lora_rank": 40, "compress_ratios": [0, 4, 128, 4]},
     "ernie4_5_moe": {"moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 72, "moe_layer_start_index": 1},
     "gemma4_text": WINDOWS
     | {"layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 96, "attention_k_eq_v": True}
@@ -98,6 +101,17 @@ TRAITS = {
     | {"indexer_head_dim": 64, "indexer_budget": 32, "indexer_compress_ratio": 4},
     "seed_oss": {"head_dim": 48, "attention_dropout": 0.0},
 }
+VARIANTS = {
+    "gemma4 with inputs for each layer": (
+        "gemma4",
+        {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 512, "enable_moe_block": False}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "attention_k_eq_v": False},
+    ),
+    "glm_moe_dsa with shared indexers": ("glm_moe_dsa", {"indexer_types": ["full", "shared"] * 2}),
+    "nemotron_h with one group": ("nemotron_h", {"n_groups": 1, "moe_latent_size": None, "chunk_size": 64}),
+    "qwen3_5 with wide heads": ("qwen3_5", {"linear_num_key_heads": 4, "linear_key_head_dim": 128}),
+    "kimi_linear with wide heads": ("kimi_linear", {"linear_attn_config": KIMI_DELTA | {"head_dim": 64}}),
+}
 
 
 def config_of(family, vocab_size=512, **more):
@@ -126,6 +140,40 @@ class CudnnAttention(torch.autograd.Function):
     @staticmethod
     def backward(context, _):
         return *map(torch.zeros_like, context.saved_tensors[:3]), None
+
+
+class DeltaRuleKernel(torch.autograd.Function):
+    """Saves what flash-linear-attention 0.6 does: contiguous inputs, decays in fp32, and rows of each chunk."""
+
+    @staticmethod
+    def forward(context, query, key, value, decay, beta):
+        rows = value.new_empty(*value.shape[:3], 128 if decay.ndim == 4 else 64)
+        context.save_for_backward(query.clone(), key.clone(), value.contiguous(), decay.float().clone(), beta, rows)
+        return value.new_zeros(value.shape)
+
+
+class MambaKernel(torch.autograd.Function):
+    """Saves what mamba-ssm does, in the function that runs from the convolution to the output's projection."""
+
+    @staticmethod
+    def forward(context, projected, output_weight):
+        context.save_for_backward(projected, projected.new_empty(*projected.shape[:2], output_weight.shape[1]))
+        return projected.new_zeros(*projected.shape[:2], len(output_weight))
+
+
+def install_scan_kernels(model, monkeypatch):
+    """Their libraries need a GPU. These stand-ins test what the model code around them saves."""
+
+    def delta_rule(query, key, value, g, beta, **_):
+        return DeltaRuleKernel.apply(query, key, value, g, beta), None
+
+    def mamba(projected, *_, outproj_weight, **__):
+        return MambaKernel.apply(projected, outproj_weight)
+
+    code = sys.modules[type(model).__module__]
+    monkeypatch.setattr(code, "torch_chunk_gated_delta_rule", delta_rule, raising=False)
+    monkeypatch.setattr(code, "chunk_kimi_delta_attention", delta_rule, raising=False)
+    monkeypatch.setattr(code, "mamba2_split_conv1d_scan_combined", mamba, raising=False)
 
 
 @pytest.fixture(autouse=True)
@@ -183,7 +231,10 @@ def transformers_job(job_of, config, fused, *, ranks=8, size=2, micro_batches=1,
 
 
 def saved_bytes_per_token(model):
-    """Of the embedding, each layer and the head: the distinct storages that autograd holds once the loss is known."""
+    """Of the embedding, each layer and the head: the distinct storages that autograd holds once the loss is known.
+
+    Rotary tables are left out, as they do not grow with the batch.
+    """
     layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     sizes, block, packed = [0] * (len(layers) + 2), [0], []
     for number, layer in enumerate(layers, start=1):
@@ -192,7 +243,8 @@ def saved_bytes_per_token(model):
 
     def pack(tensor):
         kept = tensor.detach()
-        packed.append((block[-1], weakref.ref(kept)))
+        of_positions = sorted(tensor.shape[:-1]) == [1, 1, SEQ_LEN] and tensor.shape[-1] != SEQ_LEN
+        packed.extend([(block[-1], weakref.ref(kept))] * (not of_positions))
         return kept
 
     tokens = torch.randint(model.config.vocab_size, (2, SEQ_LEN))
@@ -219,21 +271,26 @@ def without_the_unpermuted_rows(monkeypatch):
 
 @pytest.mark.usefixtures("without_the_unpermuted_rows")
 @pytest.mark.parametrize("fused", [True, False], ids=["sdpa", "eager"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_block_saves_what_autograd_saves(job_of, family, fused):
-    config = config_of(family)
+@pytest.mark.parametrize("case", [*FAMILIES, *VARIANTS])
+def test_each_block_saves_what_autograd_saves(job_of, monkeypatch, case, fused):
+    family, keys = VARIANTS.get(case, (case, {}))
+    config = config_of(family, **keys)
     built = transformers.AutoConfig.for_model(**config, use_cache=False)
-    if fused and not transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(built)]._supports_sdpa:
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(built), None) or transformers.Mistral4ForCausalLM
+    if fused and not model_class._supports_sdpa:
         pytest.skip("this transformers has no SDPA for the family")
     attention = "sdpa" if fused else "eager"
-    model = transformers.AutoModelForCausalLM.from_config(built, attn_implementation=attention, dtype=torch.bfloat16)
+    model = model_class._from_config(built, attn_implementation=attention, dtype=torch.bfloat16)
+    if fused:
+        install_scan_kernels(model, monkeypatch)
     theirs = saved_bytes_per_token(model.train())
 
     workload = workload_of(transformers_job(job_of, config | {"model_type": family}, fused))
     blocks = workload.setup.blocks
     kept = [workload.setup.retention(block, KEEP_ALL).kept for block in (blocks.embedding, *blocks.layers, blocks.head)]
-    ours = [sizes.total() - sizes[Share.RING] - sizes[Share.GATHERED] for sizes in kept]
-    # The graph leaves out a few bytes for each row's statistics, and the position tables, which early layers save.
+    tokens = Tokens(SCALARS, SEQ_LEN, Axes(Mesh(), Sharding(), MicroBatch()))
+    ours = [tokens.bytes_of(sizes) / SEQ_LEN for sizes in kept]
+    # The graph leaves out a few bytes for each row's statistics.
     assert ours[3:] == pytest.approx(theirs[3:], rel=0.01)
     assert sum(ours) == pytest.approx(sum(theirs), rel=0.01)
 
