@@ -65,13 +65,11 @@ class Case:
         return f"{self.op} {self.dtype} " + " ".join(f"{key}={value}" for key, value in self.shape.items())
 
 
-def require_close(
-    result: torch.Tensor, reference: torch.Tensor, what: str = "the result", tolerance: float = TOLERANCE
-) -> None:
+def require_close(result: torch.Tensor, reference: torch.Tensor, what: str = "the result") -> None:
     """Raises WrongResult unless the two agree. NaN never does."""
     if result.shape != reference.shape:
         raise WrongResult(f"{what} has shape {tuple(result.shape)}, its reference {tuple(reference.shape)}")
     reference = reference.detach().float()
     error = float((result.detach().float() - reference).norm() / reference.norm().clamp_min(1e-30))
-    if not error <= tolerance:
+    if not error <= TOLERANCE:
         raise WrongResult(f"{what} is {error:.1%} off its reference")

@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn.functional import conv1d, normalize, silu, softplus
 
 from ..extra import torch
-from .cases import TOLERANCE, Call, Case, Inputs, require_close
+from .cases import Call, Case, Inputs, require_close
 
 # By a scan's rule or a convolution's kernel: the package, the module and the function.
 LIBRARIES = {
@@ -27,7 +27,6 @@ CHECKED_TOKENS = 320
 MEAN_LOG_DECAY = -0.04
 MAMBA_STEP_BIAS = -3.0
 MAMBA_RATE = -0.6
-DECAY_TOLERANCE = 0.05  # its gradient is a running sum of 16-bit terms that nearly cancel
 
 Tensors = Sequence[torch.Tensor]
 
@@ -161,8 +160,8 @@ def _checked_call(
     the reference sees decides their whole gradients."""
     leaves = [operand.detach().requires_grad_() for operand in operands.values()]
 
-    def compare(result: torch.Tensor, expected: torch.Tensor, what: str, tolerance: float = TOLERANCE) -> None:
-        require_close(part(result)[-CHECKED_TOKENS:], expected[-CHECKED_TOKENS:], what, tolerance)
+    def compare(result: torch.Tensor, expected: torch.Tensor, what: str) -> None:
+        require_close(part(result)[-CHECKED_TOKENS:], expected[-CHECKED_TOKENS:], what)
 
     def exact_parts() -> list[torch.Tensor]:
         return [part(leaf).detach().float() for leaf in leaves]
@@ -174,7 +173,7 @@ def _checked_call(
         parts = [tensor.requires_grad_() for tensor in exact_parts()]
         expected = torch.autograd.grad(reference(*parts), parts, part(gradient).float())
         for name, result, exact in zip(operands, results, expected, strict=False):
-            compare(result, exact, f"the {name}'s gradient", DECAY_TOLERANCE if name == "decay" else TOLERANCE)
+            compare(result, exact, f"the {name}'s gradient")
 
     output = forward(*leaves)
     return Call(lambda: torch.autograd.grad(output, [*leaves, *weights], gradient), check_gradients)

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from ..hardware.gpu import Gpu
+from ..hardware.interpolation import families
 from ..hardware.kernels import Kernel, Stream
 from ..hardware.measurements import kernel_of, mean_times_s
 from ..hardware.rooflines import analytic_time_s
@@ -35,18 +36,23 @@ def _builtin_table(name: str) -> CostTable:
 def _pooled_table(card: Gpu, relatives: tuple[Gpu, ...]) -> CostTable:
     """Cards of one die hold different clocks at their power limit. That is the luck of one card, not a trait of its
     type, so a math kernel takes the mean of their ratios to the analytic time, which knows each one's memory."""
-    times_s = dict(_shipped_times_s(card))
-    others = [(other, _shipped_times_s(other)) for other in relatives if other is not card]
+    times_s = dict(shipped_times_s(card))
+    others = [(other, shipped_times_s(other)) for other in relatives if other is not card]
     for kernel, own_s in times_s.items():
         if not isinstance(kernel, Stream):
             analytic_s = analytic_time_s(card, kernel)
             ratios = [known[kernel] / analytic_time_s(other, kernel) for other, known in others if kernel in known]
             times_s[kernel] = analytic_s * geometric_mean([own_s / analytic_s, *ratios])
-    return CostTable(card, times_s)
+    # A kind of kernel that this card was not timed on takes its ratios from a relative that was.
+    timed, fallback = {families(kernel)[0] for kernel in times_s}, None
+    for other, known in others:
+        if borrowed := {kernel: time_s for kernel, time_s in known.items() if families(kernel)[0] not in timed}:
+            fallback = CostTable(other, borrowed, fallback=fallback)
+    return CostTable(card, times_s, fallback=fallback)
 
 
 @cache
-def _shipped_times_s(card: Gpu) -> Mapping[Kernel, float]:
+def shipped_times_s(card: Gpu) -> Mapping[Kernel, float]:
     rows = json.loads((BUILTIN_FOLDER / f"{card.name}.json").read_bytes())["rows"]
     timed = [(kernel_of(op, dtype, shape), time_us * 1e-6) for op, dtype, shape, time_us, _ in rows]
     return mean_times_s((kernel, time_s) for kernel, time_s in timed if kernel)

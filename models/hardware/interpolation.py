@@ -37,7 +37,7 @@ def families(kernel: Kernel) -> tuple[Family, ...]:
         return (("gemm", "bf16" if kernel.dtype == "fp16" else kernel.dtype),)
     if isinstance(kernel, GroupedGemm):
         own = ("grouped_gemm", "bf16" if kernel.dtype == "fp16" else kernel.dtype)
-        return (own, ("grouped_gemm", "bf16")) if kernel.dtype == "fp8" else (own,)
+        return (own, ("grouped_gemm", "bf16")) if kernel.dtype in ("fp8", "fp4") else (own,)
     if isinstance(kernel, FusedAttention):
         return (("attention", kernel.kernel, _PASSES[kernel.backward]),)
     if isinstance(kernel, ChunkedScan):

@@ -1,6 +1,6 @@
 """What the kernels of recurrent and sparse mixers take in a benchmark of their own, from a GPU's rates alone."""
 
-from math import ceil
+from math import ceil, hypot
 from typing import NamedTuple
 
 from .kernels import CausalConvolution, ChunkedScan, IndexScores, MixingKernel, ScanRule, SelectedAttention
@@ -15,20 +15,30 @@ class Rates(NamedTuple):
 
 
 class ScanCost(NamedTuple):
-    """A scan is a chain of kernels that hand their results on through memory, so its time goes by passes over them."""
+    """A scan is a chain of kernels that hand their results on through memory. The passes are estimates of that
+    traffic, and the rest is fitted to the shipped measurements."""
 
-    launches: int
-    operand_passes: float  # over one key and one value for each head and token
+    operand_passes: float  # over the keys and the values
     state_passes: float  # over one 16-bit state for each head and chunk
-    step_s: float  # from one chunk's state to the next, which no other work can hide
+    operand_flops: float  # the work on the chip for an element of those operands takes as long as this much GEMM
+    step_s: float  # from one chunk's state to the next, however few the heads
+    fixed_s: float  # its launches, and the kernels too small to fill the chip
+
+
+class ConvolutionCost(NamedTuple):
+    passes: float  # over the least bytes
+    element_flops: float  # as a scan's `operand_flops`
 
 
 SCAN_COSTS: dict[ScanRule, tuple[ScanCost, ScanCost]] = {  # forward, backward
-    "gated_delta": (ScanCost(7, 10, 2, 1e-6), ScanCost(10, 24, 5, 2e-6)),
-    "kimi_delta": (ScanCost(8, 16, 2, 1e-6), ScanCost(12, 50, 5, 2e-6)),
-    "mamba2": (ScanCost(5, 2, 8, 0.5e-6), ScanCost(12, 8, 20, 1e-6)),
+    "gated_delta": (ScanCost(10, 2, 2030, 1.7e-6, 29.8e-6), ScanCost(24, 5, 3480, 4.75e-6, 28e-6)),
+    "kimi_delta": (ScanCost(16, 2, 4900, 3.09e-6, 45.6e-6), ScanCost(40, 5, 19200, 6.04e-6, 55.5e-6)),
+    "mamba2": (ScanCost(4, 6, 2890, 0.788e-6, 21.9e-6), ScanCost(14, 14, 11700, 2.63e-6, 189e-6)),
 }
-CONVOLUTION_OF_COPY = {"fused": (0.7, 0.3), "eager": (0.15, 0.1)}  # forward and backward rates, on the least bytes
+CONVOLUTION_COSTS = {
+    "fused": (ConvolutionCost(1, 626), ConvolutionCost(2, 5020)),
+    "eager": (ConvolutionCost(4, 17300), ConvolutionCost(4, 24100)),
+}
 
 # Assumed, not measured. Backward scatters its keys' gradients with atomic adds.
 SELECTED_ATTENTION_OF_GEMM = (0.65, 0.3)
@@ -41,7 +51,9 @@ def mixing_time_s(kernel: MixingKernel, rates: Rates) -> float:
         return _scan_time_s(kernel, rates)
     memory_s = mixing_bytes(kernel) / rates.bytes_per_s
     if isinstance(kernel, CausalConvolution):
-        return rates.start_s + memory_s / CONVOLUTION_OF_COPY[kernel.kernel][kernel.backward]
+        cost = CONVOLUTION_COSTS[kernel.kernel][kernel.backward]
+        chip_s = cost.element_flops * kernel.batch * kernel.seq_len * kernel.channels / rates.flops_per_s
+        return rates.start_s + cost.passes * memory_s + chip_s
     if isinstance(kernel, SelectedAttention):
         rows = kernel.heads / kernel.kv_heads
         efficiency = SELECTED_ATTENTION_OF_GEMM[kernel.backward] * rows / (ceil(rows / MATMUL_ROWS) * MATMUL_ROWS)
@@ -81,8 +93,9 @@ def mixing_bytes(kernel: MixingKernel) -> float:
 
 def _scan_time_s(scan: ChunkedScan, rates: Rates) -> float:
     cost, chunks = SCAN_COSTS[scan.rule][scan.backward], ceil(scan.seq_len / scan.chunk)
-    operands = cost.operand_passes * scan.chunk * (scan.key_dim + scan.value_dim)
-    states = cost.state_passes * scan.key_dim * scan.value_dim
-    moved_bytes = 2 * scan.batch * scan.heads * chunks * (operands + states)
-    busy_s = max(moved_bytes / rates.bytes_per_s, mixing_flops(scan) / rates.flops_per_s)
-    return cost.launches * rates.start_s + busy_s + chunks * cost.step_s
+    operands = scan.batch * chunks * scan.chunk * (scan.key_heads * scan.key_dim + scan.heads * scan.value_dim)
+    states = scan.batch * chunks * scan.heads * scan.key_dim * scan.value_dim
+    memory_s = 2 * (cost.operand_passes * operands + cost.state_passes * states) / rates.bytes_per_s
+    chip_s = (cost.operand_flops * operands + mixing_flops(scan)) / rates.flops_per_s
+    # With few heads the chain of states sets the pace; with many, it hides behind the others' work.
+    return cost.fixed_s + hypot(memory_s + chip_s, chunks * cost.step_s)

@@ -5,7 +5,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import exp, log
 
-from ...models.hardware.kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, Timing
+from ...models.hardware.kernels import (
+    CausalConvolution,
+    ChunkedScan,
+    Collective,
+    FusedAttention,
+    Gemm,
+    GroupedGemm,
+    IndexScores,
+    Kernel,
+    SelectedAttention,
+    Timing,
+)
 
 # A card drifts by a few percent and a fabric by ten. A datasheet can be far off without anything being amiss.
 FAR_FROM_MEASURED = 1.25
@@ -32,6 +43,12 @@ def kind_of(kernel: Kernel) -> str:
         return "grouped GEMM"
     if isinstance(kernel, FusedAttention):
         return f"{kernel.kernel} attention"
+    if isinstance(kernel, ChunkedScan):
+        return f"{kernel.rule} scan"
+    if isinstance(kernel, CausalConvolution):
+        return f"{kernel.kernel} convolution"
+    if isinstance(kernel, SelectedAttention | IndexScores):
+        return "sparse attention"
     if isinstance(kernel, Collective):
         return f"{kernel.op} {'in a node' if kernel.nodes == 1 else 'across nodes'}"
     return "memory-bound kernels"

@@ -122,10 +122,11 @@ def kernels_of_job(job: Job, db: api.Database) -> list[Kernel]:
     from ...models.workload.resolve import layout_of_job
 
     pins, cluster = [values for _, values in job.layout if values], job.cluster
+    single = {"stage_layers", "recompute_layers", "recompute_modules", "offload", "pipeline_micro_batches"}
     choices = [
         cluster.gpus,
         cluster.num_gpus,
-        *job.layout.model_dump(exclude={"stage_layers", "recompute_layers"}).values(),
+        *job.layout.model_dump(exclude=single).values(),
     ]
     if pins and (cluster.num_gpus or job.layout.dp) and all(len(values) <= 1 for values in choices):
         workload = workload_of(job)

@@ -2,7 +2,6 @@
 
 from math import ceil
 
-from ...models.catalogue.gpus import MOST_GPUS_IN_A_HOST
 from ...models.hardware.gpu import Gpu
 from ...models.hardware.kernels import Collective, Kernel
 from ...models.hardware.measurements import kernel_of
@@ -18,7 +17,7 @@ MAX_TIME_US = 3.6e9
 def measured_kernel(card: Gpu | None, measurement: Measurement) -> Kernel | None:
     """Measurements count hosts, but the engine's nodes are scale-up domains, and an NVL72 rack's spans 18 hosts."""
     kernel = kernel_of(measurement.op, measurement.dtype or "", measurement.shape)
-    if isinstance(kernel, Collective) and card and card.gpus_per_node > MOST_GPUS_IN_A_HOST:
+    if isinstance(kernel, Collective) and card and card.gpus_per_node > card.host_gpus:
         return kernel._replace(nodes=ceil(kernel.ranks / card.gpus_per_node))
     return kernel
 

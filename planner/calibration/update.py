@@ -129,7 +129,9 @@ def _series(collective: Measurement) -> tuple[Any, ...]:
 
 
 def _stack(measurement: Measurement) -> tuple[str | None, ...]:
-    return tuple((measurement.software or {}).get(name) for name in ("torch", "triton", "cuda", "rocm", "cudnn"))
+    libraries = ("fla-core", "mamba-ssm") if measurement.op in ("scan", "convolution") else ()
+    names = ("torch", "triton", "cuda", "rocm", "cudnn", *libraries)
+    return tuple((measurement.software or {}).get(name) for name in names)
 
 
 def _kernel_changes(

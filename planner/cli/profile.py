@@ -9,7 +9,7 @@ from .common import DbOption, JsonOption, print_json, print_text, print_warning
 from .job_options import JobArguments
 from .measuring import DeviceOption, JobOption, print_some, slow_progress
 
-_SECTIONS = "collectives, launch, gemm, fp8, grouped, streams, attention, compiled or job"
+_SECTIONS = "collectives, launch, gemm, fp8, grouped, streams, attention, compiled, mixers or job"
 
 
 def command(

@@ -16,8 +16,8 @@ from ....models.catalogue.gpus import known_gpu
 from ....models.files.documents import json_lines, parse_json
 from ....models.files.text import read_text
 from ....models.hardware.gpu import Gpu
-from ....models.hardware.kernels import Collective, FusedAttention, Gemm, GroupedGemm, Stream
-from ....models.hardware.measurements import COLLECTIVE_OPS, STREAM_OPS
+from ....models.hardware.kernels import Collective, Gemm, GroupedGemm, Stream
+from ....models.hardware.measurements import COLLECTIVE_OPS, MIXER_OPS, STREAM_OPS
 from ....models.hardware.table import same_die
 from ....storage.measurements import Measurement
 from .imports import Import
@@ -57,7 +57,7 @@ def _shape_schema(kernel: type) -> type[BaseModel]:
     return create_model(kernel.__name__, **fields, variant=(Name, "fused"))
 
 
-_SHAPES = {"gemm": Gemm, "grouped_gemm": GroupedGemm, "attention": FusedAttention}
+_SHAPES = {"gemm": Gemm, "grouped_gemm": GroupedGemm, **MIXER_OPS}
 _SHAPES |= dict.fromkeys(STREAM_OPS, Stream) | dict.fromkeys(COLLECTIVE_OPS, Collective)
 
 

@@ -42,7 +42,9 @@ def _measurements(run: MeasuredRun) -> list[Measurement]:
     job, estimate = run.job, estimate_job(run.job)
     peak_tflops = job.cluster.gpus[0].peak_tflops(job.train.precision) or 0
     least_s = estimate.model_flops / (estimate.num_gpus * peak_tflops * 1e12)
-    shape = {"job": job_to_dict(job.model_copy(update={"name": "run"}))}
+    # Neither changes a time, and a run is known by its shape: with them, the same run could be stored twice.
+    bare = job.model_copy(update={"name": "run", "model": job.model.model_copy(update={"numerics": None})})
+    shape = {"job": job_to_dict(bare)}
     measurements = []
     for op, time_s in times_s.items():
         fault, predicted_s = None, getattr(estimate, TIME_FIELDS[op])

@@ -182,3 +182,15 @@ def test_with_no_source_it_profiles_first_and_a_job_adds_its_shapes(cli, sql, tm
     assert sql("SELECT gpu FROM cost_tables") == [("cpu",)]
     assert cli("profile", "--out", tmp_path / "absent" / "out", "--device", "cpu").code == 2
     assert cli("profile", "--out", out, "--device", "cuda:99").code == 2
+
+
+def test_scans_are_screened_and_enter_the_table(cli, profile):
+    def as_scans(lines):
+        shape = {"rule": "kimi_delta", "backward": False, "batch": 1, "heads": 32, "key_heads": 32}
+        shape |= {"key_dim": 128, "value_dim": 128, "chunk": 64}
+        for line, (seq_len, time_us) in zip(lines, [(4096, 700), (8192, 20)], strict=True):
+            line.update(op="scan", shape=shape | {"seq_len": seq_len}, time_us=time_us)
+
+    result = cli("calibrate", "--from", profile(shapes=[(128,) * 3] * 2, edit=as_scans), "--json").json
+    assert (result["status"], [change["kind"] for change in result["changes"]]) == ("activated", ["kimi_delta scan"])
+    assert [(it["shape"]["seq_len"], it["reason"][:10]) for it in result["set_aside"]] == [(8192, "impossible")]
