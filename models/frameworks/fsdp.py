@@ -12,7 +12,6 @@ class Fsdp(Framework):
     zero_stages: tuple[int, ...] = (0, 2, 3)
     default_zero = 3
     habits = FSDP_HABITS
-    optimizer_traffic_bytes = 32  # the gradient's norm, then one fused pass over fp32 parameters, gradients and moments
 
     def state(self, stack: Stack, zero: int, pipelined: bool) -> State:
         """The fp32 shards are the master weights. Stage 2 is `reshard_after_forward=False`; 0 replicates.

@@ -8,6 +8,7 @@ from ..base.arithmetic import Arithmetic, N, Value, ceil_div
 from ..base.values import GIB
 from ..layout.axes import Axes
 from ..pipeline.shape import Piece, Pipeline
+from ..workload.routing import dispatch_buffer_bytes
 from ..workload.workload import Workload
 from .buckets import BucketedStage
 from .in_flight import StagePieces
@@ -88,4 +89,5 @@ class MemoryTerms(Generic[N]):
     def _outside_allocator(self) -> Value[N]:
         mesh, constants = self.axes.mesh, self.workload.constants
         groups = sum(self.math.where(size > 1, 1, 0) for size in (mesh.dp, mesh.tp, mesh.cp, mesh.ep, self.pipeline.pp))
-        return round(constants.context_gib * GIB) + groups * round(constants.communicator_gib * GIB)
+        dispatch = dispatch_buffer_bytes(self.workload, self.pieces.tokens)
+        return dispatch + round(constants.context_gib * GIB) + groups * round(constants.communicator_gib * GIB)

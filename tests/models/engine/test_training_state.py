@@ -222,3 +222,15 @@ def test_the_deepspeed_job_that_ran_out_is_not_offered():
     options = {"cluster": {"gpu": "A800_80G_SXM"}, "train": {"seq_len": 1024}, "software": {"year": 2025}}
     result = estimate("deepspeed", 7, model=model, zero=3, recompute="full", **options)
     assert result.peak_memory_gib > 0.99 * result.capacity_gib
+
+
+def test_deepseek_v3_fits_as_it_ran():
+    def as_run(**train):
+        train |= {"global_batch_size": 15360, "precision": "fp8"}
+        software = {"year": 2024, "ep_overlap": True, "fp8_recipe": "blockwise"}
+        layout = {"pp": 16, "ep": 64, "schedule": "dualpipe", "recompute": "selective"}
+        cluster = {"gpu": "H800_80G_SXM"}
+        return estimate("generic", 2048, model="deepseek-v3", cluster=cluster, train=train, software=software, **layout)
+
+    assert as_run(optimizer_state_dtype="bf16").fits
+    assert not as_run().fits
