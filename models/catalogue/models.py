@@ -44,14 +44,15 @@ def load_model(
 ) -> Architecture:
     """Reads a built-in name, a config.json or its folder (relative to `folder`), a Hub id, or a config itself.
 
-    Without `allow_files`, only built-in names and inline configs are read. With `infer_family`, a config that does
-    not name its family is judged by its keys. Whatever was assumed is appended to `notes`.
+    Without `allow_files`, only built-in names and inline configs are read, and transformers is never asked to build
+    a family that is not known. With `infer_family`, a config that does not name its family is judged by its keys.
+    Whatever was assumed is appended to `notes`.
     """
     reading = Reading([] if notes is None else notes)
     if isinstance(reference, Architecture):
         return reference
     if isinstance(reference, Mapping):
-        return _from_content(reference, None, infer_family, reading)
+        return _from_content(reference, None, infer_family, reading, may_build=allow_files)
     if not isinstance(reference, str | os.PathLike):
         raise InputError(f"expected a model's name, path or config, got {shown(reference)}")
     text = os.fspath(reference).strip()
@@ -72,12 +73,14 @@ def load_model(
 def _from_file(path: Path, label: str, name: str, infer_family: bool, reading: Reading) -> Architecture:
     content = read_document(path, MAX_CONFIG_BYTES)
     with located(file=label):
-        return _from_content(content, as_name(name), infer_family, reading)
+        return _from_content(content, as_name(name), infer_family, reading, may_build=True)
 
 
-def _from_content(content: Mapping[str, Any], name: str | None, infer_family: bool, reading: Reading) -> Architecture:
+def _from_content(
+    content: Mapping[str, Any], name: str | None, infer_family: bool, reading: Reading, may_build: bool
+) -> Architecture:
     keys = with_key_names(content)
-    return model_from_dict(keys) if is_stored_model(keys) else read_config(keys, name, reading, infer_family)
+    return model_from_dict(keys) if is_stored_model(keys) else read_config(keys, name, reading, infer_family, may_build)
 
 
 def _config_path(text: str, folder: Path | None) -> Path | None:

@@ -112,6 +112,7 @@ def deepseek_v4(config: Config) -> Traits:
         mlp_size=width,
         mlp_bias=config.flag("mlp_bias"),
         activation="bounded_silu",
+        norm="rms_fp32_scale",
         experts=experts(config, "moe_intermediate_size", shared_mlp_size=width),
         hyper_connections={
             "streams": config.count("hc_mult"),

@@ -100,6 +100,8 @@ def kimi_linear(config: Config) -> Traits:
         "conv_kernel": stated[2] or config.count("linear_conv_kernel_dim"),
     }
     traits = with_shared_experts(config, latent_attention(config) | {"rotary": False}, layers)
+    config.overruled("tie_word_embeddings", False)
+    traits["tied_embeddings"] = False
     positions = config.optional_count("model_max_length") or traits["max_positions"]
     return traits | {"kimi_delta": None if all(attends) else mixer, "max_positions": positions}
 

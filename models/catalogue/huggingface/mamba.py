@@ -136,8 +136,8 @@ def _letters(layer: Layer) -> str:
 
 
 def _write_nemotron_h(model: Architecture) -> Keys:
-    keys = {"hybrid_override_pattern": "".join(map(_letters, model.layers)), "mlp_hidden_act": writes.activation(model)}
-    keys = writes.decoder(model) | writes.mtp(model) | keys
+    own = {"hybrid_override_pattern": "".join(map(_letters, model.layers)), "mlp_hidden_act": writes.activation(model)}
+    keys = writes.decoder(model) | writes.mtp(model) | own
     del keys["hidden_act"]
     if model.mtp_layer:
         keys["mtp_hybrid_override_pattern"] = _letters(model.mtp_layer)

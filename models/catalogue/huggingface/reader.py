@@ -13,7 +13,7 @@ from .config import SIZE_KEYS, Config
 from .families import FAMILIES, RELATIVES
 from .numerics import read_numerics
 from .refusals import FAMILIES_READ, check_unread_layers, refuse_other_families_kinds, refuse_what_is_never_modelled
-from .towers import WRAPPERS
+from .towers import WRAPPERS, left_out
 from .unknown import read_unknown_family
 
 _BY_SPELLING = {folded(name + ending): name for name in (*FAMILIES, *RELATIVES, *WRAPPERS) for ending in ("", "_text")}
@@ -107,25 +107,11 @@ def _language_model(
         text = {"model_type": WRAPPERS[wrapper].text_type if wrapper else None} | with_key_names(keys["text_config"])
         text.pop("text_config", None)
         model = read_config(text | names | tied, name, inner, infer_family, may_build)
-    reading.note(f"model: only the language model is planned, without {_left_out(keys, wrapper, model)}")
+    towers = left_out(keys, WRAPPERS.get(wrapper or ""), model.hidden_size)
+    reading.note(f"model: only the language model is planned, without {towers}")
     for note in inner.notes:
         reading.note(note)
     return model
-
-
-def _left_out(keys: dict[str, Any], wrapper: str | None, model: Architecture) -> str:
-    audio = " or its audio tower, which was not counted" if keys.get("audio_config") else ""
-    if not keys.get("vision_config"):
-        return f"any vision tower (the config has no vision_config){audio}"
-    if wrapper is None:
-        return f"its vision tower, whose parameters were not counted{audio}"
-    whole = Config(keys, {}, Reading())
-    try:
-        vision = whole.section("vision_config", defaults=WRAPPERS[wrapper].vision_defaults)
-        params = WRAPPERS[wrapper].tower_params(whole, vision, model.hidden_size)
-    except InputError as error:  # the tower is not planned, so a fault in it stops nothing
-        return f"its vision tower, which could not be counted ({error.field}: {error.problem}){audio}"
-    return f"the {params:,} parameters of its vision tower and projector{audio}"
 
 
 def _stated_type(keys: dict[str, Any]) -> tuple[object, str]:

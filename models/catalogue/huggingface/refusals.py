@@ -64,7 +64,11 @@ def refuse_what_is_never_modelled(keys: Mapping[str, Any]) -> None:
     found = [kind.name for _, kind in _kinds_in(keys) if not kind.default_keys]
     config = Config(keys, {}, Reading())
     # Gemma 4 says "vision" where only an image's tokens see each other.
-    found += [what for key, what in _NOT_MODELLED_IF_SET.items() if config.get(key) != "vision" and config.flag(key)]
+    found += [
+        what
+        for key, what in _NOT_MODELLED_IF_SET.items()
+        if config.get(key) == "all" or (config.get(key) != "vision" and config.flag(key))
+    ]
     if found:
         model_type = keys.get("model_type")
         named = f"{shown(model_type)} is not supported: " if isinstance(model_type, str) else ""
@@ -82,7 +86,7 @@ def unknown_family(keys: Mapping[str, Any], stated: object, field: str, why: str
     """Names no nearest family: one whose name is close builds another model."""
     kind = next((kind for _, kind in _kinds_in(keys)), None)
     has = f" (its {kind.name} are read for {', '.join(kind.families)} alone)" if kind else ""
-    return InputError(f"the family {shown(stated)} is not modelled{has}, and {why}", field=field, fix=FAMILIES_READ)
+    return InputError(f"the family {shown(stated)} is not modelled{has}: {why}", field=field, fix=FAMILIES_READ)
 
 
 def check_unread_layers(config: Config, model: Architecture) -> None:

@@ -1,9 +1,11 @@
-"""The parameters of a multimodal model's vision tower and projector, as transformers builds them. None is planned."""
+"""The parameters of a multimodal model's towers and their projectors, as transformers builds them. None is planned."""
 
 from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
+from ...base.errors import InputError
+from ...base.fields import Reading
 from .config import Config
 
 
@@ -75,6 +77,15 @@ def _gemma4(model: Config, vision: Config, text_width: int) -> int:
     return ends + vision.count("num_hidden_layers") * layer
 
 
+def _gemma4_audio(model: Config, audio: Config, text_width: int) -> int:
+    """A conformer after two convolutions."""
+    width, outputs = audio.count("hidden_size"), audio.count("output_proj_dims")
+    first, second, *_ = *(audio.counts("subsampling_conv_channels") or ()), 0, 0
+    ends = 10 * first + (9 * first + 1) * second + first // 4 * second * width + (width + 1 + text_width) * outputs
+    layer = width * (24 * width + 9 + audio.count("conv_kernel_size")) + width // audio.count("num_attention_heads")
+    return ends + audio.count("num_hidden_layers") * layer
+
+
 def _llama4(model: Config, vision: Config, text_width: int) -> int:
     width, (patches, values) = vision.count("hidden_size"), _patches(vision)
     ends = width * (values + patches + 6)  # a class token with its position, and two LayerNorms
@@ -83,12 +94,17 @@ def _llama4(model: Config, vision: Config, text_width: int) -> int:
     return ends + _biased_layers(vision, vision.count("num_hidden_layers")) + adapter
 
 
+class Tower(NamedTuple):
+    params: Callable[[Config, Config, int], int]  # from the whole config, the tower's own and the text's width
+    defaults: dict[str, Any]
+
+
 class Wrapper(NamedTuple):
     """A multimodal `model_type`."""
 
     text_type: str  # unless its text_config names one
-    tower_params: Callable[[Config, Config, int], int]  # from the whole config, its vision_config and the text's width
-    vision_defaults: dict[str, Any]
+    vision: Tower
+    audio: Tower | None = None
 
 
 def _vit(width: int, inner: int, layers: int, patch: int, **others: Any) -> dict[str, Any]:
@@ -117,12 +133,39 @@ _LLAMA4 = _vit(
     768, 5632, 34, 14, image_size=448, projector_input_dim=4096, projector_output_dim=4096, vision_output_dim=7680
 )
 
-WRAPPERS = {
-    **{name: Wrapper(name, _qwen, _QWEN) for name in ("qwen3_5", "qwen3_5_moe", "qwen4_exp")},
-    **{name: Wrapper(name, _qwen_deepstack, _QWEN) for name in ("qwen3_vl", "qwen3_vl_moe")},
-    "kimi_k25": Wrapper("deepseek_v3", _kimi, _KIMI),
-    "mistral3": Wrapper("mistral", _pixtral, _vit(1024, 4096, 24, 16)),
-    "gemma3": Wrapper("gemma3", _siglip, _vit(768, 3072, 12, 16, image_size=224, vision_use_head=True)),
-    "gemma4": Wrapper("gemma4", _gemma4, _GEMMA4),
-    "llama4": Wrapper("llama4", _llama4, _LLAMA4),
+_GEMMA4_AUDIO = {
+    "hidden_size": 1024,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 8,
+    "conv_kernel_size": 5,
+    "subsampling_conv_channels": [128, 32],
+    "output_proj_dims": 1536,
 }
+
+WRAPPERS = {
+    **{name: Wrapper(name, Tower(_qwen, _QWEN)) for name in ("qwen3_5", "qwen3_5_moe", "qwen4_exp")},
+    **{name: Wrapper(name, Tower(_qwen_deepstack, _QWEN)) for name in ("qwen3_vl", "qwen3_vl_moe")},
+    "kimi_k25": Wrapper("deepseek_v3", Tower(_kimi, _KIMI)),
+    "mistral3": Wrapper("mistral", Tower(_pixtral, _vit(1024, 4096, 24, 16))),
+    "gemma3": Wrapper("gemma3", Tower(_siglip, _vit(768, 3072, 12, 16, image_size=224, vision_use_head=True))),
+    "gemma4": Wrapper("gemma4", Tower(_gemma4, _GEMMA4), Tower(_gemma4_audio, _GEMMA4_AUDIO)),
+    "llama4": Wrapper("llama4", Tower(_llama4, _LLAMA4)),
+}
+
+
+def left_out(keys: dict[str, Any], wrapper: Wrapper | None, text_width: int) -> str:
+    """The towers of a multimodal config, in words. They are not planned, so a fault in one stops nothing."""
+    whole, parts = Config(keys, {}, Reading()), []
+    for kind in ("vision", "audio"):
+        tower: Tower | None = getattr(wrapper, kind, None)
+        if keys.get(f"{kind}_config") is None:
+            continue
+        if tower is None:
+            parts.append(f"its {kind} tower, whose parameters were not counted")
+            continue
+        try:
+            params = tower.params(whole, whole.section(f"{kind}_config", defaults=tower.defaults), text_width)
+            parts.append(f"the {params:,} parameters of its {kind} tower and projector")
+        except InputError as error:
+            parts.append(f"its {kind} tower, which could not be counted ({error.field}: {error.problem})")
+    return " or ".join(parts) or "any vision tower (the config has no vision_config)"

@@ -7,6 +7,7 @@ from .defaults import numerics_notes, numerics_of
 from .families import FAMILIES
 from .family import Keys
 from .numerics_writer import ignored_by_transformers
+from .own_config import own_config
 from .reader import read_config
 from .shapes_writer import sizes
 
@@ -17,6 +18,8 @@ _FIX = "Plan it from a Hugging Face config.json that transformers builds as it i
 
 def transformers_config(model: Architecture) -> Keys:
     """A config.json of numbers and our own words: no text of the user's is in it. Show `transformers_notes` with it."""
+    if own := own_config(model):
+        return own
     numerics, cannot = numerics_of(model), f"transformers cannot build {model.name} as it was planned"
     if model.family not in FAMILIES:
         raise InputError(f"{cannot}: its family is not known", fix=_FIX)
@@ -42,6 +45,8 @@ def transformers_config(model: Architecture) -> Keys:
 
 def transformers_notes(model: Architecture) -> list[str]:
     """Where the model that transformers trains from `transformers_config` is not the one that was asked for."""
+    if model.numerics and model.numerics.own_config:
+        return []
     family = FAMILIES.get(model.family)
     takes_aux_loss = family is not None and "router_aux_loss_coef" in family.all_defaults and model.family != "llama4"
     ignored = list(ignored_by_transformers(model, numerics_of(model), takes_aux_loss))

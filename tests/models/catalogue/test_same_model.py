@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 
@@ -20,6 +21,24 @@ MOE = DECODER | {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 ROUTED = {"n_routed_experts": 8, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1}
 MLA = MOE | ROUTED | {"num_key_value_heads": 2, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 8}
 MLA |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 16}
+WINDOW_FIRST = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = {"global_head_dim": 32, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 40}
+GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+GATED_DELTA = {"full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+GATED_DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+QWEN_HYBRID = MOE | GATED_DELTA | {"num_experts": 4, "shared_expert_intermediate_size": 8}
+QWEN4 = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8, "hc_lowrank": 8}
+QWEN4 |= {"indexer_compress_ratio": 2, "ple_layer_ids": [1], "ngram_vocab_size_base": 50, "eos_token_id": 7}
+KIMI = {"layer_types": ["linear_attention", "full_attention"], "linear_num_heads": 2, "linear_head_dim": 8}
+KIMI |= {"num_experts": 8, "pad_token_id": None}
+NEMOTRON_H = {"hybrid_override_pattern": "M*E-", "num_hidden_layers": 4, "mamba_num_heads": 4, "mamba_head_dim": 8}
+NEMOTRON_H |= {"ssm_state_size": 8, "n_groups": 2, "chunk_size": 8, "moe_shared_expert_intermediate_size": 8}
+GRANITE_HYBRID = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
+GRANITE_HYBRID |= {"num_local_experts": 4, "shared_intermediate_size": 8, "position_embedding_type": "rope"}
+INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 4}
+DEEPSEEK_V4 = {"head_dim": 16, "qk_rope_head_dim": 8, "q_lora_rank": 8, "o_groups": 2, "o_lora_rank": 8}
+DEEPSEEK_V4 |= {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "compress_rate_hca": 8, "sliding_window": 4}
+DEEPSEEK_V4 |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_hash_layers": 1}
 SHAPES = dict.fromkeys(FAMILIES, DECODER) | {
     "gemma2": DECODER | {"sliding_window": 8},
     "gemma3": DECODER | {"sliding_window": 8, "sliding_window_pattern": 2},
@@ -35,6 +54,23 @@ SHAPES = dict.fromkeys(FAMILIES, DECODER) | {
     "glm4_moe": MOE | ROUTED,
     "gpt_oss": MOE | {"num_local_experts": 4, "sliding_window": 8},
     "llama4": MOE | {"num_local_experts": 4, "intermediate_size_mlp": 24, "no_rope_layers": [1, 0]},
+    "smollm3": DECODER | {"no_rope_layer_interval": 2, "pad_token_id": None},
+    "olmo3": DECODER | WINDOW_FIRST,
+    "mistral4": MLA | {"head_dim": 24},
+    "glm4_moe_lite": MLA,
+    "minimax_m2": MOE | {"num_local_experts": 4},
+    "hy_v3": MOE | {"num_experts": 4},
+    "ernie4_5_moe": DECODER | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16},
+    "mimo_v2_flash": MOE | ROUTED | WINDOW_FIRST | {"v_head_dim": 8, "head_dim": 24},
+    "gemma4": DECODER | WINDOW_FIRST | GEMMA4,
+    "qwen3_5": DECODER | GATED_DELTA,
+    **dict.fromkeys(("qwen3_next", "qwen3_5_moe"), QWEN_HYBRID),
+    "qwen4_exp": QWEN_HYBRID | QWEN4,
+    "kimi_linear": {key: value for key, value in MLA.items() if key != "n_routed_experts"} | KIMI,
+    "nemotron_h": MOE | ROUTED | NEMOTRON_H,
+    "granitemoehybrid": MOE | GRANITE_HYBRID,
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), MLA | INDEXER),
+    "deepseek_v4": TINY | INDEXER | DEEPSEEK_V4,
 }
 
 SHORT = {"original_max_position_embeddings": 16}
@@ -53,6 +89,14 @@ LLAMA = UNSCALED | {"rope_scaling": SCALINGS["llama3"]}
 AUX_LOSS = {"router_aux_loss_coef": 0.4, "output_router_logits": True}
 GEMMA = {"query_pre_attn_scalar": 7, "final_logit_softcapping": 1.5}
 DEEPSEEK = UNSCALED | {"rope_scaling": SCALINGS["yarn_mscale"], "routed_scaling_factor": 1.9}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+NO_ROPE = {key: value for key, value in UNSCALED.items() if key != "rope_theta"}
+MISTRAL = NO_ROPE | {"rope_parameters": SCALINGS["yarn_mscale"] | {"rope_theta": 37.0, "llama_4_scaling_beta": 0.7}}
+BY_LAYER_TYPE = {"full_attention": SCALINGS["linear"] | {"rope_theta": 37.0}, "sliding_attention": {"rope_theta": 11.0}}
+BY_LAYER_TYPE = {kind: {"rope_type": rope.get("type", "default")} | rope for kind, rope in BY_LAYER_TYPE.items()}
+UNNORMALIZED = {"routed_scaling_factor": 1.9, "norm_topk_prob": False}
+QWEN = LLAMA | {"partial_rotary_factor": 0.5}
+TIME_STEPS = {"time_step_limit": [0.6, 0.9]}
 UNUSUAL = dict.fromkeys(FAMILIES, LLAMA) | {
     "gemma2": LLAMA | GEMMA | {"attn_logit_softcapping": 0.5},
     "gemma3": LLAMA | GEMMA | {"rope_local_base_freq": 11.0},
@@ -74,6 +118,38 @@ UNUSUAL = dict.fromkeys(FAMILIES, LLAMA) | {
     "glm4_moe": LLAMA | {"partial_rotary_factor": 0.25, "routed_scaling_factor": 1.9, "norm_topk_prob": False},
     "gpt_oss": LLAMA | AUX_LOSS | {"swiglu_limit": 0.4, "swiglu_alpha": 0.9},
     "llama4": LLAMA | {"floor_scale": 4, "attn_scale": 0.8},
+    "granite": LLAMA | GRANITE,
+    "seed_oss": LLAMA | {"residual_dropout": 0.3},
+    "apertus": NO_ROPE | {"rope_scaling": SCALINGS["linear"] | {"rope_theta": 37.0}},
+    "ministral3": MISTRAL,
+    "mistral4": MISTRAL | UNNORMALIZED | {"rope_interleave": False},
+    "glm4_moe_lite": DEEPSEEK | UNNORMALIZED | {"rope_interleave": False},
+    "minimax_m2": LLAMA | AUX_LOSS | {"rotary_dim": 8, "router_jitter_noise": 0.3},
+    "hy_v3": LLAMA | {"router_scaling_factor": 1.9},
+    "ernie4_5_moe": {key: LLAMA[key] for key in LLAMA.keys() - {"attention_dropout"}}
+    | AUX_LOSS
+    | {"moe_norm_min": 0.99},
+    "mimo_v2_flash": NO_ROPE
+    | UNNORMALIZED
+    | {
+        "rope_parameters": {kind: rope | {"partial_rotary_factor": 0.5} for kind, rope in BY_LAYER_TYPE.items()},
+        "attention_value_scale": 0.4,
+    },
+    "gemma4": NO_ROPE | {"rope_parameters": BY_LAYER_TYPE, "final_logit_softcapping": 1.5},
+    "qwen3_next": QWEN | AUX_LOSS | {"norm_topk_prob": False},
+    "qwen3_5": QWEN,
+    "qwen3_5_moe": QWEN | AUX_LOSS,
+    "qwen4_exp": QWEN
+    | AUX_LOSS
+    | {"norm_topk_prob": False, "seed": 5, "output_gate_type": "sigmoid", "eos_token_id": 9},
+    "kimi_linear": NO_ROPE | {"routed_scaling_factor": 1.9, "moe_renormalize": False},
+    "nemotron_h": UNNORMALIZED | TIME_STEPS | {"layer_norm_epsilon": 0.3, "attention_dropout": 0.2},
+    "granitemoehybrid": LLAMA | GRANITE | AUX_LOSS | TIME_STEPS,
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), DEEPSEEK | UNNORMALIZED),
+    "deepseek_v4": UNSCALED
+    | AUX_LOSS
+    | {"rope_scaling": YARN, "compress_rope_theta": 53.0, "routed_scaling_factor": 1.9}
+    | {"swiglu_limit": 0.4, "hc_eps": 0.1, "scoring_func": "sigmoid", "num_hash_layers": 2},
 }
 
 
@@ -87,7 +163,10 @@ def config_of(family, *others):
 def build(keys):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(keys))
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    built = transformers.AutoModelForCausalLM.from_config(config, **options)
+    auto = (
+        transformers.AutoModelForPreTraining if config.model_type == "mistral4" else transformers.AutoModelForCausalLM
+    )
+    built = auto.from_config(config, **options)
     torch.manual_seed(0)
     for parameter in built.parameters():  # large, so that caps and clamps bite
         torch.nn.init.normal_(parameter, std=0.4)
@@ -125,7 +204,7 @@ def test_unusual_values_survive_and_each_one_matters(family):
 def test_absent_keys_have_transformers_defaults(family):
     keys = config_of(family)
     theirs, ours = build(keys).config, build(rewritten(keys)).config
-    for key in ("initializer_range", *UNUSUAL[family].keys() - {"attn_config", "rope_scaling"}):
+    for key in ("initializer_range", *UNUSUAL[family].keys() - {"attn_config", "rope_scaling", "rope_parameters"}):
         if hasattr(theirs, key):
             assert getattr(ours, key) == getattr(theirs, key), key
     assert torch.equal(step(rewritten(keys)), step(keys))
@@ -162,29 +241,46 @@ def test_the_fields_mean_what_transformers_computes(family):
     """Other frameworks' exports read the fields, so a round trip is not enough."""
     keys = config_of(family, UNUSUAL[family])
     keys.pop("rope_scaling", None)
-    keys |= {"rope_scaling": {"rope_type": "default"}} if family == "gpt_oss" else {}
+    keys |= {"rope_scaling": {"rope_type": "default"}} if family in ("gpt_oss", "apertus") else {}
+    if family in ("ministral3", "mistral4"):
+        keys["rope_parameters"] = keys["rope_parameters"] | {"factor": 1.0}
+    elif "rope_parameters" in keys:
+        keys["rope_parameters"] = {kind: rope | {"factor": 1.0} for kind, rope in keys["rope_parameters"].items()}
     model, built = load_model(keys), build(keys).eval()
     numerics, modules = model.numerics, dict(built.named_modules())
 
-    norm = [module for module in modules.values() if "Norm" in type(module).__name__][-1]
-    hidden = torch.randn(5, model.hidden_size)
+    norms = [
+        each
+        for each in modules.values()
+        if type(each).__name__.endswith(("Norm", "Norm1P")) and hasattr(each, "weight")
+    ]
+    norm = [each for each in norms if not getattr(each, "group_size", None)][-1]
+    hidden = torch.randn(5, len(norm.weight))
     hidden -= hidden.mean(-1, keepdim=True)
     normed = hidden * (hidden.square().mean(-1, keepdim=True) + numerics.norm_epsilon).rsqrt()
     expected = normed * (norm.weight + numerics.zero_centered_norm) + (norm.bias if model.norm_bias else 0)
     torch.testing.assert_close(norm(hidden), expected)
 
     embedding = built.get_input_embeddings()
-    torch.testing.assert_close(embedding(torch.tensor(3)), embedding.weight[3] * numerics.embedding_scale)
+    embedded = embedding(torch.tensor(3)) * getattr(built.base_model, "embedding_multiplier", 1)
+    torch.testing.assert_close(embedded, embedding.weight[3] * numerics.embedding_scale)
     assert embedding.padding_idx == numerics.padding_token
 
-    attention = next(module for module in modules.values() if type(module).__name__.endswith("Attention"))
+    attention = next(each for each in modules.values() if re.search("(?<!Delta)Attention$", type(each).__name__))
     scale = attention.softmax_scale if family == "mpt" else attention.scaling
     assert scale == pytest.approx(numerics.attention_scale or model.attention.head_dim**-0.5)
 
     tables = {name.rpartition(".")[2]: table for name, table in built.named_buffers()}
     width = model.attention.latent.rope_dim if model.attention.latent else model.attention.head_dim
     names = ("full_attention_inv_freq", "sliding_attention_inv_freq") if numerics.local_rope else ("inv_freq",)
-    for rope, name in zip((numerics.rope, numerics.local_rope), names, strict=False):
+    names = ("main_inv_freq", "compress_inv_freq") if numerics.compressed_rope else names
+    widths = [width, width]
+    if compressed := model.attention.compressed:
+        widths = [compressed.rope_dim] * 2
+    elif numerics.local_rope:
+        widths = [model.attention_of(layer).head_dim for layer in reversed(model.layers)]
+    ropes = numerics.rope, numerics.local_rope or numerics.compressed_rope
+    for rope, name, width in zip(ropes, names, widths, strict=False):
         assert (name in tables) == bool(rope)
         if rope:
             rotated = int(width * rope.fraction)
@@ -194,16 +290,25 @@ def test_the_fields_mean_what_transformers_computes(family):
 @pytest.mark.parametrize("unusual", [False, True])
 @pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if "num_experts" in family.defaults])
 def test_the_routers_fields_give_transformers_weights(family, unusual):
-    keys = config_of(family, UNUSUAL[family] if unusual else {}, {"topk_group": 2})
+    keys = config_of(family, UNUSUAL[family] if unusual else {}, {"topk_group": 2, "moe_norm_min": 1e-12})
     ours = load_model(keys).numerics.router
-    theirs = next(module for module in build(keys).modules() if type(module).__name__.endswith("Router"))
-    assert ours.balancing_bias == hasattr(theirs, "e_score_correction_bias")
+    built = build(keys)
+    theirs = [module for module in built.modules() if type(module).__name__.endswith("Router")][-1]
+    biases = [value for name, value in built.state_dict().items() if name.endswith("e_score_correction_bias")]
+    assert ours.balancing_bias == bool(biases)
+    for bias in biases:
+        bias.zero_()
+    passed_bias = biases[:1] if family in ("minimax_m2", "hy_v3") else []
     hidden = torch.randn(5, TINY["hidden_size"])
     logits = torch.nn.functional.linear(hidden, theirs.weight, getattr(theirs, "bias", None))
-    score = torch.sigmoid if ours.score == "sigmoid" else lambda values: values.softmax(-1)
+    score = {
+        "sigmoid": torch.sigmoid,
+        "softmax": lambda values: values.softmax(-1),
+        "sqrtsoftplus": lambda values: torch.nn.functional.softplus(values).sqrt(),
+    }[ours.score]
     weights = score(logits).topk(2).values if ours.score_before_top_k else score(logits.topk(2).values)
     weights = ours.scale * weights / (weights.sum(-1, keepdim=True) if ours.normalize_top_k else 1)
-    torch.testing.assert_close(theirs(hidden)[0 if family == "llama4" else 1].topk(2).values, weights)
+    torch.testing.assert_close(theirs(hidden, *passed_bias)[0 if family == "llama4" else 1].topk(2).values, weights)
 
 
 @pytest.mark.parametrize("model", builtin_models(), ids=lambda model: model.name)
