@@ -20,9 +20,8 @@ def command(as_json: JsonOption = False) -> None:
             number(summary.total_params / 1e9),
             number(summary.active_params / 1e9),
             str(model.num_layers),
-            f"{model.hidden_size:,}",
             f"{model.experts.top_k}/{model.experts.count}" if model.experts else MISSING,
         ]
         for model, summary in zip(models, summaries, strict=True)
     )
-    print_table(["name", "family", "params\nB", "active\nB", "layers", "hidden", "experts"], rows, left=(0, 1))
+    print_table(["name", "family", "params\nB", "active\nB", "layers", "experts"], rows, left=(0, 1))

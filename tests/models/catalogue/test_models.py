@@ -30,6 +30,14 @@ MLA = {"kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head
         ("llama-4-scout", 107_769_861_120, 17_172_894_720),
         ("deepseek-v3", 671_026_404_352, 37_552_282_624),
         ("kimi-k2", 1_026_408_209_408, 32_861_477_888),
+        ("qwen3-next-80b-a3b", 79_674_391_296, 3_874_929_408),
+        ("qwen3.5-27b", 26_895_998_464, 26_895_998_464),
+        ("kimi-linear-48b-a3b", 49_122_675_072, 3_484_453_248),
+        ("nemotron-3-super-120b-a12b", 120_668_687_360, 12_770_216_960),
+        ("granite-4.0-h-tiny", 6_939_037_248, 1_465_470_528),
+        ("deepseek-v4-flash", 284_332_230_231, 13_799_622_231),
+        ("glm-5", 743_911_199_232, 41_784_709_632),
+        ("gemma-4-26b-a4b", 25_233_141_760, 3_822_530_560),
     ],
 )
 def test_parameter_counts(name, total, active):
@@ -126,12 +134,20 @@ def test_the_family_is_inferred_only_on_request_and_lends_no_sizes(keys, family,
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "mamba2"}, "'mamba2' is not supported: Mamba"),
-        ({"model_type": "nemotron_h"}, "Mamba"),
+        ({"model_type": "jamba"}, "'jamba' is not supported: Mamba-1"),
+        ({"model_type": "rwkv"}, "recurrent layers"),
+        ({"model_type": "bamba"}, "its Mamba .* are read for nemotron_h, granitemoehybrid alone"),
+        (LLAMA | {"layer_types": ["mamba"] * 32}, "layers of type 'mamba'"),
+        (LLAMA | {"layers_block_type": ["mamba"] * 32}, "layers_block_type: layers of type 'mamba'"),
+        (LLAMA | {"kv_lora_rank": 512}, "llama models have no latent attention"),
+        (LLAMA | {"moe_num_experts": 8}, "llama models have no experts"),
+        (LLAMA | {"per_layer_config": {"0": {"head_dim": 8}}}, "sizes that differ by layer"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "MX"}, "layers of type 'X'"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "bidirectional"),
+        ({"model_type": "mistral3", "vision_config": {"hidden_size": 8}}, "text_config: missing"),
         (LLAMA | {"mamba_d_state": 16}, "Mamba"),
-        ({"model_type": "qwen3_next"}, "'qwen3_next' is not supported: linear attention"),
         (SHAPE | {"full_attention_interval": 4}, "linear attention"),
-        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 32}, "linear attention"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 32}, "layers of type 'linear_attention'"),
         ({"model_type": "qwen3", "layer_types": ["conv"] * 32}, "layers of type 'conv'"),
         ({"model_type": "t5"}, "'t5' is not supported: encoder-decoder"),
         (LLAMA | {"is_encoder_decoder": True}, "encoder-decoder"),
@@ -139,13 +155,16 @@ def test_the_family_is_inferred_only_on_request_and_lends_no_sizes(keys, family,
         ({"model_type": "gpt2", "add_cross_attention": True}, "cross-attention"),
         ({"model_type": "deepseek_v3", "index_topk": 2048}, "sparse attention"),
         ({"model_type": "falcon"}, "'falcon' is not modelled"),
-        ({"model_type": "llava", "text_config": LLAMA}, "give its text_config"),
+        (
+            {"model_type": "llava", "text_config": {"model_type": "falcon"}},
+            "text_config.model_type: the family 'falcon'",
+        ),
         ({"model_type": "llama", "hiden_size": 64}, "Did you mean hidden_size"),
         (LLAMA | {"n_embd": 128}, "hidden_size and n_embd mean the same"),
         (LLAMA | {"num_key_value_heads": 3}, "num_key_value_heads: 3 does not divide 8"),
         (LLAMA | {"num_local_experts": 8}, "llama models have no experts"),
         (LLAMA | {"num_hidden_layers": 0}, "num_hidden_layers: must be at least 1"),
-        (LLAMA | {"hidden_act": "xielu"}, "hidden_act: 'xielu' is not one of"),
+        (LLAMA | {"hidden_act": "mish"}, "hidden_act: 'mish' is not one of"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9 is more than the 8 experts"),
         ({"model_type": "gpt_oss", "layer_types": ["full_attention"]}, "lists 1 of the 36 layers"),
         ("llama-3.1-7b", "Did you mean llama-3.1-"),
@@ -155,4 +174,34 @@ def test_the_family_is_inferred_only_on_request_and_lends_no_sizes(keys, family,
 )
 def test_refusals_name_the_cause(config, message):
     with pytest.raises(InputError, match=message):
-        load_model(config, infer_family=True)
+        load_model(config, infer_family=True, allow_files=isinstance(config, str))
+
+
+@pytest.mark.parametrize("model_type", ["olmo4", "olmo", "gemma", "ministral", "qwen3_omni"])
+def test_no_other_family_is_suggested_for_one_that_is_not_known(model_type):
+    with pytest.raises(InputError) as refusal:
+        load_model(SHAPE | {"model_type": model_type}, allow_files=False)
+    assert refusal.value.fix.startswith("The families that are read") and "nearest" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("keys", "note"),
+    [
+        (LLAMA | {"layer_types": ["sliding_attention"] * 4, "sliding_window": 8}, "layer_types were not followed"),
+        ({"model_type": "mixtral", "mlp_layer_types": ["dense"] * 32}, "mlp_layer_types were not followed"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M-", "num_hidden_layers": 1}, "num_hidden_layers 1"),
+        ({"model_type": "hy_v3", "first_k_dense_replace": 3}, "first_k_dense_replace 3 was not followed"),
+        ({"model_type": "mimo_v2_flash", "hybrid_layer_pattern": [0] * 48}, "hybrid_layer_pattern was not followed"),
+        ({"model_type": "kimi_linear", "tie_word_embeddings": True}, "tie_word_embeddings"),
+    ],
+)
+def test_a_stated_shape_that_transformers_ignores_is_noted(keys, note):
+    notes = []
+    load_model(keys, notes=notes)
+    assert [each for each in notes if note in each]
+
+
+@pytest.mark.parametrize("most", [float("inf"), {"__float__": "Infinity"}, "Infinity", None])
+def test_a_time_step_without_an_upper_limit_is_read_in_every_spelling(most):
+    numerics = load_model({"model_type": "nemotron_h", "time_step_limit": [0.5, most]}).numerics
+    assert (numerics.time_step_least, numerics.time_step_most) == (0.5, None)

@@ -30,7 +30,11 @@ def test_builtin_models_have_their_own_values(name, base, scaling, epsilon):
 
 
 def test_only_builtin_models_without_a_source_have_a_note():
-    assert {model.name for model in builtin_models() if numerics_notes(model)} == {"kimi-k2", "nemotron-4-340b"}
+    assert {model.name for model in builtin_models() if numerics_notes(model)} == {
+        "granite-4.0-h-tiny",
+        "kimi-k2",
+        "nemotron-4-340b",
+    }
 
 
 def test_numerics_survive_storage_and_can_be_hashed():
