@@ -60,5 +60,8 @@ def _print_report(report: dict[str, Any]) -> None:
 
 
 def _row(label: str, plan: dict[str, Any]) -> list[str]:
+    from ...models.layout.layout import Layout
+
+    layout = Layout.model_validate(plan["layout"]).columns()
     figures = [number(plan["step_time_s"], 4), number(plan["train_days"]), number(plan["cost"])]
-    return [label, str(plan["plan_id"]), cluster_text(plan), layout_text(plan["layout"]), *figures]
+    return [label, str(plan["plan_id"]), cluster_text(plan), layout_text(layout), *figures]
