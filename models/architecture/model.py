@@ -21,7 +21,7 @@ from ..layers.residual import NormPlacement
 from .numerics import Numerics, Positions
 
 Mixer = Literal["attention", "gated_delta", "kimi_delta", "mamba2"]  # each is a field of `Architecture`
-RECURRENT_MIXERS: tuple[Mixer, ...] = ("gated_delta", "kimi_delta", "mamba2")
+RECURRENT_MIXERS = ("gated_delta", "kimi_delta", "mamba2")
 MAX_ATTENTION_VARIANTS = 16
 MAX_TABLE_ROWS = 2**36
 
@@ -85,7 +85,7 @@ class Architecture(Extended):
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         layers = self.layer_kinds
-        users = {
+        users: dict[str, tuple[str, bool]] = {
             "experts": ("`moe`", any(layer.moe for layer in layers)),
             "ngram_embedding": ("`ngram_rows`", any(layer.ngram_rows for layer in layers)),
             **{name: ("it as its `mixer`", any(layer.mixer == name for layer in layers)) for name in RECURRENT_MIXERS},
@@ -127,6 +127,11 @@ class Architecture(Extended):
     def attentions(self) -> tuple[Attention, ...]:
         """Those that some layer has. Empty if no layer attends."""
         return tuple(dict.fromkeys(filter(None, map(self.attention_of, self.layer_kinds))))
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether its layers differ in their mixers, or some have no feed-forward."""
+        return len({(layer.mixer, layer.variant, layer.feed_forward) for layer in self.layers}) > 1
 
     @property
     def streams(self) -> int:

@@ -71,8 +71,11 @@ def refine_finalists(
     ranked = sorted(_one_each(starts, variants, entry), key=lambda choice: choice[0].value)
     entries = []
     for place, (chosen, start, variant) in enumerate(ranked[: settings.top]):
-        if variant and place < MOST_POLISHED and not out_of_time():
-            chosen = entry(start, refiners[start.workload].polished(variant))
+        # A hybrid may gain from single moves, though the solver found no better split.
+        if (variant or start.workload.model.is_hybrid) and place < MOST_POLISHED and not out_of_time():
+            refiner, pipeline = refiners[start.workload], start.workload.setup.pipeline_of(start.layout)
+            rough = variant or refiner.simulated(pipeline, axes_of(start.layout))
+            chosen = chosen if (polished := refiner.polished(rough)) is rough else entry(start, polished)
         entries.append(chosen)
     rescued = sum(start.value == np.inf for _, start, _ in ranked)
     return Ranking(sorted(entries, key=lambda entry: entry.value), rescued, len(variants) < len(starts))

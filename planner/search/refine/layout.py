@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import permutations
 from typing import Any, NamedTuple, cast
 
 from ....models.base.arithmetic import SCALARS
@@ -11,12 +10,12 @@ from ....models.layout.axes import Axes, RecomputeMode
 from ....models.pipeline.shape import Pipeline
 from ..solve import host_rules
 from ..space import Space
-from .slopes import MemorySlopes, layer_pieces, piece_seconds, stage_peak_bytes
+from .moves import moves
+from .slopes import MemorySlopes, piece_seconds, stage_peak_bytes
 from .split import Recomputing, SplitModel
 
 MOST_PROPOSALS = 6  # for one variant: each that is over the limit makes the memory constraints more exact
 MOST_MOVES_TRIED = 40
-STAGE_TIME_SLACK = 0.02
 LEAST_GAIN = 0.001  # worth an uneven layout
 
 
@@ -53,39 +52,28 @@ class Refiner:
         if self.space.pins.stage_layers:
             return variant
         workload, axes = self.space.workload, variant.axes
-        moves = self._moves(variant)
+        untried = self._moves(variant)
         for _ in range(MOST_MOVES_TRIED):
-            if (moved := next(moves, None)) is None:
+            if (moved := next(untried, None)) is None:
                 break
-            trial = self._simulated(moved, axes)
+            trial = self.simulated(moved, axes)
             faster = trial.step_s < variant.step_s * (1 - LEAST_GAIN)
             if faster and max(stage_peak_bytes(workload, moved, axes)) <= self.space.memory_limit_bytes:
-                variant, moves = trial, self._moves(trial)
+                variant, untried = trial, self._moves(trial)
         return variant
 
     def _moves(self, variant: Variant) -> Iterator[Pipeline]:
-        """Of one layer, from slow chunks to quick ones, and not to a stage that would become the slowest."""
         _, split, axes = variant
-        seconds = piece_seconds(self._prices, split, axes)
-        slot_s = [sum(count * seconds[piece].passes for piece, count in held.items()) for held in split.contents]
-        stage_s = [sum(slot_s[slot] for slot in split.slots_of(stage)) for stage in range(split.pp)]
-        layer_s = min(seconds[piece].passes for piece in layer_pieces(split))
-        pairs = permutations(split.routes[0], 2)
-        for giver, taker in sorted(pairs, key=lambda pair: slot_s[pair[1]] - slot_s[pair[0]]):
-            source, target = giver // split.slots_per_stage, taker // split.slots_per_stage
-            if slot_s[giver] <= slot_s[taker]:
-                return
-            if source != target and stage_s[target] + layer_s > max(stage_s) * (1 + STAGE_TIME_SLACK):
-                continue
+        for giver, taker in moves(split, piece_seconds(self._prices, split, axes)):
             sizes = list(split.stage_layers)
-            sizes[split.chunk_of_slot[giver]] -= 1
-            sizes[split.chunk_of_slot[taker]] += 1
+            sizes[giver] -= 1
+            sizes[taker] += 1
             moved = replace(split, stage_layers=tuple(sizes))
             valid = min(sizes) >= 0 and all(moved.layers_of(s) >= n for s, n in enumerate(split.recompute_layers))
             if valid and self._launches(moved, axes):
                 yield moved
 
-    def _simulated(self, split: Pipeline, axes: Axes[int]) -> Variant:
+    def simulated(self, split: Pipeline, axes: Axes[int]) -> Variant:
         return Variant(StepCosts(self._prices, split, [axes]).simulate(0)[0], split, axes)
 
     def _variants(self, start: Pipeline, axes: Axes[int]) -> Iterator[Variant]:
@@ -94,7 +82,7 @@ class Refiner:
             micro_batches = axes.micro_batches(self.space.workload.train.global_batch_size)
             model.minimise_step(micro_batches)
             if (split := self._fitting_split(model, start, axes)) and self._launches(split, axes):
-                yield self._simulated(split, axes)
+                yield self.simulated(split, axes)
                 if self._has_room_for_a_layer(split, axes):  # memory does not bind, so recomputing cannot help
                     return
 

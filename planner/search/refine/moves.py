@@ -1,0 +1,51 @@
+"""Splits that differ from one by a single layer's move, the most promising first."""
+
+from collections.abc import Iterator, Mapping
+from itertools import permutations
+
+import numpy as np
+
+from ....models.pipeline.shape import Piece, Pipeline
+from .slopes import PieceSeconds, layer_pieces
+
+STAGE_TIME_SLACK = 0.02
+PATTERN_SLACK = 0.1  # where chunks are unlike, waiting may cost more than a somewhat slower stage
+
+
+def moves(split: Pipeline, seconds: Mapping[Piece, PieceSeconds]) -> Iterator[tuple[int, int]]:
+    """The chunk that gives a layer, and the one that takes it."""
+    slot_s = [sum(count * seconds[piece].passes for piece, count in held.items()) for held in split.contents]
+    return _by_pattern(split, seconds, slot_s) if split.model.is_hybrid else _between_alike(split, seconds, slot_s)
+
+
+def _between_alike(
+    split: Pipeline, seconds: Mapping[Piece, PieceSeconds], slot_s: list[float]
+) -> Iterator[tuple[int, int]]:
+    """From slow chunks to quick ones, and not to a stage that would become the slowest."""
+    stage_s = [sum(slot_s[slot] for slot in split.slots_of(stage)) for stage in range(split.pp)]
+    layer_s = min(seconds[piece].passes for piece in layer_pieces(split))
+    pairs = permutations(split.routes[0], 2)
+    for giver, taker in sorted(pairs, key=lambda pair: slot_s[pair[1]] - slot_s[pair[0]]):
+        source, target = giver // split.slots_per_stage, taker // split.slots_per_stage
+        if slot_s[giver] <= slot_s[taker]:
+            return
+        if source == target or stage_s[target] + layer_s <= max(stage_s) * (1 + STAGE_TIME_SLACK):
+            yield split.chunk_of_slot[giver], split.chunk_of_slot[taker]
+
+
+def _by_pattern(
+    split: Pipeline, seconds: Mapping[Piece, PieceSeconds], slot_s: list[float]
+) -> Iterator[tuple[int, int]]:
+    """A move shifts the pattern under every chunk between the two, so each move's chunks are summed anew."""
+    elapsed = np.cumsum([0, *(seconds[Piece(block)].passes for block in split.blocks.layers)])
+    edges = np.cumsum([0, *split.stage_layers])
+    pairs = np.array(list(permutations(range(len(split.stage_layers)), 2)), dtype=int).reshape(-1, 2)
+    numbers = np.arange(len(edges))
+    moved = np.clip(edges - (numbers > pairs[:, :1]) + (numbers > pairs[:, 1:]), 0, edges[-1])
+    change_s = np.diff(elapsed[moved]) - np.diff(elapsed[edges])
+    moved_s = np.array(slot_s) + change_s[:, split.chunk_of_slot]
+    slowest_s = split.by_stage(moved_s).sum(axis=-1).max(axis=-1)
+    limit_s = split.by_stage(np.array(slot_s)).sum(axis=-1).max() * (1 + PATTERN_SLACK)
+    for number in np.argsort(slowest_s + moved_s.std(axis=-1) * split.slots_per_stage, kind="stable"):
+        if slowest_s[number] <= limit_s:
+            yield int(pairs[number, 0]), int(pairs[number, 1])
