@@ -3,7 +3,10 @@
 from typing import get_args
 
 from ..base.values import ScheduleName
+from ..hardware.gpu import Gpu
+from ..jobs.job import Job
 from ..pipeline.shape import Pipeline
+from .stack import Stack
 from .transformer_engine import TransformerEngine
 
 
@@ -14,6 +17,12 @@ class Generic(TransformerEngine):
     attention_years = (2023, 2025)
     default_loss_kernel = "te"
     unfused_loss = "gathered"  # without a loss kernel of its own, such a stack calls PyTorch's
+
+    def stack(self, job: Job, gpu: Gpu) -> Stack:
+        """Blockwise fp8 is DeepSeek-V3's recipe, which also keeps the inputs of the experts' SwiGLU in fp8."""
+        stack = super().stack(job, gpu)
+        blockwise = stack.style.precision == "fp8" and stack.style.fp8_recipe == "blockwise"
+        return stack._replace(style=stack.style._replace(saves_fp8_activation_inputs=blockwise))
 
     def overlaps_experts(self, pipeline: Pipeline, fully_recomputed: bool) -> bool:
         return True

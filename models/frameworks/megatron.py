@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ..architecture.model import Architecture
 from ..base.arithmetic import SCALARS, N
 from ..base.values import CudaGraphs, Dispatcher, FrameworkName
+from ..graph.style import Style
 from ..graph.tensors import cp_splits_heads
 from ..hardware.gpu import Gpu
 from ..jobs.job import Job
@@ -45,16 +46,14 @@ class Megatron(TransformerEngine):
             # Transformer Engine prefers cuDNN from Hopper on, and FlashAttention before. Only cuDNN has sinks.
             wanted = gpu.generation in ("hopper", "blackwell") or attention.sinks
             style = style if wanted and _cudnn_runs(model, gpu) else style._replace(attention_kernel="flash2")
-        # One projection that has no user buffer turns tp overlap off for the whole model. Nor do those buffers hold
-        # fp4 or blockwise scales.
-        buffered = style.precision != "fp4" and (style.precision, style.fp8_recipe) != ("fp8", "blockwise")
         if stack.cuda_graphs == "full" and "dispatcher" not in stack.stated:  # one whose shapes can be fixed
             stack = stack._replace(dispatcher="alltoall" if stack.routing == "capacity" else "hybridep")
         packed = (stack.mean_document_len or job.train.seq_len) < job.train.seq_len
         return stack._replace(
             style=style,
-            tp_overlap=stack.tp_overlap and buffered and not (attention.latent or attention.compressed),
+            tp_overlap=stack.tp_overlap and _has_user_buffers(model, style),
             ep_overlap=stack.ep_overlap and sixteen_bits and not needs_hybrid_model(model),
+            cp_kind=stack.cp_kind or ("all_gather" if is_sparse(attention) else None),
             mean_document_len=stack.mean_document_len if packed else None,
         )
 
@@ -69,8 +68,6 @@ class Megatron(TransformerEngine):
             return features._replace(full_cp_kind="ring", window_cp_kind="ring")
         if stack.cp_kind:
             return features
-        if is_sparse(model.attention):
-            return features._replace(full_cp_kind="all_gather", window_cp_kind="all_gather")
         if model.attention.sinks:
             return features._replace(full_cp_kind="all_to_all", window_cp_kind="all_to_all")
         splits = cp_splits_heads(SCALARS, model.attention.key_heads, groups.tp.ranks, groups.cp.ranks)
@@ -116,6 +113,13 @@ class Megatron(TransformerEngine):
                 math.all_of(micro.recompute != RecomputeMode.selective, _recomputes_alike(pipeline)),
                 "recompute_layers must be the same number of layers in every chunk, and without selective recompute",
             )
+
+
+def _has_user_buffers(model: Architecture, style: Style) -> bool:
+    """One projection without one turns tp overlap off for the whole model. They hold no fp4 or blockwise scales."""
+    if model.attention.latent or model.attention.compressed or (model.mtp_layers and needs_hybrid_model(model)):
+        return False
+    return style.precision != "fp4" and (style.precision, style.fp8_recipe) != ("fp8", "blockwise")
 
 
 def _cudnn_runs(model: Architecture, gpu: Gpu) -> bool:

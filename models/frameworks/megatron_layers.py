@@ -19,7 +19,7 @@ def needs_hybrid_model(model: Architecture) -> bool:
 
 def is_sparse(attention: Attention) -> bool:
     """Such a layer has kernels and context parallelism of its own, and not Transformer Engine's."""
-    return bool(attention.indexer or attention.compressed)
+    return bool(attention.compressed or (attention.indexer and attention.latent))
 
 
 def hash_layers(model: Architecture) -> int:
@@ -32,7 +32,7 @@ def layer_rules(candidate: Candidate[N]) -> Iterator[Rule[N]]:
     yield from _recurrent(candidate)
     if model.attention.compressed:
         yield from _compressed(candidate)
-    elif model.attention.indexer:
+    elif is_sparse(model.attention):
         yield from _indexed(candidate)
     if (hashed := hash_layers(model)) > pipeline.stage_layers[0]:
         yield Rule("hash_layers_see_tokens", False, f"the first chunk must hold the {hashed} hash-routed layers")

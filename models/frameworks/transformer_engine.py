@@ -25,7 +25,6 @@ class TransformerEngine(DistributedOptimizer):
     vocabulary_multiple = 128
     scatters_sends = True
     staggers_steps = True
-    optimizer_traffic_bytes = 46  # the gradient's norm and clipping, Adam, and the copy back to 16 bits
     default_loss_kernel: LossKernel
     unfused_loss: Loss
 

@@ -18,8 +18,13 @@ UNBUILDABLE = {
     "deepseek-v2-lite": "query norm",
     "gemma-2-2b": "soft-capped",
     "gemma-3-27b": "second RoPE",
+    "gemma-4-26b-a4b": "keys that are also the values",
     "gpt2": "1024 learned positions",  # at these tests' 4,096 tokens
+    "granite-4.0-h-tiny": "scaled logits",
+    "kimi-linear-48b-a3b": "Kimi delta attention",
     "llama-4-scout": "chunked attention",
+    "minimax-m2.5": "across all heads",
+    "olmo-3-7b": "norms after attention",
     "olmoe-1b-7b": "across all heads",
     "pythia-6.9b": "in parallel",
 }
@@ -61,6 +66,8 @@ def layout_of(flags, world):
     layers = [flags["num_layers"] // chunks] * chunks
     if written := flags.get("pipeline_model_parallel_layout"):
         layers = [sum(map(int, re.findall(r"t\*(\d+)", chunk))) for chunk in written.split("|")]
+    if pattern := flags.get("hybrid_layer_pattern"):  # a layer with both a mixer and experts is two symbols
+        layers = [len(re.findall(r"[WCH]E|.", chunk)) for chunk in pattern.split("/")[0].split("|")]
     block = flags["recompute_num_layers"] if flags.get("recompute_method") == "block" else 0
     zero = int("use_distributed_optimizer" in flags)
     if "use_megatron_fsdp" in flags:
@@ -222,3 +229,18 @@ def test_the_users_settings_reach_the_command_as_words(cases, tmp_path):
     expected = {"data_path": [0.3, "a*", 0.7, "b"], "tokenizer_model": "$(id) x", "train_iters": 7, "seed": 1}
     assert flags.items() >= expected.items()
     assert "mock_data" not in flags
+
+
+def test_a_lora_folder_stops_instead_of_training_every_weight(exported, tmp_path):
+    workload, layout, export = exported("megatron", "llama-3.1-8b", 8, {}, train={"lora": {"rank": 16}})
+    assert "Megatron-Bridge" in export.notes[0] and "rank 16" in export.notes[0]
+    save_folder(launch_folder(workload, layout, None).files, tmp_path)
+    done = subprocess.run([tmp_path / "launch.sh"], capture_output=True, text=True)
+    assert done.returncode == 2 and export.notes[0] in done.stderr
+
+
+@pytest.mark.parametrize("model", builtin_models(), ids=lambda model: model.name)
+def test_a_plan_from_before_numerics_is_still_written(exported, model):
+    workload, _, export = exported("megatron", model.model_copy(update={"numerics": None}), 8, {})
+    assert workload.model.numerics is None
+    assert f"--hidden-size {model.hidden_size} " in export.text

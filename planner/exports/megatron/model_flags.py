@@ -165,7 +165,7 @@ def _router(router: Router) -> Iterator[Flag]:
         yield ("--moe-router-pre-softmax",)
     if router.scale != 1:
         yield "--moe-router-topk-scaling-factor", router.scale
-    if router.balancing_bias:
+    if router.balancing_bias and router.score != "softmax":
         yield ("--moe-router-enable-expert-bias",)
     if router.weights_inputs:
         yield ("--moe-apply-probs-on-input",)

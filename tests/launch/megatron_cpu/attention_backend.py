@@ -30,7 +30,7 @@ def _selector(frameworks):
     return module
 
 
-def attention_backends(frameworks, config, windows, capability):
+def attention_backends(frameworks, config, windows, capability, packed):
     """Raises if a layer has none. The assertions are those of TE's context parallelism, which runs only on a GPU."""
     selector, tp, cp = _selector(frameworks), config.tensor_model_parallel_size, config.context_parallel_size
     selector.get_device_compute_capability = lambda: capability
@@ -40,12 +40,12 @@ def attention_backends(frameworks, config, windows, capability):
     for window, kind in set(zip(windows, kinds if isinstance(kinds, list) else [kinds] * len(windows), strict=True)):
         layer = selector.AttentionParams(
             qkv_dtype=config.params_dtype,
-            qkv_layout="sbhd_sbhd_sbhd",
+            qkv_layout="thd_thd_thd" if packed else "sbhd_sbhd_sbhd",
             num_heads=heads,
             num_gqa_groups=kv_heads,
             head_dim_qk=config.qk_head_dim + config.qk_pos_emb_head_dim if latent else config.kv_channels,
             head_dim_v=config.v_head_dim if latent else config.kv_channels,
-            attn_mask_type="causal",
+            attn_mask_type="padding_causal" if packed else "causal",
             window_size=window or (-1, 0),
             core_attention_bias_shape=None,
             attention_dropout=config.attention_dropout,
@@ -60,6 +60,7 @@ def attention_backends(frameworks, config, windows, capability):
         assert any(available), "no attention backend"
         if cp > 1:
             assert kind in ("a2a", "all_gather") or (kind == "p2p" and not window), f"no {kind} for this layer"
+            assert not (packed and kind == "all_gather"), "no all_gather for packed documents"
             assert kind != "a2a" or heads % cp == kv_heads % cp == 0, "cp does not divide the heads"
         chosen.update(backend for backend, usable in zip(SWITCHES, available, strict=True) if usable)
     return sorted(chosen)

@@ -1,7 +1,7 @@
-"""Runs what pretrain_gpt.py runs before it needs a GPU: `probe.py FRAMEWORKS_FOLDER CASES.json FOUND.json`.
+"""Runs what a pretrain script runs before it needs a GPU: `probe.py FRAMEWORKS_FOLDER CASES.json FOUND.json`.
 
-A case has `flags`, `environment`, `world` and `generation`, and `stages` to build. Its result has `refusal`, or what
-Megatron made of it. docs/exports/megatron.md lists the stand-ins. No socket is opened.
+A case has `script`, `flags`, `environment`, `world` and `generation`, and `stages` to build. Its result has `refusal`,
+or what Megatron made of it. docs/exports/megatron.md lists the stand-ins. No socket is opened.
 """
 
 import argparse
@@ -30,16 +30,17 @@ if not hasattr(typing, "override"):
     typing.override = lambda function: function
 warnings.simplefilter("ignore")
 
+import missing_layers  # noqa: E402
 from megatron.core import parallel_state, utils  # noqa: E402
 from megatron.core.models.common.embeddings import rope_utils, yarn_rotary_pos_embedding  # noqa: E402
 from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
-from megatron.core.transformer import multi_token_prediction  # noqa: E402
-from megatron.core.transformer.dot_product_attention import DotProductAttention  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from megatron.core.transformer.transformer_block import get_num_layers_to_build  # noqa: E402
 from megatron.core.transformer.utils import is_layer_window_attention  # noqa: E402
 from megatron.training import argument_utils, arguments, global_vars  # noqa: E402
+from megatron.training.models.dist_utils import build_virtual_pipeline_stages  # noqa: E402
 from megatron.training.models.gpt import GPTModelBuilder  # noqa: E402
+from megatron.training.models.hybrid import HybridModelBuilder  # noqa: E402
 
 TE_VERSION = Version("2.17.1")
 CAPABILITIES = {"ampere": (8, 0), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0)}
@@ -50,25 +51,24 @@ PERMUTE_KERNELS = (
     "sort_chunks_by_index_with_probs",
     "unpermute",
 )
-# What Megatron's own layers lack of Transformer Engine's. None of it changes a parameter's size.
-LOCAL_LAYERS = {
-    "transformer_impl": "local",
-    "sequence_parallel": False,
-    "context_parallel_size": 1,
-    "persist_layer_norm": False,
-    "layernorm_zero_centered_gamma": False,
+# What needs a GPU as soon as a layer is built. None of it changes a parameter's size.
+WITHOUT_KERNELS = {
     "gradient_accumulation_fusion": False,
-    "masked_softmax_fusion": False,
-    "moe_grouped_gemm": False,
     "moe_token_dispatcher_type": "allgather",
+    "use_transformer_engine_op_fuser": False,
     "cuda_graph_impl": "none",
-    "delay_wgrad_compute": False,
+    "cpu_offloading": False,
     "fp8": None,
     "fp8_param": False,
+    "fp4": None,
+    "fp4_param": False,
     "perform_initialization": False,
     "use_cpu_initialization": True,
 }
-WHOLE_IN_TRANSFORMER_ENGINE = ("linear_q_down_proj.weight", "linear_kv_down_proj.weight")  # local layers split them
+SCRIPTS = {
+    "pretrain_gpt.py": (argument_utils.gpt_config_from_args, GPTModelBuilder),
+    "pretrain_hybrid.py": (argument_utils.hybrid_config_from_args, HybridModelBuilder),
+}
 
 
 def install_stand_ins():
@@ -84,19 +84,18 @@ def install_stand_ins():
     arguments.add_megatron_arguments = lambda _: parser  # building it is most of a case's time
     torch.cuda.current_device = lambda: "cpu"
     torch.Tensor.cuda = lambda tensor: tensor
-    # Without Transformer Engine, these two fail on what only it defines or takes.
-    multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
-    attend = DotProductAttention.__init__
-    DotProductAttention.__init__ = lambda *given, k_channels=None, v_channels=None, **named: attend(*given, **named)
+    missing_layers.install()
     yarn_rotary_pos_embedding.YarnRotaryEmbedding._set_cos_sin_cache = lambda *_, **__: None  # it is kept on the GPU
 
 
-def configure():
+def configure(script):
     args = copy.deepcopy(arguments.parse_args())  # validation appends to the parser's default lists
     arguments.validate_args(args, {"tokenizer_type": "GPT2BPETokenizer"})
     global_vars.set_args(args)
-    container = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
-    container.validate()
+    container = argument_utils.pretrain_cfg_container_from_args(args, SCRIPTS[script][0](args))
+    with mock.patch.dict(sys.modules, {"transformer_engine.pytorch.optimizers": missing_layers}):
+        container.validate()
+        container.finalize()
     return args, container
 
 
@@ -120,13 +119,13 @@ def as_rank(rank, world, args):
         torch.distributed.destroy_process_group()
 
 
-def build_chunks(model_config, groups):
+def build_chunks(builder, model_config, groups):
     local = copy.copy(model_config)
     local.transformer = copy.copy(model_config.transformer)
-    vars(local.transformer).update(LOCAL_LAYERS)
+    vars(local.transformer).update(WITHOUT_KERNELS)
     chunks = local.transformer.virtual_pipeline_model_parallel_size
     with torch.device("meta"):
-        return [GPTModelBuilder(local).build_model(groups, vp_stage=at) for at in (range(chunks) if chunks else [None])]
+        return build_virtual_pipeline_stages(builder(local).build_model, groups, chunks)
 
 
 def layers_to_build(config, chunk, stage):
@@ -138,21 +137,21 @@ def layers_to_build(config, chunk, stage):
         return get_num_layers_to_build(config, chunk, stage)
 
 
-def count_parameters(chunks, tp):
+def count_parameters(chunks):
     counts = {"dense": 0, "expert": 0}
     for chunk in chunks:
         for name, parameter in chunk.named_parameters():
-            whole = name.endswith(WHOLE_IN_TRANSFORMER_ENGINE)
-            counts["expert" if ".local_experts." in name else "dense"] += parameter.numel() * (tp if whole else 1)
+            counts["expert" if ".experts." in name else "dense"] += parameter.numel()
     return counts
 
 
 def rotation(chunks, config):
     """Each pair's angle at position 1, the factor on cos and sin, and the scale of the attention scores."""
-    layers = [layer for chunk in chunks for layer in chunk.decoder.layers]
-    if not layers:
+    mixers = (getattr(layer, "self_attention", None) for chunk in chunks for layer in chunk.decoder.layers)
+    attentions = [mixer for mixer in mixers if hasattr(mixer, "core_attention")]
+    if not attentions:
         return None
-    attention = layers[0].self_attention
+    attention = attentions[-1]
     rotary = getattr(attention if config.multi_latent_attention else chunks[0], "rotary_pos_emb", None)
     if rotary is None:
         return None
@@ -162,7 +161,9 @@ def rotation(chunks, config):
         factor = yarn_rotary_pos_embedding._yarn_get_concentration_factor_from_config(config)
     angles = angles[1].flatten()
     pairs = angles[::2] if config.rotary_interleaved else angles[: len(angles) // 2]
-    return {"angles": pairs.tolist(), "factor": factor, "scale": attention.core_attention.softmax_scale}
+    ratio = getattr(attention, "_dsv4_compress_ratio", None)
+    kind = "" if ratio is None else "compress_" if ratio else "main_"  # as transformers names DeepSeek-V4's two
+    return {"kind": kind, "angles": pairs.tolist(), "factor": factor, "scale": attention.core_attention.softmax_scale}
 
 
 def route(config):
@@ -181,19 +182,23 @@ def route(config):
 
 
 def examine(case):
-    args, container = configure()
+    args, container = configure(case["script"])
     config, pp = container.model.transformer, args.pipeline_model_parallel_size
     windows = [
         config.window_size if is_layer_window_attention(config.window_size, config.window_attn_skip_freq, at) else None
         for at in range(1, config.num_layers + 1)
     ]
     chunks = config.virtual_pipeline_model_parallel_size
+    capability, packed = CAPABILITIES[case["generation"]], args.dataloader_inter_document_masking
+    sparse = config.experimental_attention_variant in ("dsa", "dsv4_hybrid")
     found = {
-        "settings": vars(args) | vars(container.ddp) | vars(config),
+        "settings": vars(args) | vars(container.optimizer) | vars(container.ddp) | vars(config),
         "windows": [window and window[0] + 1 for window in windows],
-        "backends": attention_backends(FRAMEWORKS, config, windows, CAPABILITIES[case["generation"]]),
+        "backends": None if sparse else attention_backends(FRAMEWORKS, config, windows, capability, packed),
         "routing": route(config) if config.num_moe_experts else None,
-        "stage_layers": [
+        "stage_layers": [len(chunk) for chunk in args.hybrid_layer_pattern.split("/")[0].split("|")]
+        if args.hybrid_layer_pattern
+        else [
             layers_to_build(config, chunk, stage)
             for chunk in (range(chunks) if chunks else [None])
             for stage in range(pp)
@@ -203,8 +208,8 @@ def examine(case):
     }
     for stage in case["stages"]:
         with as_rank(stage * case["world"] // pp, case["world"], args) as groups:
-            built = build_chunks(container.model, groups)
-            found["parameters"].append(count_parameters(built, args.tensor_model_parallel_size))
+            built = build_chunks(SCRIPTS[case["script"]][1], container.model, groups)
+            found["parameters"].append(count_parameters(built))
             found["rotation"] = found["rotation"] or rotation(built, config)
     return found
 
@@ -213,7 +218,7 @@ def run(case):
     printed, (major, minor) = io.StringIO(), CAPABILITIES[case["generation"]]
     with (
         mock.patch.dict(os.environ, case["environment"] | {"WORLD_SIZE": str(case["world"]), "RANK": "0"}),
-        mock.patch.object(sys, "argv", ["pretrain_gpt.py", *case["flags"]]),
+        mock.patch.object(sys, "argv", [case["script"], *case["flags"]]),
         mock.patch("torch.cuda.get_device_capability", return_value=(major, minor)),
         mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(major=major, minor=minor)),
         contextlib.redirect_stdout(printed),

@@ -2,10 +2,11 @@
 
 import pytest
 
+from meshplan import load_job
 from meshplan.models.base.values import GIB
 from meshplan.models.costs.calls import job_kernels
 from meshplan.models.hardware.kernels import Collective
-from meshplan.models.inputs.workloads import workload_of
+from meshplan.models.inputs.workloads import estimate_job, workload_of
 from meshplan.models.workload.resolve import layout_of_job
 from meshplan.models.workload.workload import features_of
 
@@ -134,3 +135,70 @@ def test_fp32_attention_is_unfused_and_so_has_no_cp(estimate_of):
     )
     assert flash == unfused
     assert flash.warnings[0].startswith("cp_needs_fused_attention")
+
+
+MOE = {"model": "qwen3-30b-a3b", "layout.ep": 16}
+FP8 = {"train.precision": "fp8"}
+# What Megatron, Transformer Engine or DeepEP refuse only on a GPU, or have no flag for. tests/launch has the others.
+REFUSED = [
+    ("fp8_recipe_runs_on_gpu", FP8 | {"software.fp8_recipe": "mxfp8"}, {"cluster.gpu": "B200"}),
+    (
+        "fp8_recipe_runs_on_gpu",
+        FP8 | {"software.fp8_recipe": "blockwise", "cluster.gpu": "L40S"},
+        {"cluster.gpu": "H100"},
+    ),
+    ("fp4_needs_blackwell", {"train.precision": "fp4", "cluster.gpu": "MI355X"}, {"cluster.gpu": "B200"}),
+    ("gradient_dtype_exists", {"train.gradient_dtype": "bf16", "train.precision": "fp16"}, FP8),
+    ("bf16_state_needs_zero", {"train.optimizer_state_dtype": "bf16", "layout.zero": 0}, {"layout.zero": 1}),
+    ("master_weights_are_kept", {"train.master_weights": False}, {"layout.zero": 3}),
+    ("muon_shards_by_matrix", {"train.optimizer": "muon", "layout.shard_size": 8}, {"layout.shard_size": 32}),
+    ("weight_offload_exists", {"layout.offload": {"weights": True}}, {"layout.offload": {"optimizer": True}}),
+    ("lora_base_dtype_exists", {"train.lora": {"rank": 8, "base_dtype": "nf4"}}, {"train.lora": {"rank": 8}}),
+    ("one_flush_a_step", {"layout.pp": 2, "layout.pipeline_micro_batches": 2}, {"layout.pipeline_micro_batches": 4}),
+    ("dispatcher_runs", MOE | {"software.dispatcher": "deepep", "cluster.gpu": "A100"}, {"layout.ep": 8}),
+    ("dispatcher_runs", MOE | {"software.dispatcher": "hybridep", "train.precision": "fp16"}, FP8),
+    (
+        "dispatcher_runs",
+        MOE | {"software.dispatcher": "deepep", "cluster.gpu": "L40S"},
+        {"model": "qwen3-8b", "layout.ep": 1},
+    ),
+    ("full_graph_needs_fixed_experts", MOE | {"software.cuda_graphs": "full", "layout.ep": 1}, MOE),
+    (
+        "full_graph_needs_fixed_shapes",
+        {"software.cuda_graphs": "full", "train.mean_document_len": 512},
+        {"train.mean_document_len": 4096},
+    ),
+    (
+        "graphs_have_a_module",
+        MOE
+        | {"software.cuda_graphs": "partial", "train.mean_document_len": 512}
+        | {"layout.recompute": "selective", "layout.recompute_modules": ["moe"]},
+        {"layout.recompute": "none"},
+    ),
+]
+
+
+def estimate_with(keys):
+    job = {"model": "llama-3.1-8b", "cluster": {"gpu": "H100", "num_gpus": 32}}
+    job["train"] = {"seq_len": 4096, "global_batch_size": 64}
+    for path, value in keys.items():
+        section, _, key = path.rpartition(".")
+        (job.setdefault(section, {}) if section else job)[key] = value
+    return estimate_job(load_job(job))
+
+
+@pytest.mark.parametrize(("rule", "keys", "mended"), REFUSED)
+def test_a_stated_setting_is_priced_and_refused_by_name(rule, keys, mended):
+    refused = estimate_with(keys)
+    assert refused.step_time_s > 0 and not refused.launchable
+    assert any(warning.startswith(f"{rule}:") for warning in refused.warnings)
+    assert estimate_with(keys | mended).launchable
+    assert estimate_with(keys | {"software.framework": "generic"}).launchable
+
+
+def test_a_stated_dispatcher_stands_where_the_presets_gives_way(planned):
+    preset, stated = (
+        features_of(*planned("qwen3-30b-a3b", 16, ep=16, gpu="A100", software=software)).dispatcher
+        for software in ({}, {"dispatcher": "deepep"})
+    )
+    assert (preset, stated) == ("alltoall", "deepep")
