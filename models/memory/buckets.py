@@ -111,4 +111,7 @@ class BucketedStage(StageBytes[N]):
         return largest_weight(self.math, self.setup, piece, self.pieces.axes.mesh, TRAINED)
 
     def _instant(self, phase: _Phase[N], saved: Value[N], made: Value[N], buffers: Value[N]) -> Instant[N]:
-        return Instant(self.lasting.weights, phase.gradients, saved, made, phase.buffers + self.fetched + buffers)
+        """A second partition, and the ends of tensors that overhang one, count as buffers."""
+        gradients = self.math.minimum(phase.gradients, self.lasting.gradients)
+        buffers = buffers + phase.buffers + self.fetched + phase.gradients - gradients
+        return Instant(self.lasting.weights, gradients, saved, made, buffers)
