@@ -84,7 +84,9 @@ class _Mask:
 
 def _scales_in_fp32(model: torch.nn.Module) -> bool:
     """Whether the last norm multiplies by its weight before it casts back."""
-    norms = [each for each in model.modules() if "RMSNorm" in type(each).__name__ and hasattr(each, "weight")]
+    norms: list[Any] = [
+        each for each in model.modules() if "RMSNorm" in type(each).__name__ and hasattr(each, "weight")
+    ]
     with suppress(Exception):
         hidden = torch.empty(1, len(norms[-1].weight), dtype=torch.bfloat16, device="meta", requires_grad=True)
         return type(norms[-1].to(torch.bfloat16)(hidden).grad_fn).__name__.startswith("ToCopy")

@@ -84,6 +84,7 @@ _SPELLINGS = {
 }
 _KNOWN_KEYS = frozenset(SIZE_KEYS).union(*_SPELLINGS.values())
 _MISSPELLING_CUTOFF = 0.88
+_OFF_AS_TEXT = ("0", "0.0", "false", "False")
 _MOST_LEFT = 20  # of the keys that are reported as not carried
 
 
@@ -206,13 +207,15 @@ class Config:
 
     def expect(self, key: str, *built: object) -> None:
         """For a key that the family's code fixes: any other value is not carried."""
-        if key in self._keys and key not in self._read and self.get(key) not in (None, *built):
+        if key not in self._keys or key in self._read or (value := self.get(key)) in (None, *built):
+            return
+        if not isinstance(value, str) or folded(value) not in (folded(str(each)) for each in built):
             self.leave(key)
 
     def leave_unread(self, names: re.Pattern[str] | None = None) -> None:
         """Leaves the keys that nothing has read, or those of them with such names, unless they are off."""
         unread = [key for key in self._keys if key not in self._read and (not names or names.match(key[:200]))]
-        self.leave(*(key for key in unread if self.get(key)))
+        self.leave(*(key for key in unread if (value := self.get(key)) and value not in _OFF_AS_TEXT))
 
     def names(self) -> list[str]:
         return list(self._keys)

@@ -173,7 +173,7 @@ def granitemoehybrid(config: Config) -> Traits:
     sparse, shared_size = bool(config.optional_count("num_experts")), config.count("shared_intermediate_size", least=0)
     return decoder(
         config,
-        llama_attention(config, rotary=config.get("position_embedding_type") == "rope"),
+        llama_attention(config, rotary=folded(str(config.get("position_embedding_type"))) == "rope"),
         [Layer(mixer=mixer, moe=sparse) for mixer in listed],
         mlp_size=config.count("intermediate_size") if sparse else shared_size,
         experts=experts(config, "intermediate_size", shared_mlp_size=shared_size) if sparse else None,

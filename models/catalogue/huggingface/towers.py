@@ -80,7 +80,7 @@ def _gemma4(model: Config, vision: Config, text_width: int) -> int:
 def _gemma4_audio(model: Config, audio: Config, text_width: int) -> int:
     """A conformer after two convolutions."""
     width, outputs = audio.count("hidden_size"), audio.count("output_proj_dims")
-    first, second, *_ = *(audio.counts("subsampling_conv_channels") or ()), 0, 0
+    first, second, *_ = (audio.counts("subsampling_conv_channels") or []) + [0, 0]
     ends = 10 * first + (9 * first + 1) * second + first // 4 * second * width + (width + 1 + text_width) * outputs
     layer = width * (24 * width + 9 + audio.count("conv_kernel_size")) + width // audio.count("num_attention_heads")
     return ends + audio.count("num_hidden_layers") * layer

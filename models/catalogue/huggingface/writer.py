@@ -23,7 +23,8 @@ def transformers_config(model: Architecture) -> Keys:
     numerics, cannot = numerics_of(model), f"transformers cannot build {model.name} as it was planned"
     if model.family not in FAMILIES:
         raise InputError(f"{cannot}: its family is not known", fix=_FIX)
-    if any(rope and rope.scaling and rope.scaling.kind == "unknown" for rope in (numerics.rope, numerics.local_rope)):
+    ropes = numerics.rope, numerics.local_rope, numerics.compressed_rope
+    if any(rope and rope.scaling and rope.scaling.kind == "unknown" for rope in ropes):
         raise InputError(f"{cannot}: its RoPE scaling is not known ({'; '.join(numerics.not_carried)})", fix=_FIX)
     if model.family == "mpt" and numerics.attention_dropout:
         raise InputError(f"{cannot}: it takes no rate of attention dropout for MPT", fix="Set attn_pdrop to 0.")

@@ -5,6 +5,7 @@ import pytest
 from meshplan.models.architecture.counts import parameter_counts
 from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_models, load_model, model_credit
+from meshplan.models.catalogue.huggingface.writer import transformers_config
 from meshplan.models.catalogue.stored import model_to_dict
 from meshplan.models.hardware.kernels import visible_keys
 
@@ -205,3 +206,15 @@ def test_a_stated_shape_that_transformers_ignores_is_noted(keys, note):
 def test_a_time_step_without_an_upper_limit_is_read_in_every_spelling(most):
     numerics = load_model({"model_type": "nemotron_h", "time_step_limit": [0.5, most]}).numerics
     assert (numerics.time_step_least, numerics.time_step_most) == (0.5, None)
+
+
+def test_a_fixed_value_in_another_spelling_is_not_reported_as_lost():
+    keys = {"model_type": "nemotron_h", "mamba_hidden_act": " SiLU", "hidden_dropout": "0.0"}
+    assert not load_model(keys).numerics.not_carried
+    assert len(load_model(keys | {"mamba_hidden_act": "gelu", "hidden_dropout": "0.1"}).numerics.not_carried) == 2
+
+
+def test_an_unknown_scaling_of_compressed_layers_is_planned_and_not_exported():
+    model = load_model({"model_type": "deepseek_v4", "rope_scaling": {"type": "own"}})
+    with pytest.raises(InputError, match="its RoPE scaling is not known"):
+        transformers_config(model)
