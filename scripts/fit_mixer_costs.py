@@ -18,7 +18,14 @@ from meshplan.models.hardware.mixing import CONVOLUTION_COSTS, SCAN_COSTS
 from meshplan.models.hardware.rooflines import analytic_time_s
 from meshplan.models.hardware.table import CostTable
 
-GUESSES = {"operand_flops": 3000, "element_flops": 3000, "step_s": 2e-6, "fixed_s": 2e-5}
+GUESSES = {
+    "passes": 1,
+    "operand_passes": 5,
+    "operand_flops": 3000,
+    "element_flops": 3000,
+    "step_s": 2e-6,
+    "fixed_s": 2e-5,
+}
 
 
 def report(name: str, backward: bool, times_s: dict[tuple[Gpu, Kernel], float]) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from ..hardware.gpu import Gpu
-from ..hardware.interpolation import families
 from ..hardware.kernels import Kernel, Stream
 from ..hardware.measurements import kernel_of, mean_times_s
 from ..hardware.rooflines import analytic_time_s
@@ -43,12 +42,7 @@ def _pooled_table(card: Gpu, relatives: tuple[Gpu, ...]) -> CostTable:
             analytic_s = analytic_time_s(card, kernel)
             ratios = [known[kernel] / analytic_time_s(other, kernel) for other, known in others if kernel in known]
             times_s[kernel] = analytic_s * geometric_mean([own_s / analytic_s, *ratios])
-    # A kind of kernel that this card was not timed on takes its ratios from a relative that was.
-    timed, fallback = {families(kernel)[0] for kernel in times_s}, None
-    for other, known in others:
-        if borrowed := {kernel: time_s for kernel, time_s in known.items() if families(kernel)[0] not in timed}:
-            fallback = CostTable(other, borrowed, fallback=fallback)
-    return CostTable(card, times_s, fallback=fallback)
+    return CostTable(card, times_s)
 
 
 @cache

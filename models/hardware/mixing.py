@@ -15,10 +15,10 @@ class Rates(NamedTuple):
 
 
 class ScanCost(NamedTuple):
-    """A scan is a chain of kernels that hand their results on through memory. The passes are estimates of that
-    traffic, and the rest is fitted to the shipped measurements."""
+    """A scan is a chain of kernels that hand their results on through memory. All but `state_passes` is fitted to
+    the shipped measurements, whose two cards differ in their memory alone and so tell traffic from work."""
 
-    operand_passes: float  # over the keys and the values
+    operand_passes: float  # over the keys and the values, as far as work on the chip does not hide them
     state_passes: float  # over one 16-bit state for each head and chunk
     operand_flops: float  # the work on the chip for an element of those operands takes as long as this much GEMM
     step_s: float  # from one chunk's state to the next, however few the heads
@@ -31,13 +31,13 @@ class ConvolutionCost(NamedTuple):
 
 
 SCAN_COSTS: dict[ScanRule, tuple[ScanCost, ScanCost]] = {  # forward, backward
-    "gated_delta": (ScanCost(10, 2, 2030, 1.7e-6, 29.8e-6), ScanCost(24, 5, 3480, 4.75e-6, 28e-6)),
-    "kimi_delta": (ScanCost(16, 2, 4900, 3.09e-6, 45.6e-6), ScanCost(40, 5, 19200, 6.04e-6, 55.5e-6)),
-    "mamba2": (ScanCost(4, 6, 2890, 0.788e-6, 21.9e-6), ScanCost(14, 14, 11700, 2.63e-6, 189e-6)),
+    "gated_delta": (ScanCost(2.2, 2, 4500, 1.72e-6, 29.2e-6), ScanCost(8.1, 5, 8480, 4.79e-6, 27.9e-6)),
+    "kimi_delta": (ScanCost(8.8, 2, 7210, 3.13e-6, 43.5e-6), ScanCost(16, 5, 26900, 6e-6, 56.9e-6)),
+    "mamba2": (ScanCost(1.9, 2, 4640, 0.898e-6, 20.1e-6), ScanCost(11, 5, 15300, 2.89e-6, 185e-6)),
 }
 CONVOLUTION_COSTS = {
-    "fused": (ConvolutionCost(1, 626), ConvolutionCost(2, 5020)),
-    "eager": (ConvolutionCost(4, 17300), ConvolutionCost(4, 24100)),
+    "fused": (ConvolutionCost(0.26, 1090), ConvolutionCost(0.36, 6580)),
+    "eager": (ConvolutionCost(4.8, 16800), ConvolutionCost(4.9, 23200)),
 }
 
 # Assumed, not measured. Backward scatters its keys' gradients with atomic adds.
@@ -53,7 +53,7 @@ def mixing_time_s(kernel: MixingKernel, rates: Rates) -> float:
     if isinstance(kernel, CausalConvolution):
         cost = CONVOLUTION_COSTS[kernel.kernel][kernel.backward]
         chip_s = cost.element_flops * kernel.batch * kernel.seq_len * kernel.channels / rates.flops_per_s
-        return rates.start_s + cost.passes * memory_s + chip_s
+        return rates.start_s + max(memory_s, cost.passes * memory_s + chip_s)
     if isinstance(kernel, SelectedAttention):
         rows = kernel.heads / kernel.kv_heads
         efficiency = SELECTED_ATTENTION_OF_GEMM[kernel.backward] * rows / (ceil(rows / MATMUL_ROWS) * MATMUL_ROWS)

@@ -5,13 +5,12 @@ from meshplan.models.catalogue import find_gpu
 from meshplan.models.catalogue.cost_tables import builtin_table, shipped_times_s
 from meshplan.models.costs.mixing import Site, mixing_calls
 from meshplan.models.graph.mixing import Indexer, Scan, ShortConvolution, SparseAttention
-from meshplan.models.hardware.kernels import ChunkedScan, Collective, MixingKernel
+from meshplan.models.hardware.kernels import Collective, MixingKernel
 from meshplan.models.hardware.measurements import describe_kernel, kernel_of
 from meshplan.models.hardware.mixing import mixing_flops
 from meshplan.models.hardware.rooflines import analytic_time_s, floor_time_s
 from meshplan.models.layout.placement import Group
 
-H200 = find_gpu("H200")
 DELTA, MAMBA = Scan("gated_delta", 32, 16, 128, 128), Scan("mamba2", 64, 8, 128, 64, 128)
 SPLIT = [DELTA, MAMBA, ShortConvolution(8192, 4), SparseAttention(128, 1, 576, 512, 2048)]
 INDEXER = Indexer(64, 128, 2048)
@@ -57,10 +56,11 @@ def test_no_formula_beats_the_roofline_and_each_kernel_can_be_stored(gpu):
             assert kernel_of(*describe_kernel(kernel)) == kernel
 
 
-def test_the_formulas_follow_the_measurements():
-    timed = {kernel: time_s for kernel, time_s in shipped_times_s(H200).items() if isinstance(kernel, MixingKernel)}
+@pytest.mark.parametrize("gpu", [find_gpu("H100"), find_gpu("H200")], ids=lambda gpu: gpu.name)
+def test_the_formulas_follow_the_measurements(gpu):
+    timed = {kernel: time_s for kernel, time_s in shipped_times_s(gpu).items() if isinstance(kernel, MixingKernel)}
     assert {kernel[0] for kernel in timed} == {"gated_delta", "kimi_delta", "mamba2", "fused", "eager"}
-    assert np.mean([abs(analytic_time_s(H200, kernel) / time_s - 1) for kernel, time_s in timed.items()]) < 0.1
+    assert np.mean([abs(analytic_time_s(gpu, kernel) / time_s - 1) for kernel, time_s in timed.items()]) < 0.1
 
 
 def test_a_cost_says_what_it_rests_on():
@@ -69,7 +69,6 @@ def test_a_cost_says_what_it_rests_on():
         kernels = [kernel for _, _, kernel, _ in calls(work, seq_len=4096) if isinstance(kernel, MixingKernel)]
         return {builtin_table(gpu).timing(gpu, kernel).basis for kernel in kernels}
 
-    assert bases("H200", DELTA) == {"measured"}
-    timed_on_h100 = any(isinstance(kernel, ChunkedScan) for kernel in shipped_times_s(find_gpu("H100")))
-    assert bases("H100", DELTA) == {"measured" if timed_on_h100 else "interpolated"}
+    assert bases("H100", DELTA) == bases("H200", DELTA) == {"measured"}
+    assert bases("H100", MAMBA) == {"interpolated"}
     assert bases("A100", DELTA) == bases("H200", INDEXER) == bases("H200", SPLIT[-1]) == {"datasheet"}
