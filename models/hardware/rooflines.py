@@ -79,7 +79,9 @@ def floor_time_s(gpu: Gpu, kernel: Kernel) -> float:
     return max(memory_s, flops(kernel) / _peak_flops_per_s(gpu, dtype))
 
 
-def flops(kernel: Gemm | GroupedGemm | FusedAttention) -> float:
+def flops(kernel: Gemm | GroupedGemm | FusedAttention | MixingKernel) -> float:
+    if isinstance(kernel, MixingKernel):
+        return mixing_flops(kernel)
     if isinstance(kernel, FusedAttention):
         pairs = kernel.batch * kernel.heads * kernel.seq_len * visible_keys(kernel.seq_len, kernel.window)
         return 2 * pairs * (kernel.head_dim + kernel.value_dim) * (ATTENTION_BACKWARD_FLOPS if kernel.backward else 1)
