@@ -46,7 +46,7 @@ class Buckets(NamedTuple):
     """An engine that copies gradients, as backward makes them, into flat buckets of a fixed size."""
 
     elements: int  # of one bucket
-    count: int
+    at_once: int  # buckets
     filled_in_backward: bool  # otherwise whole gradients wait for its end
     standing: bool  # the buckets and the gradients' shards are made once, and not in each backward pass
     step_elements: int | None  # the optimizer's step takes so many at a time; None: the whole shard

@@ -70,7 +70,7 @@ class BucketedStage(StageBytes[N]):
         shard: Value[N] = sum(count * of[piece].trained.shard for piece, count in self.counts.items())
         size, staying = state.reduce_bytes, 1 - offload.optimizer
         spread = self.pieces.axes.sharding.shard_size > 1
-        held = size * buckets.elements * buckets.count
+        held = size * buckets.elements * buckets.at_once
         # A bucket that several ranks own parts of is flattened once more for its collective.
         flattened = math.where(spread, size * math.minimum(trained, buckets.elements), 0) * buckets.filled_in_backward
         stepped = shard if state.stepping.sharded else trained
@@ -88,7 +88,7 @@ class BucketedStage(StageBytes[N]):
             return _Phases._make(_Phase(shards, held + each) for each in buffers)
 
         # A partition takes whole tensors. Offloaded, it has only a buffer through which the largest is accumulated.
-        partition = bytes_of(math.maximum(shard, largest), size * staying) if buckets.count else size * trained
+        partition = bytes_of(math.maximum(shard, largest), size * staying) if buckets.at_once else size * trained
         passage = size * largest if offload.optimizer else 0
         carried = math.where(self.accumulates, size * trained if state.gradients.whole else partition, 0)
         step = _Phase(partition, passage + stepping)
