@@ -44,7 +44,10 @@ class Indexer(Frozen):
         prepare = Elementwise(passes * row, passes * row * trained, Share.WHOLE)
         ops.append(Op("indexer", prepare, Launches(launches, launches * trained), weights=weights))
         # Unfused, each head's scores and their ReLU are alive together.
-        scores = Tensor(FP32 * entries * (1 if fused else 2 * self.heads + 1), Share.WHOLE)
+        each_entry = 1 if fused else 2 * self.heads + 1
+        if style.runs_model_code:  # with several sequences, its matmul copies the keys for every query
+            each_entry = max(each_entry, self.heads + self.head_dim)
+        scores = Tensor(FP32 * entries * each_entry, Share.WHOLE)
         work = mixing.Indexer(self.heads, self.head_dim, top_k, compression, trained, fused)
         saved = (Tensor(row, Share.WHOLE),) * trained
         ops.append(Op("indexer", work, Launches(8, 8 * trained), saved, scratch=(scores,)))

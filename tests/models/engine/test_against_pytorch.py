@@ -323,6 +323,7 @@ def tracked_rank(ranks, monkeypatch):
         torch.distributed.destroy_process_group()
 
 
+ROUGH_PEAKS = {"qwen3_5": 0.04, "deepseek_v32": 0.06, "deepseek_v4": 0.08}  # their temporaries are only approximated
 FEW_TOKENS = {"size": 1, "seq_len": 16}
 TIED = {"vocab_size": 4096, "tie_word_embeddings": True}
 
@@ -339,6 +340,10 @@ TIED = {"vocab_size": 4096, "tie_word_embeddings": True}
         pytest.param("llama", {"vocab_size": 4096}, True, FEW_TOKENS, id="reducing the embedding"),
         pytest.param("gemma3", TIED, True, FEW_TOKENS | {"recompute": "full"}, id="adding tied gradients"),
         pytest.param("llama", TIED, True, FEW_TOKENS | {"ranks": 1}, id="on one GPU"),
+        *[
+            pytest.param(family, {"vocab_size": 64}, False, {"seq_len": 256, "recompute": "full"}, id=f"in {family}")
+            for family in ("kimi_linear", "nemotron_h", "qwen4_exp", *ROUGH_PEAKS)
+        ],
     ],
 )
 def test_the_peak_is_that_of_a_step_under_fsdp(job_of, monkeypatch, family, keys, fused, options):
@@ -364,4 +369,5 @@ def test_the_peak_is_that_of_a_step_under_fsdp(job_of, monkeypatch, family, keys
         for _ in range(options.get("micro_batches", 1)):
             model(input_ids=tokens, labels=tokens).loss.backward()
         del moments
-    assert estimate.peak_allocated_gib * GIB - WORKSPACE_BYTES == pytest.approx(allocations.peak_bytes, rel=0.025)
+    error = ROUGH_PEAKS.get(family, 0.025)
+    assert estimate.peak_allocated_gib * GIB - WORKSPACE_BYTES == pytest.approx(allocations.peak_bytes, rel=error)
