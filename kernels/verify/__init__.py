@@ -1,1 +1,1 @@
-"""Runs rank 0 of a transformers + FSDP2 job alone on one device. Needs only torch and transformers."""
+"""Runs rank 0 of a transformers or DeepSpeed launch folder alone on one device. Needs only what the folder needs."""

@@ -1,119 +1,75 @@
 """Training steps of one rank, and what they measure."""
 
-import gc
+import math
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from statistics import median
 from time import perf_counter
 from typing import Any
 
-import torch.distributed as dist
-import transformers
-from torch.testing._internal.distributed.fake_pg import FakeStore
-
-from ..device import resolve_device, synchronize
+from ..device import synchronize
 from ..extra import torch
-from ..profiler.records import device_fields
-from .model import RankSpec, build_model
-from .peers import LocalAllGather
+from .run import Progress, RankResult
 
 # AdamW makes its moments at the end of the first step, so the second is the first to need all the memory.
 WARM_UP_STEPS = 2
 TIMED_STEPS = 3
-MAX_MICRO_BATCHES = 3  # later ones repeat the last of these, in time and in memory
+STEPS = WARM_UP_STEPS + TIMED_STEPS
+MAX_MICRO_BATCHES = 3  # those left out repeat the middle one, in time and in memory
 LISTED_KERNELS = 30
 
 
-@dataclass
-class RankResult:
-    device: dict[str, Any]
-    oom_in_step: int | None = None  # from 1; 0 is while building the model
-    compute_time_s: float | None = None
-    step_times_s: list[float] = field(default_factory=list)
-    loss: float | None = None
-    # The rest stays empty off CUDA.
-    peak_allocated_bytes: int | None = None
-    peak_reserved_bytes: int | None = None
-    allocator_flushes: int = 0  # in the timed steps; each stalls the device
-    busy_share: float | None = None  # of a step, in which some kernel ran: the rest waits for the host
-    kernel_times_s: dict[str, float] = field(default_factory=dict)  # the longest, over the micro-batches that ran
+class Measurement:
+    """Fills `result`. Make it just before the model is built."""
 
+    def __init__(self, result: RankResult, device: torch.device, micro_batches: int, progress: Progress) -> None:
+        self.result, self.device, self.progress = result, device, progress
+        self.left_out = max(micro_batches - MAX_MICRO_BATCHES, 0)
+        self.starts_s: list[float] = []
+        self.on_gpu = device.type == "cuda"
+        if self.on_gpu:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            self.not_ours = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        result.oom_in_step = 0
+        progress("building the model", 0, STEPS)
 
-def run_rank(
-    spec: RankSpec, device: str = "auto", progress: Callable[[str, int, int], None] = lambda phase, done, total: None
-) -> RankResult:
-    target = resolve_device(device)
-    if target.type == "cuda":
-        torch.cuda.set_device(target.index or 0)
-    result = RankResult(device_fields(target))
-    result.device["software"]["transformers"] = transformers.__version__
-    torch.manual_seed(0)
-    dist.init_process_group("fake", rank=0, world_size=spec.ranks, store=FakeStore())
-    try:
-        _measure(spec, target, result, progress)
-    except torch.OutOfMemoryError:
-        result.compute_time_s = None
-    else:
-        result.oom_in_step = None
-    finally:
-        dist.destroy_process_group()
-    gc.collect()
-    if target.type == "cuda":
-        torch._C._cuda_clearCublasWorkspaces()
-        torch.cuda.empty_cache()
-    return result
+    def clocked(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            if self.left_out:
+                self.starts_s.append(_now(self.device))
+            yield batch
 
+    def train(self, step: Callable[[], torch.Tensor]) -> None:
+        result, times_s, flushes = self.result, [], []
+        if self.on_gpu:  # the estimate is of training, and so is the peak
+            result.phase_peak_bytes["building"] = torch.cuda.max_memory_allocated() - self.not_ours[0]
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        for done in range(STEPS):
+            self.progress("training steps", done, STEPS)
+            result.oom_in_step = done + 1
+            times_s.append(self._timed(step))
+            flushes.append(torch.cuda.memory_stats()["num_alloc_retries"] if self.on_gpu else 0)
+        result.step_times_s = [sum(parts) for parts in times_s[WARM_UP_STEPS:]]
+        result.compute_time_s = median(result.step_times_s)
+        result.allocator_flushes = flushes[-1] - flushes[WARM_UP_STEPS - 1]
+        if self.on_gpu:
+            result.peak_allocated_bytes = torch.cuda.max_memory_allocated() - self.not_ours[0]
+            result.peak_reserved_bytes = torch.cuda.max_memory_reserved() - self.not_ours[1]
+            result.phase_peak_bytes["between_steps"] = torch.cuda.memory_allocated() - self.not_ours[0]
+            busy_s, result.kernel_times_s = _trace(lambda: self._timed(step))
+            if busy_s:
+                result.busy_share = min(busy_s / median(ran_s for ran_s, _ in times_s[WARM_UP_STEPS:]), 1.0)
 
-def _measure(
-    spec: RankSpec, device: torch.device, result: RankResult, progress: Callable[[str, int, int], None]
-) -> None:
-    on_gpu, steps = device.type == "cuda", WARM_UP_STEPS + TIMED_STEPS
-    result.oom_in_step = 0
-    progress("building the model", 0, steps)
-    all_gather = LocalAllGather(spec.shard_size, device)
-    if on_gpu:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        not_ours = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-    model = build_model(spec, device, all_gather)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
-    micro_batches = min(spec.micro_batches, MAX_MICRO_BATCHES)
-    shape = micro_batches, spec.micro_batch_size, spec.seq_len
-    batches = torch.randint(getattr(model, "module", model).config.vocab_size, shape, device=device)
-
-    def step() -> tuple[float, float]:
-        """Its time, and that of the micro-batches that it left out."""
-        ends = [_now(device)]
-        for index, tokens in enumerate(batches):
-            with model.no_sync() if spec.ddp and spec.ranks > 1 and index < micro_batches - 1 else nullcontext():
-                loss = model(input_ids=tokens, labels=tokens).loss
-                loss.backward()
-            if spec.micro_batches > micro_batches and index > 0:
-                ends.append(_now(device))
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=not spec.ddp)
-        elapsed_s = _now(device) - ends[0]
-        result.loss = loss.item()
-        return elapsed_s, (spec.micro_batches - micro_batches) * (ends[-1] - ends[-2]) if len(ends) > 1 else 0.0
-
-    times_s, flushes = [], []
-    for done in range(steps):
-        progress("training steps", done, steps)
-        result.oom_in_step = done + 1
-        times_s.append(step())
-        flushes.append(torch.cuda.memory_stats()["num_alloc_retries"] if on_gpu else 0)
-    result.step_times_s = [sum(parts) for parts in times_s[WARM_UP_STEPS:]]
-    result.compute_time_s = median(result.step_times_s)
-    result.allocator_flushes = flushes[-1] - flushes[WARM_UP_STEPS - 1]
-    if on_gpu:
-        result.peak_allocated_bytes = torch.cuda.max_memory_allocated() - not_ours[0]
-        result.peak_reserved_bytes = torch.cuda.max_memory_reserved() - not_ours[1]
-        busy_s, result.kernel_times_s = _trace(step)
-        if busy_s:
-            result.busy_share = min(busy_s / median(ran_s for ran_s, _ in times_s[WARM_UP_STEPS:]), 1.0)
+    def _timed(self, step: Callable[[], torch.Tensor]) -> tuple[float, float]:
+        """A step's time, and that of the micro-batches that it left out."""
+        start_s = _now(self.device)
+        loss = step().item()
+        elapsed_s = _now(self.device) - start_s
+        self.result.loss = loss if math.isfinite(loss) else None
+        return elapsed_s, self.left_out and self.left_out * (self.starts_s[-1] - self.starts_s[-2])
 
 
 def _now(device: torch.device) -> float:

@@ -17,7 +17,7 @@ from .measuring import DeviceOption, signed, slow_progress
 
 
 def command(
-    plan_id: Annotated[int, typer.Argument(metavar="PLAN_ID", help="A stored transformers plan.", show_default=False)],
+    plan_id: Annotated[int, typer.Argument(metavar="PLAN_ID", help="A transformers or deepspeed plan.", show_default=False)],
     device: DeviceOption = "auto",
     db: DbOption = None,
     as_json: JsonOption = False,

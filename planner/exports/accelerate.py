@@ -5,11 +5,10 @@ from typing import Any
 
 import yaml
 
-from ...models.base.values import Precision
 from ...models.layout.layout import Layout
-from ...models.workload.workload import Workload
+from ...models.workload.workload import Workload, features_of
 from .common import Launch, Written, fsdp_degrees, micro_batches, nodes
-from .hugging_face import attention_implementation, model_notes, script_launch
+from .hugging_face import model_notes, script_launch, script_notes
 
 FILE_NAME = "accelerate.yaml"
 
@@ -24,7 +23,7 @@ def write(workload: Workload, layout: Layout) -> Written:
         "rdzv_backend": "static",
         "mixed_precision": "no" if precision == "fp32" else precision,
         "dynamo_config": _dynamo(workload),
-        **_parallelism(layout, precision),
+        **_parallelism(workload, layout),
     }
     if precision == "fp8":
         config["fp8_config"] = {"backend": "AO"}
@@ -37,7 +36,7 @@ def write(workload: Workload, layout: Layout) -> Written:
 def launch(workload: Workload, layout: Layout) -> Launch:
     rendezvous = '--machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR" --main_process_port "$MASTER_PORT"'
     command = f"accelerate launch --config_file {FILE_NAME} {rendezvous} train.py"
-    return script_launch(workload, layout, "train_accelerate.py", command)
+    return script_launch(workload, layout, command, "train_accelerate.py", "splitting.py", "optimizers.py")
 
 
 def _dynamo(workload: Workload) -> dict[str, Any]:
@@ -46,9 +45,10 @@ def _dynamo(workload: Workload) -> dict[str, Any]:
     return {"dynamo_backend": "INDUCTOR", "dynamo_use_regional_compilation": True}
 
 
-def _parallelism(layout: Layout, precision: Precision) -> dict[str, Any]:
-    replicate, shard = fsdp_degrees(layout)
-    if shard == 1:  # Accelerate refuses FSDP2 with nothing to shard over
+def _parallelism(workload: Workload, layout: Layout) -> dict[str, Any]:
+    (replicate, shard), precision = fsdp_degrees(layout), workload.train.precision
+    rotation = "alltoall" if features_of(workload, layout).full_cp_kind == "ring" else "allgather"
+    if shard * layout.cp == 1:  # Accelerate refuses FSDP2 with nothing to shard over
         return {"distributed_type": "MULTI_GPU" if layout.num_gpus > 1 else "NO"}
     return {
         "distributed_type": "FSDP",
@@ -57,15 +57,16 @@ def _parallelism(layout: Layout, precision: Precision) -> dict[str, Any]:
             "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
             "fsdp_reshard_after_forward": layout.zero == 3,
             "fsdp_activation_checkpointing": layout.recompute == "full",
-            "fsdp_offload_params": False,
+            "fsdp_offload_params": bool(workload.stack.offload.weights),
             "fsdp_cpu_ram_efficient_loading": precision != "fp8",  # accelerate refuses it with torchao
             "fsdp_state_dict_type": "SHARDED_STATE_DICT",
         },
         "parallelism_config": {
             "parallelism_config_dp_replicate_size": replicate,
             "parallelism_config_dp_shard_size": shard,
-            "parallelism_config_tp_size": 1,
-            "parallelism_config_cp_size": 1,
+            "parallelism_config_tp_size": layout.tp,
+            "parallelism_config_cp_size": layout.cp,
+            **({"parallelism_config_cp_comm_strategy": rotation} if layout.cp > 1 else {}),
         },
     }
 
@@ -78,21 +79,36 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
     arguments = [
         f"--per_device_train_batch_size {layout.micro_batch_size}",
         f"--gradient_accumulation_steps {micro_batches(workload, layout)}",
-        "--optim adamw_torch_fused",
     ]
+    optimizer, lora = workload.stack.optimizer, workload.stack.lora
+    if optimizer.name == "adam":
+        arguments.append(f"--optim {'adamw_bnb_8bit' if optimizer.state_dtype == 'int8' else 'adamw_torch_fused'}")
     if steps := workload.train.total_steps:
         arguments.append(f"--max_steps {steps}")
-    if layout.recompute == "full" and fsdp_degrees(layout)[1] == 1:
+    if layout.recompute == "full" and fsdp_degrees(layout)[1] * layout.cp == 1:
         arguments.append("--gradient_checkpointing")
     yield f"Training arguments: {' '.join(arguments)}"
-    attention = attention_implementation(workload)
-    yield f'Load the model in fp32, with attn_implementation="{attention}" and use_cache=False.'
+    yield from script_notes(workload)
+    dtype = "torch.float32" if optimizer.master_weights or workload.train.precision == "fp32" else "torch.bfloat16"
+    yield f"Keep the {'adapters' if lora else 'model'} in {dtype}."
+    if optimizer.name == "muon":
+        yield "Use torch.optim.Muon for the layers' matrices, and fused AdamW for the rest."
+    if layout.tp > 1:
+        yield "Split the layers by the model's tp plan, and the embedding and the head by vocabulary."
+    if workload.train.precision == "fp8":
+        yield f"Convert the layers with torchao's {workload.stack.style.fp8_recipe} recipe."
+        if not workload.stack.compiled:
+            yield "Without software.compiled, torchao casts in many small kernels, and fp8 is slower than bf16."
     if layout.zero:
-        yield "Call fully_shard on each layer and then on the model, with reduce_dtype=torch.float32, before prepare."
-    yield f"Use sequences of {workload.train.seq_len} tokens."
+        yield f"Call fully_shard on each layer and then on the model, with reduce_dtype={dtype}, before prepare."
     if micro_batches(workload, layout) > 1 and fsdp_degrees(layout)[1] > 1:
         yield "Set sync_each_batch=True in accelerator_config's gradient_accumulation_kwargs, or gradients stay whole."
     if workload.stack.style.fused_loss:
         yield "Use a fused cross-entropy, such as Liger's."
-    if workload.model.experts and not layout.zero and workload.train.precision != "fp32":
+    if (
+        workload.model.experts
+        and not (layout.zero or lora)
+        and optimizer.master_weights
+        and workload.train.precision != "fp32"
+    ):
         yield "Without sharding, transformers runs the experts in fp32: they take more time and memory than estimated."

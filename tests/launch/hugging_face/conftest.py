@@ -15,6 +15,7 @@ from typing import NamedTuple
 import pytest
 
 from meshplan.models.base.values import GIB
+from meshplan.models.jobs.job import Software, Train
 
 RANK_FILES = Path(__file__).parent / "rank"
 STEPS, MICRO_BATCHES, MICRO_BATCH_SIZE, SEQ_LEN, VOCABULARY = 2, 2, 2, 16, 256
@@ -54,6 +55,72 @@ MODELS = {
     "gpt_oss": _MIXTRAL | {"sliding_window": 8},
     "llama4_text": _MIXTRAL | {"num_experts_per_tok": 1, "intermediate_size_mlp": 128, "attention_chunk_size": 8},
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_DELTA = _DENSE | {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16}
+_DELTA |= {"linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA_MOE = _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32}
+_INDEXED = _LATENT | _ROUTED | {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 8}
+_UNPADDED = {"pad_token_id": None}
+MODELS |= {
+    **dict.fromkeys(("seed_oss", "apertus", "ministral3", "smollm3"), _DENSE | _UNPADDED),
+    "granite": _DENSE | {"logits_scaling": 4.0, "embedding_multiplier": 2.0, "residual_multiplier": 0.5},
+    "exaone4": _DENSE | _WINDOWED,  # no family of ours: it is read from transformers' modules
+    "olmo3": _DENSE | _WINDOWED,
+    "mistral4": _LATENT | _ROUTED | {"v_head_dim": 24},
+    "glm4_moe_lite": _LATENT | _ROUTED | {"v_head_dim": 24},
+    "minimax_m2": _MIXTRAL,
+    "hy_v3": _DENSE | _EXPERTS,
+    "ernie4_5_moe": _DENSE | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32},
+    "mimo_v2_flash": _DENSE | _ROUTED | _WINDOWED | {"head_dim": 24, "v_head_dim": 16},
+    "gemma4_text": _DENSE | _WINDOWED | {"global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY},
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": _DELTA_MOE,
+    "qwen3_5_moe_text": _DELTA_MOE,
+    "qwen4_exp_text": _DELTA_MOE | {"hc_lowrank": 8},
+    "kimi_linear": _LATENT
+    | _EXPERTS
+    | _UNPADDED
+    | {"layer_types": _DELTA["layer_types"], "q_lora_rank": None, "linear_head_dim": 16, "linear_num_heads": 4},
+    "nemotron_h": _DENSE
+    | _ROUTED
+    | {
+        "hybrid_override_pattern": "M*-E",
+        "num_hidden_layers": 4,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 8,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+    "granitemoehybrid": _MIXTRAL
+    | {
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 8,
+        "mamba_d_head": 16,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 8,
+        "shared_intermediate_size": 32,
+    },
+    "deepseek_v32": _INDEXED,
+    "glm_moe_dsa": _INDEXED,
+    "deepseek_v4": _SIZES
+    | _ROUTED
+    | {
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 16,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "sliding_window": 8,
+        "compress_ratios": [0, 4],
+        "num_hash_layers": 1,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_topk": 2,
+    },
+}
 
 
 class Run(NamedTuple):
@@ -76,18 +143,20 @@ def _package(folder):
 
 @pytest.fixture(scope="session")
 def tiny_folder(exported_folder, needs):
-    """`settings` may be keys of `layout` and `software`, and `precision`."""
+    """`settings` may be keys of `layout`, `software` and `train`."""
 
-    def write(framework, model, ranks, *, stored=False, gpus_per_node=8, precision="bf16", **settings):
-        for package in ("accelerate", framework):
+    def write(framework, model, ranks, *, stored=False, gpus_per_node=8, **settings):
+        for package in ("accelerate", "peft", "bitsandbytes", framework):
             needs(importlib.util.find_spec(package), package)
-        software = {key: settings.pop(key) for key in ("attention", "fused_loss", "compiled") if key in settings}
-        dp = ranks // settings.get("tp", 1) // settings.get("pp", 1)
+        software, train = (
+            {key: settings.pop(key) for key in section.model_fields if key in settings} for section in (Software, Train)
+        )
+        dp = ranks // math.prod(settings.get(axis, 1) for axis in ("tp", "cp", "pp"))
         batch = dp * MICRO_BATCHES * MICRO_BATCH_SIZE
         job = {
             "model": MODELS[model] | {"model_type": model.split()[0]},
             "cluster": {"gpu": "h100", "num_gpus": ranks, "gpus_per_node": gpus_per_node},
-            "train": {"seq_len": SEQ_LEN, "global_batch_size": batch, "precision": precision},
+            "train": {"seq_len": SEQ_LEN, "global_batch_size": batch} | train,
             "software": {"framework": framework} | software,
             "layout": {"micro_batch_size": MICRO_BATCH_SIZE, "recompute": "none"} | settings,
         }
@@ -102,14 +171,14 @@ def forked(loopback):
     with ExitStack() as stack:
         forkers = {}
 
-        def run(folder, script=None, **variables):
+        def run(folder, script=None, ranks=None, **variables):
             if (package := _package(folder)) not in forkers:
                 command, pipes = [sys.executable, RANK_FILES / "forker.py", package], subprocess.PIPE
                 process = subprocess.Popen(command, stdin=pipes, stdout=pipes, text=True, env=loopback())
                 forkers[package] = stack.enter_context(process)
             request = {
                 "folder": str(folder.path),
-                "ranks": folder.estimate.layout.num_gpus,
+                "ranks": ranks or folder.estimate.layout.num_gpus,
                 "script": str(RANK_FILES / script) if script else "train.py",
                 "environment": {"MASTER_PORT": loopback()["MASTER_PORT"]} | SETTINGS | variables,
             }
@@ -164,15 +233,46 @@ def trains_as_planned():
             assert all(0.005 < spread < 0.03 for spread in rank["spreads"])  # drawn, not left empty
             assert rank["passes"] == [STEPS * MICRO_BATCHES * (1 + (layer < recomputed)) for layer in range(2)]
             shapes = [(len(batch), len(batch[0])) for batch in rank["batches"]]
-            assert shapes == [(MICRO_BATCH_SIZE, SEQ_LEN)] * STEPS * MICRO_BATCHES
+            assert shapes == [(MICRO_BATCH_SIZE, SEQ_LEN // layout.cp)] * STEPS * MICRO_BATCHES
             assert rank["learning_rate"] == float(SETTINGS["LEARNING_RATE"])
             assert rank["attention"] == ("sdpa" if stack.style.fused_attention else "eager")
             assert rank["returns_logits"] != stack.style.fused_loss
             assert bool(rank["compiled_graphs"]) == stack.compiled
             assert stack.style.fused_loss or rank["computes_in"] == dtype
-        assert len({json.dumps(rank["batches"]) for rank in run.ranks}) == layout.dp
+        assert len({json.dumps(rank["batches"]) for rank in run.ranks}) == layout.dp * layout.cp
         # Replicas have stayed alike, though their data differed. Shards are not copies of each other.
-        distinct = layout.shard_size if keeps_shards else layout.tp * layout.ep
+        distinct = layout.tp * (layout.shard_size if keeps_shards else layout.ep)
         assert len({rank["checksum"] for rank in run.ranks}) == distinct
 
     return check
+
+
+@pytest.fixture(scope="session")
+def broken_rules():
+    def names(folder):
+        return [] if folder.estimate.launchable else [it.partition(":")[0] for it in folder.estimate.warnings]
+
+    return names
+
+
+@pytest.fixture(scope="session")
+def learns():
+    """For a run on `own_data`."""
+
+    def check(run):
+        assert run.ended_well, run.log[-6000:]
+        assert run.losses[0] == pytest.approx(math.log(VOCABULARY), rel=0.1) and run.losses[-1] < run.losses[0] - 0.02
+
+    return check
+
+
+@pytest.fixture
+def own_data(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"end": 0, "a": 1, "b": 2, "c": 3, "d": 4}, unk_token="end"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end").save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text("a b\n\nc d d\n")
+    return {"DATA_PATH": str(tmp_path / "text.txt"), "TOKENIZER": str(tmp_path), "TRAIN_STEPS": "4"}

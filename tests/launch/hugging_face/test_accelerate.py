@@ -12,6 +12,8 @@ TRAINED = [
     ("llama", 2, {"zero": 2, "attention": "unfused", "precision": "fp32"}),
     ("llama", 2, {"zero": 3, "compiled": True}),
     ("llama tied", 4, {"zero": 3, "shard_size": 2, "recompute": "full", "fused_loss": True}),
+    ("qwen3", 4, {"zero": 3, "tp": 2, "cp": 2, "recompute": "full"}),
+    ("llama tied", 4, {"zero": 2, "tp": 2, "fused_loss": True}),
     *((model, 2, {"zero": 3}) for model in ("qwen3", "gemma3_text", "gpt2", "gpt_neox", "olmo2", "phi3")),
     *((model, 2, {"zero": 3}) for model in ("mixtral", "olmoe", "deepseek_v3", "glm4_moe", "llama4_text")),
     *((model, 2, {"zero": 3, "attention": "unfused"}) for model in ("gemma2", "mpt", "gpt_oss")),
@@ -40,18 +42,6 @@ def test_mpt_has_no_fused_attention(tiny_folder, forked):
     for attention in ("sdpa", "flex_attention"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"attention": attention}))
         assert "MptForCausalLM does not support" in forked(folder).log
-
-
-@pytest.fixture
-def own_data(tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({"end": 0, "a": 1, "b": 2, "c": 3, "d": 4}, unk_token="end"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end").save_pretrained(tmp_path)
-    (tmp_path / "text.txt").write_text("a b\n\nc d d\n")
-    return {"DATA_PATH": str(tmp_path / "text.txt"), "TOKENIZER": str(tmp_path), "TRAIN_STEPS": "4"}
 
 
 def test_it_learns_the_users_text_alike_with_either_loss(tiny_folder, forked, own_data):

@@ -13,6 +13,9 @@ TRAINED = [
     ("llama tied", 4, {"zero": 3, "recompute": "full", "fused_loss": True}),
     ("llama", 4, {"zero": 2, "tp": 2, "recompute": "full"}),
     ("llama tied", 2, {"zero": 1, "tp": 2}),
+    ("llama", 4, {"zero": 3, "tp": 2}),
+    ("llama tied", 4, {"zero": 3, "tp": 2, "fused_loss": True}),
+    ("llama", 4, {"zero": 3, "cp": 2, "recompute": "full", "fused_loss": True}),
     ("qwen3", 2, {"zero": 0, "tp": 2, "fused_loss": True}),
     ("gemma3_text", 2, {"zero": 2, "tp": 2}),
     ("gpt_neox", 2, {"zero": 2, "tp": 2}),
@@ -31,6 +34,11 @@ TRAINED = [
 ]
 CUT_UP = [
     *((model, {"tp": 2}) for model in ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "nemotron", "gpt_neox")),
+    *((model, {"tp": 2}) for model in ("smollm3", "granite", "seed_oss", "ministral3", "apertus")),
+    *(
+        (model, {"ep": 2})
+        for model in ("qwen3_5_moe_text", "qwen3_next", "glm4_moe_lite", "mistral4", "deepseek_v32", "glm_moe_dsa")
+    ),
     ("llama tied", {"tp": 2, "fused_loss": True}),
     *((model, {"ep": 2}) for model in ("mixtral", "olmoe", "qwen2_moe", "qwen3_moe", "glm4_moe")),
     *((model, {"ep": 2}) for model in ("deepseek_v2", "deepseek_v3")),
@@ -45,10 +53,6 @@ REFUSED = [
     ("gemma3_text capped", {"tp": 2, "fused_loss": True}, "tp_fused_loss_without_softcap", "softcap"),
     ("llama", {"pp": 2, "zero": 1}, "no_pipeline", "no PipelineModule"),
 ]
-
-
-def broken_rules(folder):
-    return [] if folder.estimate.launchable else [warning.partition(":")[0] for warning in folder.estimate.warnings]
 
 
 @pytest.mark.parametrize(("model", "ranks", "settings"), TRAINED, ids=str)
@@ -78,7 +82,7 @@ def test_no_rank_builds_the_whole_model(tiny_folder, forked, model, settings):
 
 
 @pytest.mark.parametrize(("model", "settings", "rule", "error"), REFUSED, ids=str)
-def test_what_a_rule_refuses_does_fail(tiny_folder, forked, model, settings, rule, error):
+def test_what_a_rule_refuses_does_fail(tiny_folder, forked, broken_rules, model, settings, rule, error):
     folder = tiny_folder("deepspeed", model, 2, stored=True, **settings)
     assert rule in broken_rules(folder)
     run = forked(folder)
@@ -87,7 +91,7 @@ def test_what_a_rule_refuses_does_fail(tiny_folder, forked, model, settings, rul
 
 
 @pytest.mark.parametrize("model", ["gpt_oss", "llama4_text"])
-def test_autoep_leaves_the_experts_of_a_refused_family_whole(tiny_folder, forked, model):
+def test_autoep_leaves_the_experts_of_a_refused_family_whole(tiny_folder, forked, broken_rules, model):
     folder = tiny_folder("deepspeed", model, 2, stored=True, ep=2, attention="unfused")
     assert "autoep_knows_family" in broken_rules(folder)
     (stage,), run = folder.estimate.stages, forked(folder)

@@ -10,6 +10,7 @@ from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_models, load_model
 from meshplan.models.catalogue.huggingface.writer import transformers_config
 from meshplan.planner.calibration.local_gpu import LocalDevice
+from meshplan.planner.exports.run import plan_folder
 from meshplan.planner.verification import run
 
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 256}
@@ -25,7 +26,8 @@ def stored_plan(model_type="llama", gpu="H100", layout=None, **software):
         "cluster": {"gpu": gpu, "num_gpus": 16},
         "train": {"seq_len": 16, "global_batch_size": 64},
         "software": {"framework": "transformers", **software},
-        "layout": {"zero": 1, "tp": 1, "pp": 1, "micro_batch_size": 2} | (layout or {"zero": 3, "shard_size": 8}),
+        "layout": {"zero": 1, "tp": 1, "cp": 1, "pp": 1, "micro_batch_size": 2}
+        | (layout or {"zero": 3, "shard_size": 8}),
         "search": {"top": 1},
     }
     return meshplan.search(job).plans[0]
@@ -35,7 +37,7 @@ def stored_plan(model_type="llama", gpu="H100", layout=None, **software):
 def h100(monkeypatch):
     """Passes the CPU off as an H100. The rank really runs."""
     pytest.importorskip("torch")
-    pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
     monkeypatch.setattr(run, "local_device", lambda *_: LocalDevice("cuda", "NVIDIA H100 80GB HBM3"))
     monkeypatch.setattr(run, "why_busy", lambda device: None)
 
@@ -80,24 +82,29 @@ def test_a_plan_for_another_gpu_is_predicted_for_the_one_at_hand(cli, h100):
     assert "the prediction here is for this GPU, H100_80G_SXM" in outcome.err
 
 
-def test_the_rank_follows_the_layout():
-    plan = stored_plan(layout={"zero": 2, "recompute": "full"}, attention="unfused")
-    spec = run.rank_spec(meshplan.planner.api.load_plan(plan.plan_id)[0], plan)
-    expected = {"ranks": 16, "shard_size": 16, "micro_batch_size": 2, "micro_batches": 2}
-    assert spec.items() >= (expected | {"reshard": False, "recompute": True, "fused_attention": False}).items()
+def test_the_rank_runs_the_plans_own_export():
+    plan = stored_plan(framework="deepspeed", layout={"zero": 2, "recompute": "full"})
+    assert run.rank_files(meshplan.planner.api.load_plan(plan.plan_id)[0], plan) == plan_folder(plan.plan_id).files
+
+
+def test_another_framework_gets_a_clear_message(cli):
+    outcome = cli("verify", stored_plan(framework="megatron", layout={"zero": 1}).plan_id)
+    assert outcome.code == 2 and "transformers and deepspeed plans only" in outcome.err
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("script", "words"),
     [
-        ({"framework": "megatron", "layout": {"zero": 1}}, "transformers plans (FSDP2) only"),
-        ({"fused_loss": True}, "fused_loss"),
-        ({"model_type": "gpt_oss"}, "attention: unfused"),
+        ("raise ModuleNotFoundError(\"No module named 'fla'\")", "needs fla: pip install fla-core"),
+        ("raise ModuleNotFoundError(\"No module named 'accelerate'\")", "pip install 'meshplan[verify]'"),
+        ("raise ValueError('no such kernel')", "the rank did not run: ValueError: no such kernel"),
     ],
 )
-def test_what_cannot_run_gets_a_clear_message(cli, h100, settings, words):
-    outcome = cli("verify", stored_plan(**settings).plan_id, "--device", "cpu")
-    assert outcome.code == 2 and words in outcome.err
+def test_a_rank_that_fails_says_why(cli, h100, monkeypatch, script, words):
+    files = run.rank_files
+    monkeypatch.setattr(run, "rank_files", lambda *plan: files(*plan) | {"train.py": script})
+    outcome = cli("verify", stored_plan().plan_id, "--device", "cpu")
+    assert outcome.code == 1 and words in outcome.err
 
 
 def test_the_cpu_never_stands_in_for_a_gpu(cli):

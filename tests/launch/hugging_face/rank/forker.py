@@ -17,6 +17,9 @@ TIME_LIMIT_S = 120
 FRAMEWORK = sys.argv[1]
 PRELOADED = (
     "observer",
+    "peft",
+    "bitsandbytes",
+    "torch.distributed.tensor.experimental",
     "accelerate.commands.launch",
     "torch._dynamo.backends.debugging",
     "torch._inductor.compile_fx",

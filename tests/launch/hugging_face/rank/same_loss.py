@@ -10,10 +10,8 @@ import transformers
 deepspeed.init_distributed()
 torch.manual_seed(0)
 config = transformers.AutoConfig.from_pretrained(".", use_cache=False, initializer_range=0.3)
-model, whole = (
-    transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
-    for _ in range(2)
-)
+builder = transformers.AutoModelForPreTraining if config.model_type == "mistral4" else transformers.AutoModelForCausalLM
+model, whole = (builder.from_config(config, attn_implementation="eager", dtype=torch.float32) for _ in range(2))
 tokens = torch.randint(config.vocab_size, (2, 16))
 whole.load_state_dict(model.state_dict())
 engine, *_ = deepspeed.initialize(model=model, config=json.loads(Path("ds_config.json").read_text()))
