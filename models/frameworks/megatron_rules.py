@@ -96,8 +96,8 @@ def _optimizer(candidate: Candidate[N]) -> Iterator[Rule[N]]:
         yield Rule("master_weights_are_kept", precision == "bf16" and sharding.zero >= 2, needs, ("zero",))
     if stack.offload.optimizer:
         needs = "optimizer offload needs the distributed optimizer (zero = 1), and Adam with fp32 state"
-        holds = optimizer.name == "adam" and optimizer.state_dtype == "fp32" and sharding.zero == 1
-        yield Rule("optimizer_offload_runs", holds, needs, ("zero",))
+        plain_adam = optimizer.name == "adam" and optimizer.state_dtype == "fp32"
+        yield Rule("optimizer_offload_runs", plain_adam and sharding.zero == 1, needs, ("zero",))
     if optimizer.name == "muon":
         if precision == "fp16" or optimizer.state_dtype != "fp32":
             yield Rule("muon_dtypes_exist", False, "megatron's Muon keeps fp32 state, and cannot train in fp16")

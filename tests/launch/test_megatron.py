@@ -472,7 +472,7 @@ def test_its_config_has_the_models_constants(accepted):
 
 @pytest.fixture(scope="module")
 def in_transformers(accepted):
-    """One case of each model, with its last attention layer and the rotary embedding that transformers builds for it."""
+    """One case of each model, with the last attention layer and the rotary embedding that transformers builds."""
     import torch
     import transformers
 
