@@ -3,3 +3,4 @@
 from pathlib import Path
 
 BUILTIN_RUNS_PATH = Path(__file__).with_name("runs.jsonl")
+OTHER_RUNS_PATH = Path(__file__).with_name("other_runs.jsonl")  # from ordinary sites; outside the fit

@@ -10,8 +10,8 @@ from meshplan.models.inputs.jobs import load_job
 from meshplan.models.inputs.runs import read_runs
 from meshplan.models.inputs.workloads import estimate_job
 from meshplan.models.workload.constants import Constants
-from meshplan.planner.validation import BUILTIN_RUNS_PATH
-from meshplan.planner.validation.score import predict, score
+from meshplan.planner.validation import BUILTIN_RUNS_PATH, OTHER_RUNS_PATH
+from meshplan.planner.validation.score import by_source, predict, score
 
 # In percent. A change that needs one of these raised has made the model worse.
 CEILINGS = {
@@ -45,6 +45,16 @@ def builtin():
 def test_accuracy_has_not_fallen_back(builtin):
     scores = score(builtin).model_dump()
     assert {name: scores[name] for name, ceiling in CEILINGS.items() if scores[name] > ceiling} == {}
+
+
+def test_runs_outside_the_fit_are_answered_and_those_of_one_stack_are_met():
+    others = predict(read_runs(OTHER_RUNS_PATH), {})
+    scores = {source: score(own) for source, own in by_source(others).items()}
+    assert (score(others).unanswered, all(each.run.credit for each in others)) == (0, True)
+    assert scores["one-rank-deepspeed"].memory_mean < 2 and scores["one-rank-deepspeed"].compute_mean < 10
+    assert scores["one-rank-peft"].memory_mean < 2 and scores["one-rank-peft"].compute_mean < 6
+    assert scores["kwai"].memory_mean < 3
+    assert scores["titan-moe"].said_oom_but_ran == 0
 
 
 def test_the_largest_moe_run_is_within_a_tenth(builtin):
