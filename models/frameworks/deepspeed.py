@@ -63,6 +63,9 @@ class DeepSpeed(Zero, Transformers):
         elif model.family not in AUTOTP_FAMILIES:
             needs = f"AutoTP cannot split all the weights of {model.family}, so tp must be 1"
             yield Rule("autotp_knows_family", mesh.tp == 1, needs, ("tp",))
+        if candidate.stack.style.fused_loss:
+            holds = math.any_of(mesh.tp == 1, sharding.zero <= 2)
+            yield Rule("tp_fused_loss_without_zero_3", holds, "AutoTP's fused loss takes stages 0 to 2", ("tp", "zero"))
         if model.logit_softcap and candidate.stack.style.fused_loss:
             needs = "AutoTP's fused loss cannot soft-cap the logits, so tp must be 1"
             yield Rule("tp_fused_loss_without_softcap", mesh.tp == 1, needs, ("tp",))

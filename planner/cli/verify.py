@@ -17,12 +17,12 @@ from .measuring import DeviceOption, signed, slow_progress
 
 
 def command(
-    plan_id: Annotated[int, typer.Argument(metavar="PLAN_ID", help="A transformers or deepspeed plan.", show_default=False)],
+    plan_id: Annotated[int, typer.Argument(metavar="PLAN_ID", help="A stored plan.", show_default=False)],
     device: DeviceOption = "auto",
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run rank 0 of a plan on one GPU, with random weights, and store predicted against measured."""
+    """Run rank 0 of a transformers or deepspeed plan on one GPU, and store predicted against measured."""
     from ..verification.run import verify_plan
 
     with slow_progress() as progress:

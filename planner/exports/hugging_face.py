@@ -42,7 +42,7 @@ def script_notes(workload: Workload) -> Iterator[str]:
     if stack.mean_document_len:
         yield "Give position_ids that start again with each document, and no attention_mask."
     if packages := " and ".join(DISTRIBUTIONS[name] for name in _scan_packages(workload)):
-        yield f"{'Install' if stack.style.fused_scan else 'Do not import'} {packages}, for the recurrent layers' kernels."
+        yield f"{'Install' if stack.style.fused_scan else 'Do not import'} {packages}, for the recurrent layers."
     if stack.lora:
         yield f"Add peft's LoRA of rank {stack.lora.rank}, without dropout, to a base in {stack.lora.base_dtype}."
     if layers := _offloaded_layers(workload):

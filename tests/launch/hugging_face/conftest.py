@@ -61,9 +61,20 @@ _DELTA = _DENSE | {"layer_types": ["linear_attention", "full_attention"], "linea
 _DELTA |= {"linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _DELTA_MOE = _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32}
 _INDEXED = _LATENT | _ROUTED | {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 8}
+_POOLED_INDEX = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+_POOLED_INDEX |= {"indexer_compress_ratio": 2}
+_NGRAMS = {
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 64,
+    "ngram_vocab_size_base": 50,
+    "heads_per_ngram": 2,
+    "eos_token_id": 0,
+}
 _UNPADDED = {"pad_token_id": None}
 MODELS |= {
-    **dict.fromkeys(("seed_oss", "apertus", "ministral3", "smollm3"), _DENSE | _UNPADDED),
+    **dict.fromkeys(("apertus", "ministral3", "smollm3"), _DENSE | _UNPADDED),
+    "seed_oss": _DENSE | {"attention_dropout": 0.0, "residual_dropout": 0.0},
+    "gpt2 without dropout": MODELS["gpt2"] | {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "granite": _DENSE | {"logits_scaling": 4.0, "embedding_multiplier": 2.0, "residual_multiplier": 0.5},
     "exaone4": _DENSE | _WINDOWED,  # no family of ours: it is read from transformers' modules
     "olmo3": _DENSE | _WINDOWED,
@@ -77,7 +88,7 @@ MODELS |= {
     "qwen3_5_text": _DELTA,
     "qwen3_next": _DELTA_MOE,
     "qwen3_5_moe_text": _DELTA_MOE,
-    "qwen4_exp_text": _DELTA_MOE | {"hc_lowrank": 8},
+    "qwen4_exp_text": _DELTA_MOE | {"hc_lowrank": 8} | _POOLED_INDEX | _NGRAMS,
     "kimi_linear": _LATENT
     | _EXPERTS
     | _UNPADDED
@@ -145,7 +156,7 @@ def _package(folder):
 def tiny_folder(exported_folder, needs):
     """`settings` may be keys of `layout`, `software` and `train`."""
 
-    def write(framework, model, ranks, *, stored=False, gpus_per_node=8, **settings):
+    def write(framework, model, ranks, *, stored=False, gpu="h100", gpus_per_node=8, **settings):
         for package in ("accelerate", "peft", "bitsandbytes", framework):
             needs(importlib.util.find_spec(package), package)
         software, train = (
@@ -155,7 +166,7 @@ def tiny_folder(exported_folder, needs):
         batch = dp * MICRO_BATCHES * MICRO_BATCH_SIZE
         job = {
             "model": MODELS[model] | {"model_type": model.split()[0]},
-            "cluster": {"gpu": "h100", "num_gpus": ranks, "gpus_per_node": gpus_per_node},
+            "cluster": {"gpu": gpu, "num_gpus": ranks, "gpus_per_node": gpus_per_node},
             "train": {"seq_len": SEQ_LEN, "global_batch_size": batch} | train,
             "software": {"framework": framework} | software,
             "layout": {"micro_batch_size": MICRO_BATCH_SIZE, "recompute": "none"} | settings,

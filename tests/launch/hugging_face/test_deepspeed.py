@@ -13,8 +13,6 @@ TRAINED = [
     ("llama tied", 4, {"zero": 3, "recompute": "full", "fused_loss": True}),
     ("llama", 4, {"zero": 2, "tp": 2, "recompute": "full"}),
     ("llama tied", 2, {"zero": 1, "tp": 2}),
-    ("llama", 4, {"zero": 3, "tp": 2}),
-    ("llama tied", 4, {"zero": 3, "tp": 2, "fused_loss": True}),
     ("llama", 4, {"zero": 3, "cp": 2, "recompute": "full", "fused_loss": True}),
     ("qwen3", 2, {"zero": 0, "tp": 2, "fused_loss": True}),
     ("gemma3_text", 2, {"zero": 2, "tp": 2}),
@@ -51,6 +49,7 @@ REFUSED = [
     ("phi3", {"tp": 2}, "autotp_knows_family", "unsupported partition style"),
     ("gemma2", {"tp": 2, "attention": "unfused"}, "autotp_knows_family", "does not support the custom embedding"),
     ("gemma3_text capped", {"tp": 2, "fused_loss": True}, "tp_fused_loss_without_softcap", "softcap"),
+    ("llama", {"tp": 2, "zero": 3, "fused_loss": True}, "tp_fused_loss_without_zero_3", "not support ZeRO stage 3"),
     ("llama", {"pp": 2, "zero": 1}, "no_pipeline", "no PipelineModule"),
 ]
 
@@ -69,6 +68,11 @@ def test_launch_sh_joins_two_hosts(tiny_folder, launched, trains_as_planned):
 @pytest.mark.parametrize(("model", "settings"), CUT_UP, ids=str)
 def test_a_model_that_is_cut_up_computes_the_same_loss(tiny_folder, forked, model, settings):
     run = forked(tiny_folder("deepspeed", model, 2, zero=2, precision="fp32", **settings), "same_loss.py")
+    assert run.ended_well, run.log[-6000:]
+
+
+def test_tp_at_stage_3_learns_as_the_whole_model_does(tiny_folder, forked):
+    run = forked(tiny_folder("deepspeed", "llama", 4, zero=3, tp=2, precision="fp32"), "same_steps.py")
     assert run.ended_well, run.log[-6000:]
 
 

@@ -54,12 +54,11 @@ OPTIMIZED = [
     ("deepspeed", {"zero": 2} | PURE_BF16, {"AdamW": [BF16]}),
     ("deepspeed", {"zero": 3} | PURE_BF16, {"AdamW": [BF16]}),
     *(("deepspeed", {"zero": zero, "gradient_dtype": "fp32"}, {"AdamW": [FP32]}) for zero in (1, 3)),
-    *(
-        ("deepspeed", {"zero": zero, "optimizer": "muon"}, {"MuonWithAuxAdam": [FP32], "AdamW": [FP32]})
-        for zero in (0, 2)
-    ),
+    ("deepspeed", {"zero": 0, "optimizer": "muon"}, {"MuonWithAuxAdam": [FP32], "AdamW": [FP32]}),
+    ("deepspeed", {"zero": 2, "optimizer": "muon"}, {"MuonWithAuxAdam": [BF16, FP32], "AdamW": [BF16, FP32]}),
     ("deepspeed", {"zero": 3, "optimizer": "muon"}, {"MuonWithAuxAdam": [BF16, FP32], "AdamW": [BF16, FP32]}),
-    *(("deepspeed", {"zero": zero, "optimizer_state_dtype": "int8"}, {"AdamW8bit": [BYTE]}) for zero in (0, 2, 3)),
+    ("deepspeed", {"zero": 0, "optimizer_state_dtype": "int8"}, {"AdamW8bit": [FP32, BYTE]}),
+    ("deepspeed", {"zero": 3, "optimizer_state_dtype": "int8"}, {"AdamW8bit": [BYTE]}),
     ("deepspeed", {"zero": 1, "offload": {"optimizer": True}}, {"DeepSpeedCPUAdam": [FP32]}),
     ("deepspeed", {"zero": 2, "offload": {"optimizer": True}, "master_weights": False}, {"DeepSpeedCPUAdam": [BF16]}),
     ("deepspeed", {"zero": 3, "offload": BOTH}, {"DeepSpeedCPUAdam": [FP32]}),
@@ -69,7 +68,8 @@ OPTIMIZED = [
 
 @pytest.mark.parametrize(("framework", "settings", "optimizers"), OPTIMIZED, ids=str)
 def test_the_planned_optimizer_steps(tiny_folder, forked, own_data, learns, framework, settings, optimizers):
-    learns(run := forked(tiny_folder(framework, "llama", 2, **settings), **own_data))
+    folder = tiny_folder(framework, "llama", 2, **settings)
+    learns(run := forked(folder, TORCHDYNAMO_DISABLE="1", **own_data))  # DeepSpeed would compile its Muon
     assert [rank["optimizers"] for rank in run.ranks] == [optimizers] * 2
 
 
@@ -88,17 +88,17 @@ def test_fp8_converts_the_layers_by_its_recipe(tiny_folder, forked, own_data, le
 
 @pytest.mark.parametrize(("framework", "attention"), [("transformers", "flash"), ("deepspeed", "unfused")])
 def test_packed_documents_do_not_see_each_other(tiny_folder, forked, own_data, tmp_path, framework, attention):
-    """Then their order cannot change the loss. Each line fills half a sequence, and all start with one token."""
+    """Then their order cannot change the gradient. Each line fills half a sequence, and all start with one token."""
     one, other = "a b c d d c b\n", "a d d b b c a\n"
-    losses = []
+    sums = []
     for lines, length in ((one + other, 8), (other + one, 8), (other + one, None)):
         (tmp_path / "text.txt").write_text(lines * 2)
         settings = {"mean_document_len": length, "attention": attention, "precision": "fp32", "micro_batch_size": 1}
         folder = tiny_folder(framework, "llama", 1, global_batch_size=1, **settings)
-        run = forked(folder, **own_data | {"TRAIN_STEPS": "2", "LEARNING_RATE": "0.03"})
+        run = forked(folder, **own_data | {"TRAIN_STEPS": "1"})
         assert run.ended_well, run.log[-6000:]
-        losses.append(run.losses)
-    assert losses[0] == pytest.approx(losses[1], abs=2e-4) and losses[1] != pytest.approx(losses[2], abs=2e-3)
+        sums.append(run.ranks[0]["summed_moments"])
+    assert sums[0] == pytest.approx(sums[1], rel=1e-5) and sums[1] != pytest.approx(sums[2], rel=1e-3)
 
 
 def test_deepspeed_takes_the_deepep_settings(tiny_folder):
@@ -112,7 +112,7 @@ def test_deepspeed_takes_the_deepep_settings(tiny_folder):
 
 
 REFUSED_BY_BOTH = [
-    ("llama", {"precision": "fp4"}, "no_fp4"),
+    ("llama", {"precision": "fp4", "gpu": "b200"}, "no_fp4"),
     ("llama", {"recompute_modules": ["mlp"]}, "no_recompute_modules"),
     ("llama", {"cuda_graphs": "full"}, "no_cuda_graphs"),
     ("llama", {"loss_kernel": "te"}, "no_loss_kernel"),

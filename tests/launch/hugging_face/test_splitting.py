@@ -12,7 +12,7 @@ SPLIT = [
     *(("transformers", model, 2, {"tp": 2}) for model in ("smollm3", "seed_oss", "apertus", "ministral3")),
     ("transformers", "granite", 2, {"tp": 2, "fused_loss": True}),
     ("transformers", "glm4_moe_lite", 2, {"cp": 2}),
-    ("transformers", "gpt2", 2, {"cp": 2}),
+    ("transformers", "gpt2 without dropout", 2, {"cp": 2}),
     ("transformers", "gemma2", 2, {"tp": 2, "attention": "unfused"}),
     ("transformers", "gemma3_text capped", 2, {"tp": 2, "fused_loss": True}),
     ("transformers", "llama", 1, {"recompute": "full", "offload": {"activations": 0.5}}),

@@ -22,11 +22,11 @@ from meshplan.models.memory.instants import WORKSPACE_BYTES
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # noqa: E402
 from torch.distributed.tensor import DTensor  # noqa: E402
 from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
-
-from meshplan.kernels.verify.model import RankSpec, build_model  # noqa: E402
 
 aten = torch.ops.aten
 
@@ -305,6 +305,26 @@ class CopiedShards:
         output_tensor.view(group.size(), -1)[1:] = input_tensor
 
 
+class OwnGradients(CopiedShards):
+    def __call__(self, output_tensor, input_tensor, group, op, async_op=False):
+        output_tensor.copy_(input_tensor[: output_tensor.numel()])
+
+
+def sharded_model(config, layout, fused):
+    """As the export shards it: FSDP2 on each layer and at the root, with fp32 shards."""
+    config = transformers.AutoConfig.for_model(**config | {"use_cache": False})
+    attention = "sdpa" if fused else "eager"
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
+    if layout.recompute == "full":
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+    mesh, policy = init_device_mesh("cpu", (layout.dp,)), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for unit in (*model.model.layers, model):
+        fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=layout.zero == 3 and unit is not model)
+        unit.set_custom_all_gather(CopiedShards())
+        unit.set_custom_reduce_scatter(OwnGradients())
+    return model.train()
+
+
 @contextmanager
 def tracked_rank(ranks, monkeypatch):
     allocations, resize = Allocations(), torch.UntypedStorage.resize_
@@ -352,17 +372,8 @@ def test_the_peak_is_that_of_a_step_under_fsdp(job_of, monkeypatch, family, keys
     job = transformers_job(job_of, config, fused, **options)
     estimate = estimate_job(job)
     layout, seq_len = estimate.layout, job.train.seq_len
-    spec = RankSpec(
-        config,
-        seq_len,
-        layout.dp,
-        layout.dp,
-        reshard=layout.zero == 3,
-        recompute=layout.recompute == "full",
-        fused_attention=fused,
-    )
     with tracked_rank(layout.dp, monkeypatch) as allocations:
-        model = build_model(spec, torch.device("cpu"), CopiedShards())
+        model = sharded_model(config, layout, fused)
         moments = [torch.zeros_like(parameter) for parameter in model.parameters() for _ in range(2)]
         tokens = torch.randint(config["vocab_size"], (layout.micro_batch_size, seq_len))
         allocations.peak_bytes = 0

@@ -76,6 +76,7 @@ class Observer:
         states = [state for state in optimizer.state.values() if "exp_avg" in state]
         self.seen["optimized"] = sum(local(state["exp_avg"]).numel() for state in states)
         self.seen["squared_moments"] = sum(local(state["exp_avg"]).double().square().sum().item() for state in states)
+        self.seen["summed_moments"] = sum(local(state["exp_avg"]).double().abs().sum().item() for state in states)
         moments = [state[key] for state in optimizer.state.values() for key in MOMENTS if key in state]
         if moments:
             self.seen.setdefault("optimizers", {})[type(optimizer).__name__] = sorted({str(it.dtype) for it in moments})
