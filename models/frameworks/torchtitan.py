@@ -13,7 +13,8 @@ from .rules import Candidate
 from .stack import Stack
 from .torchtitan_rules import torchtitan_rules
 
-FUSED_NORM_YEAR = 2025  # torch.nn.RMSNorm became one kernel
+COMPILED_LOSS_YEAR = 2025
+FUSED_NORM_YEAR = 2026  # torch.nn.RMSNorm is one kernel from PyTorch 2.9, of October 2025
 REMAT_YEAR = 2026  # release 0.4: `activation_remat` replaced per-op checkpointing, and MXFP8 replaced Float8
 PER_OP_CHECKPOINTING = Policy(ALL_MODULES, spares="per_op")
 REMAT = Policy(ALL_MODULES, spares="regions")
@@ -27,14 +28,17 @@ class Torchtitan(Fsdp):
 
     def stack(self, job: Job, gpu: Gpu) -> Stack:
         stack, software = super().stack(job, gpu), job.software
-        compiles_loss = software.compiled and software.year >= FUSED_NORM_YEAR
         remat = software.year >= REMAT_YEAR
+        # Its recipes for DeepSeek's architecture compile the loss, and nothing else. An export for 0.4 turns that off.
+        by_recipe = job.model.attention.latent is not None and software.fused_loss is None and not remat
+        compiles_loss = (software.compiled or by_recipe) and software.year >= COMPILED_LOSS_YEAR
+        fused_dispatch = stack.dispatcher in ("deepep", "hybridep")  # which torchtitan took up after PyTorch 2.9
         style = stack.style._replace(
-            fused_norm=software.compiled or software.year >= FUSED_NORM_YEAR,
+            fused_norm=software.compiled or software.year >= FUSED_NORM_YEAR or fused_dispatch,
             fused_projections=remat,
             splits_mtp_projection=False,
             parallel_loss_in_steps=not remat,
-            fused_routing=stack.dispatcher in ("deepep", "hybridep"),
+            fused_routing=fused_dispatch,
             weighs_rows_in_fp32=True,  # compilation does not reach the dispatcher, whose shapes vary
             saves_fp32_rows=not remat,
             loss="chunked" if software.fused_loss else "fused" if compiles_loss else "plain",
