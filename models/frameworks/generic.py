@@ -9,6 +9,8 @@ from ..pipeline.shape import Pipeline
 from .stack import Stack
 from .transformer_engine import TransformerEngine
 
+NARROW_VALUES_YEAR = 2024  # cuDNN ran values narrower than keys, which FlashAttention 2 has to pad
+
 
 class Generic(TransformerEngine):
     name = "generic"
@@ -22,7 +24,10 @@ class Generic(TransformerEngine):
         """Blockwise fp8 is DeepSeek-V3's recipe, which also keeps the inputs of the experts' SwiGLU in fp8."""
         stack = super().stack(job, gpu)
         blockwise = stack.style.precision == "fp8" and stack.style.fp8_recipe == "blockwise"
-        return stack._replace(style=stack.style._replace(saves_fp8_activation_inputs=blockwise))
+        style, attention = stack.style._replace(saves_fp8_activation_inputs=blockwise), job.model.attention
+        if attention.value_dim < attention.head_dim and job.software.year >= NARROW_VALUES_YEAR:
+            style = style._replace(attention_kernel="vendor")
+        return stack._replace(style=style)
 
     def overlaps_experts(self, pipeline: Pipeline, fully_recomputed: bool) -> bool:
         return True

@@ -17,6 +17,7 @@ from .stack import Stack
 
 OVERLAP_YEAR = 2024  # overlapped collectives and the fused loss became usual
 FUSED_MOE_YEAR = 2025  # fused permutation, and dispatch through DeepEP
+CURRENT_SCALING_YEAR = 2025  # until then, delayed scaling was the only fp8 recipe
 GRAPHED_MOE_YEAR = 2026
 
 
@@ -37,6 +38,8 @@ class TransformerEngine(DistributedOptimizer):
         fused_loss: Loss = "compiled" if (software.loss_kernel or self.default_loss_kernel) == "native" else "fused"
         return stack._replace(
             style=stack.style._replace(
+                remembers_scales=software.year < CURRENT_SCALING_YEAR and not software.fp8_recipe,
+                reads_fp8_either_way=gpu.reads_fp8_either_way,
                 fused_elementwise=True,
                 fused_norm=True,
                 norms_in_linears=stack.current_release,

@@ -25,6 +25,8 @@ class Style(NamedTuple):
     precision: Precision = "bf16"
     fp8_recipe: Fp8Recipe = "tensorwise"
     quantizes_in_torchao: bool = False  # and not in Transformer Engine, unless the kernels are all fused
+    remembers_scales: bool = False  # from earlier steps, whatever the recipe: the release has no other way
+    reads_fp8_either_way: bool = False  # a matmul needs no transposed copy of an operand that has one scale
     fused_elementwise: bool = False  # rotary embeddings, activations, softmax and dropout, one kernel each
     fused_norm: bool = False
     norms_in_linears: bool = False  # a norm that only one matmul reads is part of that module, and none of its own
@@ -61,16 +63,22 @@ class Style(NamedTuple):
             return self.element_bytes
         return _FP4_BYTES if self.precision == "fp4" else _FP8_BYTES.get(self.fp8_recipe, 1)
 
+    @property
+    def casts_eagerly(self) -> bool:
+        """torchao without a compiler, which runs a kernel for each arithmetic step of a cast."""
+        return self.quantizes_in_torchao and not self.fused_elementwise
+
     def saved_input_bytes(self, elements: int) -> int:
         """What a matmul keeps of its input, for its weight's gradient. Eager torchao casts it again in backward."""
-        wide = self.quantizes_in_torchao and not self.fused_elementwise
-        return ceil((self.element_bytes if wide else self.matmul_input_bytes) * elements)
+        return ceil((self.element_bytes if self.casts_eagerly else self.matmul_input_bytes) * elements)
 
     @property
     def cast_bytes(self) -> float:
-        """An operand is read, and written narrow in both orientations. A scale that spans it takes a read before."""
-        reads = 2 if self.precision == "fp4" or self.fp8_recipe in ("tensorwise", "rowwise") else 1
-        return reads * self.element_bytes + 2 * self.matmul_input_bytes
+        """An operand is read, and written narrow in each orientation. A scale that spans it takes a read before."""
+        recipe = self.fp8_recipe if self.precision == "fp8" else "fp4"
+        reads = 2 if recipe in ("fp4", "tensorwise", "rowwise") and not self.remembers_scales else 1
+        orientations = 1 if recipe in ("tensorwise", "delayed") and self.reads_fp8_either_way else 2
+        return reads * self.element_bytes + orientations * self.matmul_input_bytes
 
     @property
     def unquantized(self) -> Precision:

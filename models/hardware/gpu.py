@@ -53,6 +53,11 @@ class Gpu(Section):
             return min(self.gpus_per_host, self.gpus_per_node)
         return self.gpus_per_node if self.gpus_per_node <= MOST_GPUS_IN_A_HOST else GPUS_IN_A_RACK_HOST
 
+    @property
+    def reads_fp8_either_way(self) -> bool:
+        """Whether its fp8 matmuls need no transposed copy of an operand."""
+        return self.generation == "blackwell"
+
     def peak_tflops(self, precision: Precision) -> float | None:
         """The matmul peak, or None where the GPU lacks the precision. fp32 matmuls run as TF32 where they can."""
         if precision == "fp32":
