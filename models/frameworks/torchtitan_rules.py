@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from math import gcd
 
 from ..base.arithmetic import N, Value
-from ..base.values import CURRENT_YEAR
 from ..layers.ends import LOSS_CHUNKS
 from ..layout.rule import Rule
 from .rules import Candidate, divides_kv_heads, only_one
+from .torchtitan_settings import settings_rules
 
-FLEX_BLOCK_TOKENS = 128  # context parallelism runs on FlexAttention, and gives each rank whole blocks of its mask
+FLEX_BLOCK_TOKENS = 128  # all-gather cp runs on FlexAttention, and gives each rank whole blocks of its mask
 
 
 def torchtitan_rules(candidate: Candidate[N]) -> Iterator[Rule[N]]:
@@ -28,9 +28,8 @@ def torchtitan_rules(candidate: Candidate[N]) -> Iterator[Rule[N]]:
     needs = "context-parallel ranks always shard the weights, so cp > 1 needs zero 2 or 3"
     yield Rule("cp_always_shards", math.any_of(sharding.zero != 0, mesh.cp == 1), needs, ("zero", "cp"))
     yield Rule("no_fp16", train.precision != "fp16", "the framework trains in bf16, fp8 or fp32")
+    yield from settings_rules(candidate)
     if stack.current_release:
-        has_mxfp8 = train.precision != "fp8" or candidate.gpu.generation == "blackwell"
-        yield Rule("fp8_needs_blackwell", has_mxfp8, f"its only fp8 since {CURRENT_YEAR} is MXFP8, for Blackwell")
         yield from _even_weights(candidate)
         yield from _even_tokens(candidate)
     yield Rule("fused_attention_only", stack.style.fused_attention, "the framework has no unfused attention")
@@ -62,7 +61,7 @@ def _even_weights(candidate: Candidate[N]) -> Iterator[Rule[N]]:
     ranks = _shards(candidate) * mesh.tp
     needs = f"tp must divide the vocabulary of {model.vocab_size}"
     yield Rule("tp_divides_vocabulary", math.divides(mesh.tp, model.vocab_size), needs, ("tp",))
-    widths = {model.mlp_size for layer in model.layers if not layer.moe}
+    widths = {layer.mlp_size or model.mlp_size for layer in model.layers if layer.dense}
     if model.experts and model.experts.shared_mlp_size:
         widths.add(model.experts.shared_mlp_size)
     for width in sorted(widths):
@@ -81,9 +80,10 @@ def _even_weights(candidate: Candidate[N]) -> Iterator[Rule[N]]:
 def _even_tokens(candidate: Candidate[N]) -> Iterator[Rule[N]]:
     math, mesh, micro = candidate.math, candidate.axes.mesh, candidate.axes.micro
     tokens, quoted = micro.micro_batch_size * candidate.train.seq_len, ("cp", "micro_batch_size")
-    holds = math.any_of(mesh.cp == 1, math.divides(FLEX_BLOCK_TOKENS * mesh.cp, tokens))
-    needs = f"with cp > 1, {FLEX_BLOCK_TOKENS} * cp must divide a micro-batch's tokens"
-    yield Rule("cp_holds_whole_blocks", holds, needs, quoted, holds_at_smaller_micro_batches=False)
+    if candidate.stack.cp_kind != "all_to_all":
+        holds = math.any_of(mesh.cp == 1, math.divides(FLEX_BLOCK_TOKENS * mesh.cp, tokens))
+        needs = f"with cp > 1, {FLEX_BLOCK_TOKENS} * cp must divide a micro-batch's tokens"
+        yield Rule("cp_holds_whole_blocks", holds, needs, quoted, holds_at_smaller_micro_batches=False)
     if candidate.stack.style.loss == "chunked":
         holds = math.divides(LOSS_CHUNKS * mesh.cp, tokens)
         needs = f"the chunked loss needs {LOSS_CHUNKS} * cp to divide a micro-batch's tokens"

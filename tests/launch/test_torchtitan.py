@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from meshplan.models.architecture.counts import parameter_counts
+from meshplan.models.jobs.job import Train
 from meshplan.models.layout.layout import Layout
 
 TOOLS = Path(sys.prefix) / "torchtitan" / "bin"
@@ -43,6 +44,16 @@ LATENT = EXPERTS | {
     "first_k_dense_replace": 1,
     "routed_scaling_factor": 2.5,
 }
+SHARED_EXPERT = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "linear_conv_kernel_dim": 3,
+}
 # Hugging Face configs: one for each family that the recipe builds, and for each way in which its numerics vary.
 MODELS = {
     "llama": {"model_type": "llama"},
@@ -71,6 +82,14 @@ MODELS = {
         "sliding_window": 8,
         "rope_scaling": YARN | {"truncate": False},
     },
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0},
+    "seed_oss": {"model_type": "seed_oss", "head_dim": 16, "attention_dropout": 0.0, "residual_dropout": 0.0},
+    "glm4_moe_lite": {"model_type": "glm4_moe_lite", "q_lora_rank": 32, "num_nextn_predict_layers": 0, **LATENT},
+    "hy_v3": {"model_type": "hy_v3", "head_dim": 16, "num_experts": 4, **EXPERTS},
+    "ernie4_5_moe": {"model_type": "ernie4_5_moe", "moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32},
+    "qwen3_next": {"model_type": "qwen3_next", **HYBRID, **SHARED_EXPERT},
+    "qwen3_5": {"model_type": "qwen3_5_text", **HYBRID},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **HYBRID, **SHARED_EXPERT},
 }
 
 
@@ -79,6 +98,9 @@ def tiny(name, **changes):
 
 
 MTP = tiny("deepseek_v3", num_nextn_predict_layers=1)
+NO_MASTER = {"master_weights": False, "optimizer_state_dtype": "bf16"}
+LATENT_TARGETS = ["q_b_proj", "kv_b_proj", "o_proj"]
+HYBRID_TARGETS = ["q_proj", "v_proj", "in_proj_z", "out_proj", "down_proj", "lm_head"]
 # Each is a model, its GPUs, its layout, and other settings of `job`.
 TRAINED = {
     "fsdp": (tiny("llama3"), 2, {"micro_batch_size": 2}, {"fused_loss": True}),
@@ -98,6 +120,24 @@ TRAINED = {
     "interleaved": (tiny("qwen3"), 2, {"pp": 2, "vpp": 2, "stage_layers": [0, 2, 2, 0]}, {}),
     "zbv": (tiny("qwen3"), 2, {"pp": 2, "schedule": "zbv"}, {}),
     "dualpipev": (tiny("qwen3"), 2, {"pp": 2, "schedule": "dualpipev"}, {}),
+    "hybrid_tp": (tiny("qwen3_5"), 2, {"tp": 2, "recompute": "selective"}, {"mean_document_len": 8}),
+    "hybrid_pp": (tiny("qwen3_next"), 2, {"pp": 2, "recompute": "full"}, {"batch": 2}),
+    "hybrid_mtp": (tiny("qwen3_5_moe", mtp_num_hidden_layers=1), 2, {"ep": 2}, {"batch": 2, "optimizer": "muon"}),
+    "muon_ep": (tiny("deepseek_v3"), 4, {"ep": 2}, {"optimizer": "muon"}),
+    "muon_cp": (tiny("mistral"), 2, {"cp": 2}, {"optimizer": "muon", "cp_kind": "all_to_all"}),
+    "muon_hsdp": (tiny("mixtral"), 4, {"shard_size": 2}, {"optimizer": "muon", **NO_MASTER}),
+    "muon_pp": (tiny("llama"), 2, {"pp": 2, "pipeline_micro_batches": 2}, {"optimizer": "muon"}),
+    "bf16_state": (tiny("llama"), 2, {}, {"optimizer_state_dtype": "bf16", "gradient_dtype": "bf16"}),
+    "offload": (tiny("llama"), 2, {"offload": {"optimizer": 1, "weights": 1}}, {"mean_document_len": 4}),
+    "all_to_all": (tiny("deepseek_v2"), 2, {"cp": 2}, {"cp_kind": "all_to_all", "mean_document_len": 16}),
+}
+# A model, its GPUs, its layout, its settings, and how many more lora_A the plan has in a layer, each hidden_size wide:
+# torchtitan gives wqkv and w13 one each.
+ADAPTED = {
+    "all": (tiny("llama3"), 2, {"recompute": "full"}, {"lora": {"rank": 8}, "fused_loss": True}, 3),
+    "experts": (tiny("mixtral"), 2, {"ep": 2}, {"lora": {"rank": 8, "targets": "w2"}, "optimizer": "muon"}, 0),
+    "latent": (tiny("deepseek_v3"), 2, {"pp": 2}, {"lora": {"rank": 4, "targets": LATENT_TARGETS}, **NO_MASTER}, 0),
+    "tp": (tiny("qwen3_5"), 2, {"tp": 2}, {"lora": {"rank": 4, "targets": HYBRID_TARGETS, "base_dtype": "fp32"}}, 0),
 }
 FULL_SIZE = {"seq_len": 4096, "batch": 256}
 BUILT = {
@@ -112,7 +152,13 @@ BUILT = {
     "moe": ("qwen3-30b-a3b", 16, {"tp": 2, "ep": 8, "sequence_parallel": False}, {}),
     "shared_gate": ("qwen1.5-moe-a2.7b", 8, {"tp": 2, "ep": 4}, {}),
     "sinks": ("gpt-oss-20b", 128, {"ep": 2, "cp": 2}, {}),
+    "hybrid": ("qwen3-next-80b-a3b", 32, {"pp": 2, "ep": 8, "cp": 2}, {"cp_kind": "all_to_all"}),
+    "hybrid_mtp": ("qwen3.5-27b", 16, {"tp": 2, "cp": 2}, {"compiled": True}),
+    "graphs": ("smollm3-3b", 8, {}, {"cuda_graphs": "full"}),
+    "glm": ("glm-4.7-flash", 8, {"ep": 8}, {}),
 }
+HEAD_ADAPTER, EMPTY_STAGE = {"lora": {"rank": 4, "targets": "lm_head"}}, {"pp": 2, "stage_layers": [2, 0]}
+FULL_GRAPH = {"cuda_graphs": "full"}
 # By the one launch rule that each breaks: how far it is run, torchtitan's complaint, and the case.
 REFUSED = {
     "tp_divides_kv_heads": ("build", "must divide n_kv_heads", (tiny("llama"), 4, {"tp": 4}, {})),
@@ -122,6 +168,19 @@ REFUSED = {
     "ep_covers_tp": ("build", "greater than or equal", (tiny("mixtral"), 2, {"tp": 2, "ep": 1}, {})),
     "pipeline_needs_untied_ends": ("build", "Weight tying", (tiny("llama3"), 2, {"pp": 2}, {})),
     "cp_holds_whole_blocks": ("train", "Q block size", (tiny("llama"), 2, {"cp": 2}, {"seq_len": 128})),
+    "cp_splits_heads": ("build", "n_kv_heads", (tiny("llama"), 4, {"cp": 4}, {"cp_kind": "all_to_all"})),
+    "cp_kind_runs_model": ("build", "Ulysses", (tiny("gpt_oss"), 2, {"cp": 2}, {"cp_kind": "all_to_all"})),
+    "lora_needs_split_matrices": ("build", "_adapter_sharding", (tiny("deepseek_v3"), 1, {}, {"lora": {"rank": 8}})),
+    "dispatcher_needs_ep": ("build", "greater than 1", (tiny("mixtral"), 2, {"ep": 1}, {"dispatcher": "deepep"})),
+    "lora_rank_fits_experts": ("build", "divisible by 8", (tiny("mixtral"), 1, {}, {"lora": {"rank": 4}})),
+    "lora_leaves_tied_head": ("build", "weight tying", (tiny("llama3"), 1, {}, HEAD_ADAPTER)),
+    "muon_needs_tp_1": ("train", "Muon parameter", (tiny("llama"), 2, {"tp": 2}, {"optimizer": "muon"})),
+    "optimizer_needs_layers": (
+        "train",
+        "matched no parameters",
+        (tiny("llama"), 2, EMPTY_STAGE, {"optimizer": "muon"}),
+    ),
+    "full_graph_needs_fixed_experts": ("validate", "CPU sync", (tiny("mixtral"), 2, {"ep": 2}, FULL_GRAPH)),
     "loss_chunks_are_even": ("train", "num_chunks", (tiny("llama"), 1, {}, {"seq_len": 36, "fused_loss": True})),
 }
 SCHEDULES = {"1F1B": "1f1b", "Interleaved1F1B": "interleaved", "ZBVZeroBubble": "zbv", "DualPipeV": "dualpipev"}
@@ -130,14 +189,11 @@ RECOMPUTE = {"NoneType": "none", "DefaultActivationRematConfig": "selective", "F
 
 def job(model, num_gpus, layout, settings):
     software = dict(settings)
+    train = {name: software.pop(name) for name in settings if name in Train.model_fields}
     return {
         "model": model,
         "cluster": {"gpu": software.pop("gpu", "h100"), "num_gpus": num_gpus},
-        "train": {
-            "seq_len": software.pop("seq_len", 32),
-            "global_batch_size": software.pop("batch", 8),
-            "precision": software.pop("precision", "bf16"),
-        },
+        "train": {"seq_len": 32, "global_batch_size": software.pop("batch", 8), **train},
         "software": {"framework": "torchtitan", **software},
         "layout": layout,
     }
@@ -166,14 +222,9 @@ def ask(environment):
 
 
 def results(answers):
-    assert not (errors := [answer["error"] for answer in answers if "error" in answer]), "\n".join(errors)
+    if errors := [answer["error"][-1500:] for answer in answers if "error" in answer]:
+        pytest.fail("\n".join(errors), pytrace=False)
     return [answer["result"] for answer in answers]
-
-
-def overcounted(model, layout):
-    """The plan's known error: it splits each MTP layer's projection by tp, which torchtitan keeps whole."""
-    projection = 2 * model.hidden_size**2
-    return model.mtp_layers * (projection // layout.tp - projection) // layout.shard_size
 
 
 def test_launch_sh_trains_as_it_is_and_logs_time_and_memory(environment, exported_folder):
@@ -189,13 +240,44 @@ def test_launch_sh_trains_as_it_is_and_logs_time_and_memory(environment, exporte
 def test_two_steps_train_and_each_rank_holds_what_the_plan_says(name, ask, exported_folder):
     folder = exported_folder(job(*TRAINED[name]))
     ranks = results(ask("train", folder))
+    train, layout = folder.workload.train, folder.estimate.layout
     untrained_loss = math.log(VOCABULARY) * (1.3 if folder.workload.model.mtp_layers else 1)
     for rank in ranks:
-        master_bytes = folder.estimate.stages[rank["stage"]].master_weights_gib * 2**30
-        assert rank["parameters"] == master_bytes / 4 - overcounted(folder.workload.model, folder.estimate.layout)
-        assert rank["untrained"] == []
+        stage = folder.estimate.stages[rank["stage"]]
+        if "offload" not in TRAINED[name][2]:  # the CPU is the device too, so nothing shows where a tensor lies
+            shards_gib = stage.master_weights_gib if train.master_weights else stage.memory_gib["weights"]
+            peers = [peer for peer in ranks if peer["stage"] == rank["stage"]]  # a matrix of one row is on one of them
+            assert max(peer["trained_bytes"] for peer in peers) == shards_gib * 2**30
+            assert (
+                max(peer["moment_bytes"] for peer in peers)
+                == (stage.memory_gib["optimizer"] - stage.master_weights_gib) * 2**30
+            )
+        # In bf16, the first small steps cannot move a norm's weight from 1.
+        assert [each for each in rank["untrained"] if train.master_weights or "norm" not in each] == []
+        if layout.shard_size > 1 and layout.zero:
+            assert rank["reduce_bytes"] == [2 if train.gradient_dtype == "bf16" or not train.master_weights else 4]
+        if train.mean_document_len:
+            assert rank["documents"] == [train.seq_len // train.mean_document_len]
+        if layout.pp > 1:
+            assert rank["flushes"] == (4 if "pipeline_micro_batches" in TRAINED[name][2] else 1)
     losses = next(rank["losses"] for rank in ranks if rank["losses"])
     assert losses == pytest.approx([untrained_loss] * 2, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ADAPTED)
+def test_lora_trains_the_plans_adapters_on_a_frozen_base(name, ask, exported_folder):
+    *case, shared = ADAPTED[name]
+    folder = exported_folder(job(*case))
+    model, train, layout = folder.workload.model, folder.workload.train, folder.estimate.layout
+    ranks = results(ask("train", folder))
+    assert not any(rank["untrained"] or rank["thawed"] for rank in ranks)
+    if layout.tp == 1:  # else some weights are on both ranks
+        adapters = folder.estimate.trainable_params - shared * model.num_layers * train.lora.rank * model.hidden_size
+        assert sum(rank["trained_bytes"] for rank in ranks) == adapters * (4 if train.master_weights else 2)
+        assert sum(rank["frozen_bytes"] for rank in ranks) == 2 * parameter_counts(model).total
+    else:
+        assert ranks[0]["trained_bytes"] == folder.estimate.stages[0].master_weights_gib * 2**30
+        assert ranks[0]["trained_bytes"] + ranks[0]["frozen_bytes"] == 4 * ranks[0]["parameters"]
 
 
 def test_the_users_data_tokenizer_and_learning_rate_are_used(ask, exported_folder, tmp_path):
@@ -223,7 +305,7 @@ def test_the_recipes_model_gives_transformers_logits(name, ask, exported_folder)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     weights, tokens = model.state_dict(), torch.randint(VOCABULARY, (64,))
     for key, weight in weights.items():  # large enough that attention and routing matter
-        weight.normal_(1.0 if "norm" in key else 0.0, 0.15)
+        weight.normal_(float(weight.mean()) if "norm" in key else 0.0, 0.15)
     with torch.no_grad():
         reference = {"weights": weights, "tokens": tokens, "logits": model(tokens[None]).logits[0]}
     torch.save(reference, folder.path / "reference.pt")
@@ -265,6 +347,28 @@ def test_a_full_size_plan_is_read_back_built_and_sharded(name, ask, exported_fol
     assert found["loss"].startswith("Chunked") == (workload.stack.style.loss == "chunked")
     if layout.pp > 1:
         assert found["pipeline_micro_batches"] * layout.dp * layout.micro_batch_size == 256
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"dispatcher": "deepep"}, "DeepEP"),
+        (FULL_GRAPH | {"dispatcher": "hybridep", "routing": "capacity"}, "HybridEP"),
+    ],
+)
+def test_torchtitan_accepts_the_dispatcher(settings, expected, ask, exported_folder):
+    folder = exported_folder(job(tiny("mixtral"), 2, {"ep": 2}, settings))
+    assert results(ask("validate", folder)) == [f"{expected}TokenDispatcher.Config"]
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "narrow"),
+    [("qwen3.5-35b-a3b", "fp8", {"shared_experts.gate", "in_proj_a", "in_proj_b"}), ("deepseek-v3", "fp4", {"wkv_a"})],
+)
+def test_only_the_head_routers_and_narrow_matmuls_stay_in_bf16(model, precision, narrow, ask, exported_folder):
+    settings = FULL_SIZE | {"gpu": "B200_180G_SXM", "precision": precision}
+    folder = exported_folder(job(model, 8, {"tp": 2, "ep": 8}, settings))
+    assert results(ask("unquantized", folder)) == [sorted(narrow | {"lm_head", "router.gate"})]
 
 
 def test_context_parallel_ranks_shard_even_a_replicated_model(ask, exported_folder):

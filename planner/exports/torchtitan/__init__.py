@@ -8,13 +8,17 @@ from pathlib import Path
 from mako.lookup import TemplateLookup
 from mako.template import Template
 
+from ....models.architecture.numerics import Rope
 from ....models.base.errors import InputError
 from ....models.catalogue import numerics_notes, numerics_of
+from ....models.frameworks.torchtitan_settings import BLOCK_WIDTHS
 from ....models.layers.ends import LOSS_CHUNKS
 from ....models.layout.layout import Layout
 from ....models.workload.workload import Workload, features_of
-from ..common import Launch, Setting, Written, fsdp_degrees, micro_batches, torchrun
-from .blocks import PACKAGES, family_of, refuse_missing_features, rope_block
+from ..common import Launch, Setting, Written, fsdp_degrees, micro_batches, refuse_model, torchrun
+from .blocks import PACKAGES, family_of, rope_block, trains_router_bias
+from .missing import refuse_missing_features
+from .settings import QUANTIZERS, dispatch_of, dtypes_of, lora_modules, most_documents, settings_notes
 
 FILE_NAME = "meshplan_recipe.py"
 SCHEDULES = {
@@ -28,7 +32,7 @@ REMAT_CONFIGS = {"none": None, "selective": "DefaultActivationRematConfig", "ful
 # torchtitan activates these for `varlen` attention, and stops if one is missing. Other GPUs use PyTorch's own.
 FLASH_ATTENTION = {"hopper": "FlashAttention 3", "blackwell": "FlashAttention 4"}
 
-LEARNING_RATE = Setting("LEARNING_RATE", "3e-4", "AdamW's peak learning rate.")
+LEARNING_RATE = Setting("LEARNING_RATE", "3e-4", "The peak learning rate.")
 SETTINGS = (
     Setting("TRAIN_STEPS", "10", "Optimizer steps. The learning rate warms up and decays within them."),
     LEARNING_RATE,
@@ -38,26 +42,40 @@ SETTINGS = (
 
 
 def write(workload: Workload, layout: Layout) -> Written:
-    if workload.train.precision == "fp8" and workload.gpu.generation != "blackwell":  # a plan for an older release
-        problem = "torchtitan 0.4 has only MXFP8, which needs a Blackwell GPU"
+    stack, precision = workload.stack, workload.train.precision
+    if stack.style.quantized and workload.gpu.generation != "blackwell":  # a plan for an older release
+        problem = f"torchtitan 0.4 has only {QUANTIZERS[precision]}, which needs a Blackwell GPU"
         raise InputError(problem, field="train.precision", fix="Search again in bf16.")
     if layout.schedule not in SCHEDULES:
         raise InputError(f"torchtitan has no {layout.schedule} schedule", field="layout.schedule", fix="Search again.")
     model, numerics = workload.model, numerics_of(workload.model)
-    refuse_missing_features(model, numerics)
-    assert numerics.rope is not None
-    family = family_of(model, numerics.rope)
+    notes = []
+    try:
+        refuse_missing_features(model, numerics)
+    except InputError as refusal:
+        notes.append(refuse_model(model, refusal))
+    notes += [*_notes(workload, layout), *settings_notes(workload, layout)]
+    rope = numerics.rope or Rope()
+    family = family_of(model, rope)
     replicate, shard = fsdp_degrees(layout)
-    notes = list(_notes(workload, layout))
+    step_micro_batches = micro_batches(workload, layout)
     text = _template().render(
         model=model,
         numerics=numerics,
-        rope=rope_block(model, numerics.rope),
+        rope=rope_block(model, rope),
         family=family,
         package=PACKAGES[family],
         train=workload.train,
-        stack=workload.stack,
-        loss_chunks=LOSS_CHUNKS if workload.stack.style.loss == "chunked" else None,
+        router_bias=trains_router_bias(model),
+        stack=stack,
+        dtypes=dtypes_of(workload),
+        dispatch=dispatch_of(workload, layout),
+        quantizer=QUANTIZERS.get(precision),
+        block=BLOCK_WIDTHS.get(precision),
+        lora_modules=lora_modules(workload),
+        most_documents=most_documents(workload, layout),
+        ulysses=stack.cp_kind == "all_to_all",
+        loss_chunks=LOSS_CHUNKS if stack.style.loss == "chunked" else None,
         layout=layout,
         notes=notes,
         learning_rate=LEARNING_RATE.default,
@@ -67,7 +85,7 @@ def write(workload: Workload, layout: Layout) -> Written:
         reshard="default" if layout.zero == 3 else "never",  # the default reshards, except in a pipeline
         schedule=SCHEDULES[layout.schedule],
         chunks=list(pairwise([0, *accumulate(layout.stage_layers)])),
-        micro_batches=micro_batches(workload, layout),
+        micro_batches=min(step_micro_batches, stack.pipeline_micro_batches or step_micro_batches),
         steps=workload.train.total_steps,
         remat=REMAT_CONFIGS[layout.recompute],
         async_tp=features_of(workload, layout).tp_overlap,
@@ -89,10 +107,10 @@ def _command(workload: Workload, layout: Layout) -> str:
 
 
 def _uses_flex_attention(workload: Workload, layout: Layout) -> bool:
-    """Context parallelism needs it. So does latent attention on FlashAttention 2, whose values are as wide as keys."""
+    """All-gather cp needs it. So does latent attention on FlashAttention 2, whose values are as wide as keys."""
     attention = workload.model.attention
     uneven = attention.value_dim != attention.head_dim and workload.gpu.generation not in FLASH_ATTENTION
-    return layout.cp > 1 or uneven
+    return (layout.cp > 1 and workload.stack.cp_kind != "all_to_all") or uneven
 
 
 def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
@@ -109,10 +127,12 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
             f"Check the load-balancing loss. It has the config's coefficient, {router.aux_loss_coefficient}, but "
             "torchtitan adds it for every layer, where transformers takes the layers' mean."
         )
-    if model.experts and stack.routing != "dropless":
-        yield f"The plan assumes {stack.routing} routing. torchtitan drops no token, so loads will be uneven."
-    if model.mtp_layers and layout.recompute != "none":
-        yield "torchtitan does not recompute the multi-token prediction layers, so they hold more than the plan says."
+    if model.experts and model.experts.router_bias and not trains_router_bias(model):
+        yield "The routers' balancing bias is a buffer in torchtitan, which leaves it out of its parameter count."
+    if model.gated_delta:
+        yield "Gated DeltaNet runs on the kernels of attn-gym[linear], which torchtitan installs."
+    if model.gated_delta and layout.cp > 1:
+        yield "Under cp, torchtitan passes Gated DeltaNet's state between ranks. The plan prices an exchange of heads."
     if workload.train.precision == "fp32":
         yield "torchtitan runs varlen attention and routed experts in bf16, even in an fp32 job."
     if not stack.dp_overlap:

@@ -1,10 +1,10 @@
 class MockData:
-    """Random tokens. Each document fills a sequence, as the plan assumes."""
+    """Random tokens, in documents of the length that the plan assumes."""
 
     def build(self, *, context, dataset_iteration_policy):
         def document(index):
             random = np.random.default_rng([dataset_iteration_policy.dp_rank, index])
-            tokens = random.integers(VOCAB_SIZE, size=SEQ_LEN + 1)
+            tokens = random.integers(VOCAB_SIZE, size=${train.mean_document_len or "SEQ_LEN"} + 1)
             return TextSequence(input_ids=tokens[:-1], labels=tokens[1:])
 
         return grain.MapDataset.range(2**31).map(document)

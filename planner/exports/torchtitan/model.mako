@@ -2,6 +2,13 @@
 <%
     attention, latent, experts, router = model.attention, model.attention.latent, model.experts, numerics.router
     gpt_oss = family == "GptOss"
+    qwen35, delta = family == "Qwen35", model.gated_delta
+    unrotated = list(numerics.layers_without_rope) if not (latent or gpt_oss) else []
+    borrows_mtp = model.mtp_layers and not latent
+    model_class = "Model" if borrows_mtp or dtypes.frozen else f"{family}Model"
+    parent = "DeepSeekV3Model" if borrows_mtp else f"{family}Model"
+    predicting = model.mtp_layer if model.mtp_layer in model.layers else model.layers[-1]
+    like_mtp = -1 - model.layers[::-1].index(predicting)
     windows = any(layer.window for layer in model.layers)
     dense = not all(layer.moe for layer in model.layers)
     scaled_rope = abs(rope.gain - 1) > 1e-9
@@ -15,8 +22,14 @@ DENSE_LAYERS = ${[index for index, layer in enumerate(model.layers) if not layer
 % if windows:
 WINDOWS = ${[layer.window for layer in model.layers]}
 % endif
+% if delta:
+DELTA_LAYERS = ${[index for index, layer in enumerate(model.layers) if layer.mixer == "gated_delta"]}
+% endif
+% if unrotated:
+LAYERS_WITHOUT_ROPE = ${unrotated}
+% endif
 LINEAR_INIT = {"weight": partial(nn.init.trunc_normal_, std=INIT_STD), "bias": nn.init.zeros_}
-NORM_INIT = {"weight": nn.init.ones_}
+NORM_INIT = {"weight": nn.init.${"zeros_" if qwen35 else "ones_"}}
 
 
 % if scaled_rope:
@@ -32,6 +45,33 @@ class ScaledRoPE(common.${rope.kind}):
 
 
 % endif
+% if model_class == "Model":
+class Model(${parent}):
+% if borrows_mtp:
+    """Only DeepSeek-V3's decoder has multi-token prediction, so it runs this model's layers."""
+
+    state_dict_adapter_cls = ${"vision_encoder = " * qwen35}None
+
+% endif
+    @dataclass(kw_only=True, slots=True)
+    class Config(${parent}.Config):
+% if borrows_mtp:
+        get_nparams_and_flops = ${family}Model.Config.get_nparams_and_flops
+% else:
+        pass
+% endif
+% if dtypes.frozen:
+
+    def __init__(self, config):
+        """torchtitan has one dtype for all weights. The frozen base has its own here."""
+        super().__init__(config)
+        for weight in self.parameters():
+            if not weight.requires_grad:
+                weight.data = weight.data.to(torch.${dtypes.frozen})
+% endif
+
+
+% endif
 def rope_config():
     return ${"ScaledRoPE" if scaled_rope else f"common.{rope.kind}"}.Config(
         max_context_length=SEQ_LEN,
@@ -42,7 +82,11 @@ def rope_config():
 
 
 def norm_config(size, sharding=None):
+% if qwen35:
+    return qwen3_5.OffsetRMSNorm.Config(dim=size, eps=NORM_EPS, param_init=NORM_INIT, sharding_config=sharding)
+% else:
     return common.RMSNorm.Config(normalized_shape=size, eps=NORM_EPS, param_init=NORM_INIT, sharding_config=sharding)
+% endif
 
 
 def attention_config(layer):
@@ -64,6 +108,41 @@ def attention_config(layer):
         rope=rope_config(),
         enable_sp=SEQUENCE_PARALLEL,
     )
+% elif qwen35:
+% if delta:
+    if layer in DELTA_LAYERS:
+        config = qwen3_5._qwen35_deltanet_config(
+            dim=DIM,
+            n_key_heads=${delta.key_heads},
+            n_value_heads=${delta.value_heads},
+            key_head_dim=${delta.key_dim},
+            value_head_dim=${delta.value_dim},
+            conv_kernel_size=${delta.conv_kernel},
+            layer_id=layer,
+            enable_sp=SEQUENCE_PARALLEL,
+        )
+        config.norm.eps = NORM_EPS
+        return with_linear_init(config)
+% endif
+    config = qwen3_5._qwen35_attention_config(
+        dim=DIM,
+        n_heads=${attention.num_heads},
+        n_kv_heads=${attention.num_kv_heads},
+        head_dim=${attention.head_dim},
+        rotary_dim=${rope.arguments["dim"]},
+        rope=rope_config(),
+        attn_backend=ATTENTION_BACKEND,
+        layer_id=layer,
+        enable_sp=SEQUENCE_PARALLEL,
+    )
+    config.q_norm.eps = config.k_norm.eps = NORM_EPS
+    return with_linear_init(config)
+
+
+def with_linear_init(config):
+    for _, linear, _, _ in config.traverse(common.Linear.Config):
+        linear.param_init = LINEAR_INIT
+    return config
 % elif gpt_oss:
     config = gpt_oss._make_gptoss_attn_config(
         layer_id=layer,
@@ -95,13 +174,13 @@ def attention_config(layer):
         head_dim=${attention.head_dim},
         qk_norm=${f"norm_config({attention.head_dim})" if attention.qk_norm == "head" else None},
         inner_attention=inner_attention,
-        rope=rope_config(),
+        rope=${"None if layer in LAYERS_WITHOUT_ROPE else " * bool(unrotated)}rope_config(),
         wqkv_param_init=LINEAR_INIT,
         wo_param_init=LINEAR_INIT,
         enable_sp=SEQUENCE_PARALLEL,
     )
 % endif
-% if not latent:
+% if not (latent or qwen35):
     config.qkv_linear.wqkv.bias = ${attention.qkv_bias}
     config.wo.bias = ${attention.output_bias}
     return config
@@ -131,7 +210,7 @@ def feed_forward_config(layer):
 ## A softmax of the chosen logits is the whole softmax, normalised over the chosen ones.
         route_norm=${router.normalize_top_k or (router.score == "softmax" and not router.score_before_top_k)},
         route_scale=${router.scale},
-        bias=${experts.router_bias},
+        bias=${router_bias},
         gate_param_init=LINEAR_INIT,
     )
     routed = ${"gpt_oss._make_gptoss_experts_config" if gpt_oss else "config_utils.make_routed_experts_config"}(
@@ -198,13 +277,14 @@ def model_config():
     ]
 % if model.mtp_layers:
     mtp_layers = deepseek._build_mtp_layers(
-        layers[-1], dim=DIM, num_mtp_layers=${model.mtp_layers}, enable_sp=SEQUENCE_PARALLEL
+        layers[${like_mtp}], dim=DIM, num_mtp_layers=${model.mtp_layers}, enable_sp=SEQUENCE_PARALLEL
     )
     for block in mtp_layers:
-        block.enorm.eps = block.hnorm.eps = block.mtp_norm.eps = NORM_EPS
+        for name in ("enorm", "hnorm", "mtp_norm"):
+            setattr(block, name, norm_config(DIM, getattr(block, name).sharding_config))
         block.eh_proj.param_init = LINEAR_INIT
 % endif
-    return ${family}Model.Config(
+    return ${model_class}.Config(
         max_context_length=SEQ_LEN,
         dim=DIM,
         vocab_size=VOCAB_SIZE,
@@ -228,6 +308,8 @@ def model_config():
             sharding_config=decoder_sharding.lm_head_sharding_config(),
         ),
 % if not stack.compiled:
-        local_compile_regions=${'["loss"]' if loss_chunks else "[]"},
+        local_compile_regions=${'["loss"]' if stack.style.loss != "plain" else "[]"},
+% elif borrows_mtp:
+        local_compile_regions=${family}Model.Config.__dataclass_fields__["local_compile_regions"].default_factory(),
 % endif
     )

@@ -1,6 +1,7 @@
 <%
     latent, experts, mtp = model.attention.latent, model.experts, model.mtp_layers
-    fp8 = train.precision == "fp8"
+    muon, offloads = stack.optimizer.name == "muon", stack.offload.optimizer == stack.offload.weights == 1
+    transforms = layout.cp > 1 or async_tp or quantizer or dispatch or stack.lora
     grouped = experts and experts.top_groups < experts.groups
 %>\
 """A torchtitan 0.4 recipe, written by meshplan.
@@ -12,13 +13,22 @@ ${note}
 
 import logging
 import os
+% if muon:
+import re
+% endif
 import time
 from dataclasses import dataclass
 from functools import partial
 
 import grain.python as grain
 import numpy as np
+% if muon or dtypes.frozen:
+import torch
+% endif
 from torch import nn
+% if muon:
+from torch.distributed.tensor import Shard
+% endif
 from torchtitan.components.data import ConcatThenSplitPackingConfig, GrainDataLoader
 from torchtitan.components.data.dataset import SingleDatasetConfig, TextSequence
 from torchtitan.components.data.sources import IndexedJsonlSource
@@ -26,36 +36,49 @@ from torchtitan.components.data.text_datasets import DATASETS, TextProcessor
 % if loss_chunks or not mtp:
 from torchtitan.components.loss import ${", ".join(["ChunkedLossWrapper"] * bool(loss_chunks) + ["CrossEntropyLoss"] * (not mtp))}
 % endif
-from torchtitan.components.optim import AdamW, Optim, OptimizersContainer
+% if muon and stack.lora and "lm_head" not in lora_modules:
+from torchtitan.components.optim import DistMuon, Optim, OptimizersContainer
+% else:
+from torchtitan.components.optim import AdamW, ${"DistMuon, " * muon}Optim, OptimizersContainer
+% endif
 from torchtitan.components.tokenizer import BaseTokenizer, HuggingFaceTokenizer
-% if layout.cp > 1 or async_tp or fp8:
+% if transforms:
 from torchtitan.config import transform
 % endif
-from torchtitan.config.configs import TrainingConfig
+from torchtitan.config.configs import ${"DebugConfig, " * offloads}TrainingConfig
 from torchtitan.config.parallelism import ParallelismConfig
 % if remat:
 from torchtitan.distributed.activation_remat import ${remat}
 % endif
-% if layout.cp > 1:
+% if layout.cp > 1 and not ulysses:
 from torchtitan.distributed.context_parallel import HeadTailCPLoadBalancer
+% endif
+% if muon:
+from torchtitan.distributed.flex_shard import BucketConfig, ComputeLayout, Owned
 % endif
 from torchtitan.models import common
 from torchtitan.models.common import config_utils, decoder_sharding
 % if layout.cp > 1 and latent:
 from torchtitan.models.common.attention import MLAAttention, cp_mla
 % elif layout.cp > 1:
-from torchtitan.models.common.attention import cp_attention
+from torchtitan.models.common.attention import cp_attention${", cp_gdn" * bool(model.gated_delta)}
 % endif
-% if latent or grouped:
+% if dispatch:
+from torchtitan.models.common.moe import token_dispatcher
+% endif
+% if latent or grouped or mtp:
 from torchtitan.models.deepseek_v3 import flavors as deepseek
 % endif
 % if family == "GptOss":
 from torchtitan.models.gpt_oss import flavors as gpt_oss
 % endif
-% if experts and experts.shared_gate:
+% if family == "Qwen35" or (experts and experts.shared_gate):
 from torchtitan.models.qwen3_5 import flavors as qwen3_5
 % endif
 from torchtitan.models.${package}.model import ${family}Model, ${family}TransformerBlock
+% if mtp and not latent:
+from torchtitan.models.deepseek_v3.model import DeepSeekV3Model
+% endif
 % if mtp:
 from torchtitan.models.deepseek_v3.mtp import MTPLoss
 % endif
@@ -75,7 +98,10 @@ VOCAB_SIZE = ${model.vocab_size}
 NUM_LAYERS = ${model.num_layers}
 SEQUENCE_PARALLEL = ${layout.sequence_parallel}
 ATTENTION_BACKEND = "${"flex" if flex else "varlen"}"
-MAX_DOCUMENTS_PER_MICROBATCH = ${max(16, layout.micro_batch_size, layout.micro_batch_size * train.seq_len // 512)}
+MAX_DOCUMENTS_PER_MICROBATCH = ${most_documents}
+% if muon:
+MUON_MATRICES = r"layers\.(?!.*conv).*\.weight$"
+% endif
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +116,7 @@ def parallelism_config() -> ParallelismConfig:
         enable_sequence_parallel=${layout.sequence_parallel},
         context_parallel_degree=${layout.cp},
 % if layout.cp > 1:
-        context_parallel_load_balancer=HeadTailCPLoadBalancer.Config(),
+        context_parallel_load_balancer=${"None" if ulysses else "HeadTailCPLoadBalancer.Config()"},
 % endif
         expert_parallel_degree=${layout.ep},
         pipeline_parallel_degree=${layout.pp},
@@ -118,14 +144,23 @@ def training_config() -> TrainingConfig:
 % if steps:
         steps=${steps},
 % endif
-        dtype="float32",
-        mixed_precision_param="${"float32" if train.precision == "fp32" else "bfloat16"}",
-        mixed_precision_reduce="float32",
-        disable_cuda_graphs=True,
+        dtype="${dtypes.shards}",
+        mixed_precision_param="${dtypes.compute}",
+        mixed_precision_reduce="${dtypes.reduce}",
+% if offloads:
+        enable_cpu_offload=True,
+% endif
+        disable_cuda_graphs=${stack.cuda_graphs != "full"},
     )
 
 
 <%include file="model.mako" args="grouped=grouped"/>
+
+% if transforms:
+<%include file="transforms.mako"/>
+
+% endif
+<%include file="optimizer.mako"/>
 
 <%include file="data.mako"/>
 
@@ -145,31 +180,7 @@ class StepLog(MetricsProcessor):
 
 
 def recipe() -> Trainer.Config:
-    model = model_config()
-% if fp8:
-    linears = ["attention", "shared_experts", "feed_forward.w13", "feed_forward.w2"]
-    model = transform.MXFP8LinearConverter.Config(fqns=linears).build().convert(model)
-% if experts:
-    model = transform.MXFP8GroupedLinearConverter.Config().build().convert(model)
-% endif
-% endif
-% if layout.cp > 1:
-    context_parallel = transform.ContextParallelTransform(
-        inner_attention_map={
-% if latent:
-            MLAAttention: cp_mla.AllGatherKVMLAFlexAttention,
-% else:
-            common.FlexInnerAttention: cp_attention.AllGatherKVFlexInnerAttention,
-            common.SlidingWindowFlexInnerAttention: cp_attention.AllGatherKVSlidingWindowFlexInnerAttention,
-% endif
-        }
-    )
-    model = transform.transform_model_config_(model, [context_parallel])
-% endif
-% if async_tp:
-    overlap = transform.AsyncTensorParallelTransform(enable_sequence_parallel=True, disable_inplace_wgrad_accum=True)
-    model = transform.transform_model_config_(model, [overlap])
-% endif
+    model = ${"transformed(model_config())" if transforms else "model_config()"}
     loss = ${"MTPLoss" if mtp else "CrossEntropyLoss"}.Config(global_vocab_size=VOCAB_SIZE)
     training = training_config()
     training.steps = int(TRAIN_STEPS or training.steps)
@@ -180,9 +191,10 @@ def recipe() -> Trainer.Config:
         training=training,
         activation_remat=${f"{remat}()" if remat else None},
         loss=${f"ChunkedLossWrapper.Config(loss_fn=loss, num_chunks={loss_chunks})" if loss_chunks else "loss"},
-        optim=Optim.Config(
-            optimizer=OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=LEARNING_RATE)]),
-        ),
+        optim=Optim.Config(optimizer=OptimizersContainer.Config(optimizers=optimizers(model))),
+% if offloads:
+        debug=DebugConfig(distinct_seed_mesh_axes=["pp", "dp_shard"]),  # the host initialises each shard
+% endif
         metrics=StepLog.Config(log_freq=1, disable_color_printing=True),
         hf_assets_path=TOKENIZER or ".",
         tokenizer=tokenizer,

@@ -21,6 +21,7 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 import torchtitan.trainer  # noqa: E402, F401
 from from_transformers import torchtitan_weights  # noqa: E402
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter  # noqa: E402
 from torchtitan.config import ConfigLoader  # noqa: E402
 from torchtitan.distributed.parallelism_context import DistributedTopology, ParallelismContext  # noqa: E402
 from torchtitan.observability.logging import init_logger  # noqa: E402
@@ -37,21 +38,46 @@ def train(rank, world, meeting):
     dist.init_process_group("gloo", init_method=meeting.as_uri(), rank=rank, world_size=world)
     trainer = load_recipe().build()
     engine = trainer.engine
-    shards = {name: weight.to_local() for part in engine.model_parts for name, weight in part.named_parameters()}
+    weights = {name: weight for part in engine.model_parts for name, weight in part.named_parameters()}
+    shards = {name: weight.to_local() for name, weight in weights.items()}
+    trained = {name for name, weight in weights.items() if weight.requires_grad}
     before = {name: shard.clone() for name, shard in shards.items()}
     losses, log = [], trainer.metrics_processor.log
     trainer.metrics_processor.log = lambda step, loss, *args, **kwargs: (
         losses.append(loss),
         log(step, loss, *args, **kwargs),
     )
+    documents, reduced, attend = set(), set(), stand_ins._attention
+
+    def counting_documents(query, key, value, visible, scale):
+        documents.add(int((visible.sum(-1) == 1).sum()))  # only a document's first token sees nothing else
+        return attend(query, key, value, visible, scale)
+
+    def noting_dtype(reduce):
+        return lambda self, *, input_tensor, **kwargs: (
+            reduced.add(input_tensor.element_size()),
+            reduce(self, input_tensor=input_tensor, **kwargs),
+        )[1]
+
+    stand_ins._attention = counting_documents
+    DefaultReduceScatter.__call__ = noting_dtype(DefaultReduceScatter.__call__)
     with mock.patch("time.sleep"):  # rank 0 would idle for 2 s at the end
         trainer.train()
     dist.barrier()
+    states = [state for optimizer in engine.optim.optimizers for state in optimizer.state.values()]
+    moved = {name for name, shard in shards.items() if not torch.equal(shard, before[name])}
     return {
         "stage": engine.parallelism_context.get_mesh("pp").get_local_rank() if engine.parallelism_context.pp > 1 else 0,
         "losses": losses if engine.pp_has_last_stage else None,
         "parameters": sum(shard.numel() for shard in shards.values()),
-        "untrained": [name for name, shard in shards.items() if shard.numel() and torch.equal(shard, before[name])],
+        "trained_bytes": sum(shards[name].nbytes for name in trained),
+        "frozen_bytes": sum(shard.nbytes for name, shard in shards.items() if name not in trained),
+        "moment_bytes": sum(each.to_local().nbytes for state in states for each in state.values() if each.ndim),
+        "reduce_bytes": sorted(reduced),
+        "documents": sorted(documents),
+        "flushes": trainer.gradient_accumulation_steps,
+        "untrained": sorted(name for name in trained - moved if shards[name].numel()),
+        "thawed": sorted(moved - trained),
     }
 
 
@@ -94,6 +120,28 @@ def build(rank, world, meeting):
     }
 
 
+def validate(rank, world, meeting):
+    """Only reads the recipe, as on a GPU that captures graphs: building it would import DeepEP."""
+    with mock.patch("torchtitan.distributed.cuda_graph.cuda_graphs_supported", return_value=True):
+        config = load_recipe()
+    return type(config.model.first_moe.routed_experts.token_dispatcher).__qualname__
+
+
+def unquantized(rank, world, meeting):
+    """The matmuls that the recipe keeps from the converter, which itself needs a GPU and torchao."""
+    import meshplan_recipe as recipe
+    from torchtitan.config.transform.quantization import _validate_quantizable_linear
+
+    model, left = recipe.model_config(), set()
+    chosen = recipe.quantized_linears(model)
+    for name, linear, _, _ in model.traverse(recipe.common.Linear.Config):
+        if any(each in name for each in chosen):
+            _validate_quantizable_linear(linear, name)
+        else:
+            left.add(name.split(".", 3)[-1])
+    return sorted(left)
+
+
 def logits(rank, world, meeting):
     """Loads transformers' weights from the folder, and gives each token's relative error against its logits."""
     reference = torch.load("reference.pt")
@@ -101,7 +149,9 @@ def logits(rank, world, meeting):
     model.load_state_dict(torchtitan_weights(reference["weights"], model))
     positions = torch.arange(len(reference["tokens"]))
     with torch.no_grad():
-        found = model(reference["tokens"], positions, model._get_attention_metadata(positions))
+        found = model(
+            reference["tokens"], positions=positions, attention_metadata=model._get_attention_metadata(positions)
+        )
     return ((found - reference["logits"]).norm(dim=-1) / reference["logits"].norm(dim=-1)).tolist()
 
 

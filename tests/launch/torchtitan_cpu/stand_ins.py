@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed import fsdp, pipelining
 from torch.nn.attention import flex_attention, varlen
 
@@ -16,9 +17,45 @@ def install():
     _newer_pipelining()
     _cpu_as_device()
     _sums_on_gloo()
+    _narrow_moments()
     dist.all_to_all = _uneven_all_to_all
     varlen.varlen_attn = _varlen_attention
     flex_attention.flex_attention = _flex_attention
+    _delta_kernels()
+
+
+def _delta_kernels():
+    """attn-gym's are for GPUs. Its kernels for cp are only named, so such a model is built but cannot run."""
+    from torchtitan.models.common import attn_gym
+    from torchtitan.models.common.attention import linear_attention
+
+    attn_gym.causal_conv1d, attn_gym.chunk_gdn, linear_attention.KernelOptions = _convolution, _delta_rule, dict
+    attn_gym.l2norm = lambda x, **_: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+    for name in ("recurrent_gdn", "context_parallel_gdn", "context_parallel_conv_history", "ContextParallelRouting"):
+        setattr(attn_gym, name, object)
+
+
+def _documents(starts, tokens):
+    return [(0, tokens)] if starts is None else [span for span in pairwise(starts.tolist()) if span[0] < span[1]]
+
+
+def _convolution(x, weight, *, activation, cu_seqlens):
+    parts = [F.pad(x[:, first:end].mT, (weight.shape[1] - 1, 0)) for first, end in _documents(cu_seqlens, x.shape[1])]
+    return F.silu(torch.cat([F.conv1d(part, weight[:, None], groups=len(weight)) for part in parts], -1)).mT
+
+
+def _delta_rule(query, key, value, gate, beta, *, cu_seqlens, scale, **_):
+    """Token by token."""
+    repeats, dtype, outputs = value.shape[2] // key.shape[2], value.dtype, []
+    query, key = (tensor[0].float().repeat_interleave(repeats, 1)[:, :, None] for tensor in (query, key))
+    value, gate, beta = value[0, :, :, None].float(), gate[0, :, :, None, None], beta[0, :, :, None, None]
+    for first, end in _documents(cu_seqlens, len(query)):
+        state = torch.zeros(value.shape[1], key.shape[-1], value.shape[-1])
+        for token in range(first, end):
+            state = state * gate[token].exp()
+            state = state + key[token].mT @ (beta[token] * (value[token] - key[token] @ state))
+            outputs.append(scale * query[token] @ state)
+    return torch.stack(outputs)[None, :, :, 0].to(dtype), None
 
 
 def _without(function, *keywords):
@@ -62,7 +99,22 @@ def _cpu_as_device():
     torch.cpu.get_device_properties = lambda device: SimpleNamespace(total_memory=2**40)
     torch.cpu.memory_stats = memory_stats
     torch.cpu.reset_peak_memory_stats = torch.cpu.empty_cache = lambda: None
+    torch.Tensor.pin_memory = lambda tensor: tensor
     dist.barrier = _without(dist.barrier, "device_ids")
+
+
+def _narrow_moments():
+    """Only the GPU's fused Adam takes bf16 moments beside fp32 weights."""
+    step = torch._fused_adamw_
+
+    def widened(weights, gradients, first, second, *args, **kwargs):
+        wide = [[moment.to(weights[0].dtype) for moment in moments] for moments in (first, second)]
+        step(weights, gradients, *wide, *args, **kwargs)
+        for moment, result in zip(first + second, wide[0] + wide[1], strict=True):
+            if moment is not result:
+                moment.copy_(result)
+
+    torch._fused_adamw_ = widened
 
 
 def _sums_on_gloo():
