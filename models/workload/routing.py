@@ -19,9 +19,11 @@ def expert_load(workload: Workload, ep: int) -> float:
 
 def dispatch_buffer_bytes(workload: Workload, tokens: Tokens[N]) -> Value[N]:
     """HybridEP allocates once, outside PyTorch, for the case that every token of its group comes to this rank."""
-    if workload.model.experts is None or workload.stack.dispatcher != "hybridep":
+    experts = workload.model.experts
+    if experts is None or workload.stack.dispatcher != "hybridep":
         return 0
-    return workload.stack.style.element_bytes * workload.model.hidden_size * tokens[Share.EXPERT_GROUP]
+    width = experts.latent_size or workload.model.hidden_size
+    return workload.stack.style.element_bytes * width * tokens[Share.EXPERT_GROUP]
 
 
 def expert_load_percent(math: Arithmetic[N], workload: Workload, ep: Value[N]) -> Value[N]:
