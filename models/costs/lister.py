@@ -27,7 +27,9 @@ from .mixing import Site, mixing_calls
 
 Phase = Literal["forward", "input_gradient", "weight_gradient"]
 # What time is summed by. hidden_tp runs beside the weight gradient, even without tp_overlap.
-KernelKind = Literal["matmul", "fp8_matmul", "expert_matmul", "fp8_expert_matmul", "attention", "stream", "routing"]
+KernelKind = Literal[
+    "matmul", "fp8_matmul", "expert_matmul", "fp8_expert_matmul", "attention", "stream", "timed_stream", "routing"
+]
 Axis = Literal["tp", "hidden_tp", "cp", "ep", "etp"]
 
 
@@ -135,6 +137,8 @@ class CallLister:
                 phase, kind, Gemm(work.dtype, *shape) if experts == 1 else GroupedGemm(work.dtype, experts, *shape)
             )
         elements = experts * inputs * outputs
+        for phase, cast_bytes in zip(_PASSES, work.weight_cast_bytes, strict=True):
+            self._stream(phase, cast_bytes * elements)
         if work.dequantized:
             for phase in _PASSES:
                 self._stream(phase, (_NF4_BYTES + self.style.element_bytes) * elements)

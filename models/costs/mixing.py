@@ -10,7 +10,8 @@ from ..hardware.kernels import CausalConvolution, ChunkedScan, Gemm, IndexScores
 from ..layout.placement import Group
 
 Pass = Literal["forward", "input_gradient"]
-MixingCall = tuple[Pass, Literal["attention", "matmul", "stream", "routing", "cp"], Kernel, float]  # with its repeats
+Kind = Literal["attention", "matmul", "stream", "timed_stream", "routing", "cp"]
+MixingCall = tuple[Pass, Kind, Kernel, float]  # with its repeats
 
 _PASSES: tuple[tuple[Pass, bool], ...] = (("forward", False), ("input_gradient", True))
 SCORE_BYTES = 4
@@ -70,7 +71,7 @@ def _convolution(work: ShortConvolution, site: Site) -> Iterator[MixingCall]:
     shape = site.batch, site.seq_len, ceil_div(work.channels, site.tp.ranks * site.cp.ranks), work.taps
     for phase, backward in _PASSES:
         convolution = CausalConvolution("fused" if work.fused else "eager", backward, *shape)
-        yield phase, "stream", convolution, site.element_bytes / 2
+        yield phase, "stream" if work.fused else "timed_stream", convolution, site.element_bytes / 2
 
 
 def _sparse_attention(work: SparseAttention, site: Site) -> Iterator[MixingCall]:

@@ -84,7 +84,7 @@ def pass_times(slowdowns: Slowdowns, of: Pass) -> tuple[list[PassTime[float]], l
             tp_s + exposed_s(skew * axis_s["hidden_tp"], matmul_s / 2, constants.dp_overlap_efficiency),
             exposed_s(skew * axis_s["cp"], kernel_s["attention"], constants.cp_overlap_efficiency * rings),
             exposed_s(skew * (axis_s["ep"] + axis_s["etp"]), compute_s, ep_hides),
-            kernel_s["stream"] + kernel_s["routing"],
+            kernel_s["stream"] + kernel_s["timed_stream"] + kernel_s["routing"],
             weight_gradient_s,
         )
         return time, link_s

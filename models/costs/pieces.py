@@ -25,6 +25,7 @@ from .sync import Sync, SyncWork, sync_of, sync_work
 from .work import sections_of
 
 HOST_LIMIT_SHARPNESS = 4  # the host's launches are uneven, so they begin to show before their mean rate falls behind
+AWAITED_UPDATE_S = 350e-6  # the device idles while bitsandbytes prepares the next tensor: set from one run
 EXPOSED_AXES = ("tp", "cp", "ep", "dp")
 
 
@@ -173,6 +174,7 @@ class Pricer:
     def _step_sync(self, work: SyncWork, reduce_s: float, gather_s: float) -> _StepSync:
         setup, slowdowns = self.workload.setup, self.slowdowns
         cpu_adam_s = self.workload.constants.cpu_adam_s_per_billion * work.host.parameters / 1e9
+        cpu_adam_s *= setup.framework.habits.cpu_step_slowdown
         matrices_s = longest_s = exchange_s = 0.0
         for calls, count, exchanges in work.matrices:
             device_s = slowdowns.kernels["matmul"] * sum(repeats * setup.benchmark_s(call) for call, repeats in calls)
@@ -180,7 +182,7 @@ class Pricer:
             matrices_s, longest_s = matrices_s + count * each_s, max(longest_s, each_s)
             exchange_s += sum(repeats * self.collective_s(exchange) for exchange, repeats in exchanges)
         optimizer_s = self._stream_s(work.optimizer) + host_copy_s(setup.gpu, sum(work.host.update_bytes))
-        optimizer_s += cpu_adam_s + matrices_s
+        optimizer_s += cpu_adam_s + matrices_s + slowdowns.host * AWAITED_UPDATE_S * work.awaited_updates
         return _StepSync(reduce_s, gather_s, optimizer_s, cpu_adam_s, matrices_s, longest_s, exchange_s)
 
     def _stream_s(self, stream: Stream) -> float:

@@ -122,5 +122,6 @@ class Slowdowns:
             "fp8_expert_matmul": matmul * experts * fp8,
             "attention": attention * self._site_factor("attention"),
             "stream": stream,
+            "timed_stream": self.memory_bound,  # its benchmark ran the eager kernels themselves, strides and all
             "routing": stream * routing * self._moe_aging,
         }

@@ -14,6 +14,8 @@ from ..workload.setup import Setup, per_setup
 from .muon import Matrices, Spread, piece_matrices, spreads_of
 
 HOST_GRADIENT_BYTES = 4
+# bitsandbytes searches a code book for each 8-bit moment. On an H100, that takes as long as moving this much more.
+REQUANTIZE_BYTES = 64
 _UNSHARED = SyncGroups()
 
 When = Literal["forward", "backward", "reduce", "gather"]  # the first two in each micro-batch, the others once a step
@@ -73,6 +75,7 @@ class SyncWork(NamedTuple):
     host: HostWork
     hooked_modules: int  # whose weights a hook fetches in every pass
     hooked_gradients: int
+    awaited_updates: int  # tensors that the optimizer steps one by one, waiting for the device after each
 
 
 class _Handling(NamedTuple):
@@ -95,15 +98,20 @@ class _Held(NamedTuple):
 def sync_work(setup: Setup, sync: Sync) -> SyncWork:
     state, held = setup.state(sync.sharding.zero, sync.pipelined), _held(setup, sync)
     hooks = setup.framework.habits.hooks_modules
-    weights = [weight for op in setup.graph(sync.piece.block).ops for weight in op.weights] if hooks else []
+    awaits = setup.stack.optimizer.state_dtype == "int8" and not sync.piece.borrowed
+    weights = [weight for op in setup.graph(sync.piece.block).ops for weight in op.weights] if hooks or awaits else []
+    trained = sum(not weight.frozen for weight in weights)
     return SyncWork(
         _transfers(setup, sync, state, held),
         _copies(setup, sync, state, held),
         Stream("adamw", round(sum(_optimizer_bytes(setup, kind) for kind in held if kind.how.trained))),
         piece_matrices(setup, sync.piece, sync.mesh, sync.spreads) if sync.spreads else [],
         _host_work(setup, state, held),
-        hooked_modules=sum(not weight.name.endswith(".bias") for weight in weights) * (sync.sharding.zero >= 3),
-        hooked_gradients=sum(not weight.frozen for weight in weights) * state.reduces_per_micro_batch,
+        hooked_modules=sum(not weight.name.endswith(".bias") for weight in weights)
+        * (hooks and sync.sharding.zero >= 3),
+        hooked_gradients=trained * (hooks and state.reduces_per_micro_batch),
+        # ZeRO's hooks come with flat partitions, which its optimizer steps whole.
+        awaited_updates=trained * (awaits and not hooks),
     )
 
 
@@ -191,6 +199,7 @@ def _optimizer_bytes(setup: Setup, kind: _Held) -> float:
     master, gradient = keeping.master.total, keeping.gradients.sharded or keeping.gradients.whole
     each = habits.gradient_passes * gradient + habits.scratch_bytes + 2 * (keeping.moments.total + (master or size))
     each += (master + size) * (habits.casts_master and master > 0)
+    each += REQUANTIZE_BYTES * (setup.stack.optimizer.state_dtype == "int8")
     # Gradient buffers are zeroed, and quantized copies are made again, over all of the piece.
     whole = keeping.gradients.whole + 2 * max(keeping.weights.whole - size, 0)
     return each * kind.owned * (1 - setup.stack.offload.optimizer) + whole * kind.parameters.whole

@@ -18,10 +18,11 @@ class Habits(NamedTuple):
     may_gather_quantized: bool = False  # the ranks quantize their own shards, where the recipe allows
     # Python hooks put each gradient in a bucket. Where weights are sharded, more fetch and release each module's.
     hooks_modules: bool = False
+    cpu_step_slowdown: float = 1.0  # of an offloaded optimizer, against DeepSpeed's CPU Adam
 
 
-# The norm and Adam read the gradient.
-FSDP_HABITS = Habits(gradient_passes=2, muon="exchanged", casts_master=False)
+# The norm and Adam read the gradient. Offloaded, PyTorch's CPU kernels take the norm, clip and step: set from one run.
+FSDP_HABITS = Habits(gradient_passes=2, muon="exchanged", casts_master=False, cpu_step_slowdown=3.0)
 # Clipping also reads and writes it.
 DISTRIBUTED_OPTIMIZER_HABITS = Habits(gradient_passes=4, muon="repeated", may_gather_quantized=True)
 # It is read for the norm, flattened, and read again. The norm writes and reads an fp64 copy; an fp32 one is written,

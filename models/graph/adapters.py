@@ -89,5 +89,6 @@ def _adapter(
     up = Linear(rank, outputs, "column" if cuts_output else "none", style.unquantized, routes)
     weight = Weight(f"{name}.lora_B", (*stack, outputs, rank), cut if cuts_output else uncut, matmul=True)
     yield op(up, Launches(1, 2))._replace(weights=(weight,))
-    scale_and_add = Elementwise(5 * outgoing.bytes_per_token, 2 * outgoing.bytes_per_token, outgoing.share)
-    yield op(scale_and_add, Launches(2, 1))
+    clones, size = adapters.dequantizes, outgoing.bytes_per_token  # peft copies a 4-bit matmul's result first
+    scale_and_add = Elementwise((5 + 2 * clones) * size, 2 * size, outgoing.share)
+    yield op(scale_and_add, Launches(2 + clones, 1))

@@ -27,6 +27,7 @@ class Linear(NamedTuple):
     frozen: bool = False  # so backward has no weight-gradient GEMM
     dequantized: bool = False  # from four bits, before each of its GEMMs
     chunks: int = 1  # of the tokens, each of which adds to the weight's gradient
+    weight_cast_bytes: tuple[int, int] = (0, 0)  # moved for each weight, in every forward and every backward
 
     @property
     def size(self) -> int:

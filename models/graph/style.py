@@ -65,7 +65,7 @@ class Style(NamedTuple):
 
     @property
     def casts_eagerly(self) -> bool:
-        """torchao without a compiler, which runs a kernel for each arithmetic step of a cast."""
+        """torchao, without a compiler."""
         return self.quantizes_in_torchao and not self.fused_elementwise
 
     def saved_input_bytes(self, elements: int) -> int:

@@ -11,6 +11,7 @@ from ..graph.ops import NO_LAUNCHES, Elementwise, Launches, Linear, Module, Op, 
 from ..graph.tensors import ByHeads, Share, Tensor
 from ..graph.weights import Weight, WeightSplit
 from ..layout.savings import OffloadedModule
+from .casts import with_casts
 from .part import Build
 
 FP32 = 4
@@ -105,11 +106,7 @@ def linear(
         saved = Tensor(style.saved_input_bytes(rows * width), output_share)
     gemm = Op(module, work, Launches(1, 2), (saved,) * saves_output, output, (gradient,), weights)
     gemm = gemm._replace(input=matmul_input(build, rows * inputs, input_share))
-    if not style.quantized:
-        return [gemm]
-    cast = rows * style.cast_bytes  # of the input now, and of the gradient in backward
-    cast_input = Op(module, Elementwise(cast * inputs, 0, input_share), Launches(1, 0))
-    return [cast_input, gemm, Op(module, Elementwise(0, cast * width, output_share), Launches(0, 1))]
+    return with_casts(style, gemm, gradient, output) if style.quantized else [gemm]
 
 
 def enter_tp(build: Build) -> Op:

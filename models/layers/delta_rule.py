@@ -31,7 +31,8 @@ def _kernels(build: Build, scan: Scan) -> list[Op]:
     # Model code hands the kernel its key heads as they are. Others first repeat them for each value head.
     repeats = own_keys < keys and not build.style.runs_model_code
     copied = size * (2 * own_keys + values + 2 * keys * repeats)  # the kernel takes contiguous tensors
-    copies = Op("projection", Elementwise(2 * copied, 2 * copied, Share.TENSOR), Launches(3, 3))
+    forward_bytes = 0 if build.style.runs_model_code else 2 * copied  # an eager convolution's time includes that copy
+    copies = Op("projection", Elementwise(forward_bytes, 2 * copied, Share.TENSOR), Launches(3, 3))
     decays, inverses = FP32 * (keys if by_channel else scan.heads), size * scan.heads * scan.chunk * (1 + by_channel)
     saved = by_heads(size * (2 * own_keys + 2 * keys * repeats + values), decays, inverses)
     states = size * keys * scan.value_dim // scan.chunk

@@ -27,7 +27,8 @@ def adapters_of(block: Block, named: frozenset[str], lora: Lora, stack: Stack) -
     """As in peft, `all` leaves the head alone. Quantisation does too."""
     matrices = named | (_names(block) if block.is_layer and set(_EVERY_MATRIX) & set(lora.targets) else set())
     mixers, four_bits = "attention" in lora.targets and block.is_layer, lora.base_dtype == "nf4" and block.is_layer
-    return Adapters(lora.rank, matrices, mixers, stack.casts_adapter_inputs, four_bits)
+    casts = stack.casts_adapter_inputs and not four_bits  # peft's 4-bit layer leaves its input to autocast
+    return Adapters(lora.rank, matrices, mixers, casts, four_bits)
 
 
 def named_matrices(blocks: Blocks, lora: Lora) -> frozenset[str]:

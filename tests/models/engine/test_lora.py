@@ -111,7 +111,9 @@ def test_model_flops_lose_the_frozen_gradients_and_gain_the_adapters():
 
 def test_nf4_costs_the_time_to_widen_each_matrix_in_both_passes():
     plain, packed = (
-        estimate_job(lora_job("llama-3.1-8b", seq_len=4096, rank=16, base_dtype=dtype)) for dtype in ("bf16", "nf4")
+        estimate_job(lora_job("llama-3.1-8b", "deepspeed", 4096, rank=16, base_dtype=dtype))
+        for dtype in ("bf16", "nf4")
     )
-    at_full_bandwidth_s = 2 * 6.98e9 * 2.5 / 3.35e12
+    cloned_bytes = 2 * 2 * 32 * 4096 * (3 * 4096 + 2 * 1024 + 2 * 14336)  # peft copies each matmul's result
+    at_full_bandwidth_s = (2 * 6.98e9 * 2.5 + cloned_bytes) / 3.35e12
     assert at_full_bandwidth_s < packed.step_time_s - plain.step_time_s < 2 * at_full_bandwidth_s
