@@ -1,15 +1,16 @@
 """The bytes that parameters take from one step to the next, on the GPU and on its host."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Generic, NamedTuple
 
 from ..base.arithmetic import N, Value
 from ..frameworks.state import Holding, Kind, State
+from ..layout.savings import Offload
 from ..workload.setup import Setup, per_setup
 from .parameters import ALL, Kinds, Parameters
 
 FRACTION_UNIT = 1024  # terms are integers, so a part of a byte is counted for this many parameters at a time
-_READS_EITHER_WAY = ("blackwell",)  # fp8 matmuls there need no transposed copy
 
 
 class Lasting(NamedTuple, Generic[N]):
@@ -39,7 +40,7 @@ def holdings(setup: Setup, state: State) -> dict[Kinds, tuple[Holding, ...]]:
     """In the order of `Lasting`, for each set of kinds that are held alike."""
     kinds: dict[tuple[Holding, ...], set[Kind]] = {}
     for kind in sorted(ALL):
-        placed = _placed(setup, state, kind)
+        placed = _placed(state, kind, setup.stack.offload, setup.gpu.reads_fp8_either_way)
         kinds.setdefault(tuple(placed[name] for name in Lasting._fields), set()).add(kind)
     return {frozenset(alike): placed for placed, alike in kinds.items()}
 
@@ -51,7 +52,7 @@ def least_bytes_a_parameter(setup: Setup, zero_stages: Iterable[int]) -> dict[Ki
     """
 
     def least(state: State, kind: Kind) -> float:
-        placed = _placed(setup, state, kind)
+        placed = _placed(state, kind, setup.stack.offload, setup.gpu.reads_fp8_either_way)
         weights = "weight_shards" if state.gathers_per_micro_batch == 1 else "weights"
         return sum(placed[part].total for part in (weights, "gradients", "master", "moments"))
 
@@ -59,10 +60,11 @@ def least_bytes_a_parameter(setup: Setup, zero_stages: Iterable[int]) -> dict[Ki
     return {frozenset({kind}): min(least(state, kind) for state in states) for kind in ALL}
 
 
-def _placed(setup: Setup, state: State, kind: Kind) -> dict[str, Holding]:
-    keeping, offload = state.keeping(kind), setup.stack.offload
+@lru_cache(maxsize=1024)
+def _placed(state: State, kind: Kind, offload: Offload, reads_fp8_either_way: bool) -> dict[str, Holding]:
+    keeping = state.keeping(kind)
     weights = keeping.weights
-    if setup.gpu.generation not in _READS_EITHER_WAY:
+    if not reads_fp8_either_way:
         weights = _sum(weights, keeping.transposes)
     # Only what a rank owns can leave it, and not a gathered copy of that.
     is_copy = weights.sharded or (state.master_is_weights and keeping.master.total)
