@@ -24,7 +24,7 @@ CHUNKED = COMPILED | {"fused_loss": True}
         (QWEN3_32B, H100_96G, 8, 4096, 16, COMPILED, (2, "full", {}), 81.85),  # 1690
         (QWEN3_32B, H100_96G, 32, 4096, 64, EAGER, (16, "full", {"tp": 8}), 43.45),  # 1690
         ("llama-3.1-8b", H100_96G, 4, 8192, 2, EAGER, (1, "full", {"cp": 2}), 44.85),  # 1884
-        # pith-train's issue 79, which names no release. 0.4's policy keeps the experts' outputs too: 96 GiB more.
+        # pith-train's issue 79. Whole blocks compile only up to 0.3, which has 2025's policy. 0.4's keeps 96 GiB more.
         ("qwen3-30b-a3b", "b200", 8, 8192, 64, CHUNKED, (8, "selective", {}), 141.8),
     ],
     ids=["fp32 expert rows", "gradients' own stream", "parallel loss", "cp", "selective experts"],
@@ -38,8 +38,24 @@ def test_reported_memory(estimate_of, model, gpu, num_gpus, seq_len, batch, soft
 
 
 def test_selective_checkpointing_lets_experts_fit(estimate_of):
-    """Issue 1789. With the loss left eager, as the job was inferred, its fp32 logits alone would take 37.5 GiB."""
-    assert estimate_of("deepseek-v2-lite", 8, software=COMPILED, micro_batch_size=8, recompute="selective").fits
+    """Issue 1789 ran torchtitan's own recipe, which compiles the loss. An eager one takes 12 bytes a logit."""
+    layout = {"micro_batch_size": 8, "recompute": "selective"}
+    assert estimate_of("deepseek-v2-lite", 8, software=EAGER, **layout).fits
+    assert not estimate_of("deepseek-v2-lite", 8, software=EAGER | {"fused_loss": False}, **layout).fits
+
+
+def test_eager_tensor_parallel_step(estimate_of):
+    """Pull request 1690. Its norms, on the stream and on each head, are taken to be unfused."""
+    estimate = estimate_of(QWEN3_32B, 32, gpu=H100_96G, software=EAGER, tp=8, micro_batch_size=16, recompute="full")
+    assert estimate.step_time_s == pytest.approx(9.352, rel=0.15)
+
+
+def test_accumulation_around_a_pipeline(estimate_of):
+    """Two logs of one job, with 32 micro-batches a step and a flush after every 8."""
+    options = {"gpu": "h200", "seq_len": 1024, "software": EAGER, "pp": 4, "micro_batch_size": 2}
+    options |= {"stage_layers": [8, 9, 8, 7], "pipeline_micro_batches": 8}
+    assert estimate_of("llama-3.1-8b", 4, **options).step_time_s == pytest.approx(2.673, rel=0.15)
+    assert estimate_of("llama-3.1-8b", 4, **options, schedule="gpipe").fits
 
 
 def test_remat_leaves_prediction_layers_alone(job_of):

@@ -224,7 +224,7 @@ def test_the_deepspeed_job_that_ran_out_is_not_offered():
     assert result.peak_memory_gib > 0.99 * result.capacity_gib
 
 
-def test_deepseek_v3_fits_as_it_ran():
+def test_deepseek_v3_fits_and_takes_as_long_as_it_did():
     def as_run(**train):
         train |= {"global_batch_size": 15360, "precision": "fp8"}
         software = {"year": 2024, "ep_overlap": True, "fp8_recipe": "blockwise"}
@@ -232,5 +232,7 @@ def test_deepseek_v3_fits_as_it_ran():
         cluster = {"gpu": "H800_80G_SXM"}
         return estimate("generic", 2048, model="deepseek-v3", cluster=cluster, train=train, software=software, **layout)
 
-    assert as_run(optimizer_state_dtype="bf16").fits
+    result = as_run(optimizer_state_dtype="bf16")
+    assert result.fits
+    assert result.step_time_s == pytest.approx(19.926, rel=0.1)  # arXiv 2505.09343, table 4
     assert not as_run().fits
