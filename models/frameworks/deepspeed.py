@@ -16,7 +16,7 @@ from .zero import Zero
 COALESCED_YEAR = 2022
 # AutoTP follows the model code's own plan. Others have none, or a projection or embedding that it cannot split.
 AUTOTP_FAMILIES: tuple[str, ...] = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "nemotron", "gpt_neox")
-AUTOTP_FAMILIES += ("smollm3", "granite", "seed_oss", "ministral3", "apertus")
+AUTOTP_FAMILIES += ("smollm3", "granite", "seed_oss", "ministral3")
 FAMILIES_WITHOUT_KV_HEADS_KEY = ("gpt2", "gpt_neox")  # Ulysses reads num_key_value_heads from the config
 AUTOEP_PRESETS = {
     "mixtral": "mixtral",

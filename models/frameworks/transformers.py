@@ -17,7 +17,7 @@ from .state import State
 
 # Dense families whose own tp plan splits every matrix by columns or rows. Others gather again, or have no plan.
 TP_FAMILIES: tuple[str, ...] = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "nemotron", "gpt_neox")
-TP_FAMILIES += ("smollm3", "granite", "seed_oss", "ministral3", "apertus")
+TP_FAMILIES += ("smollm3", "granite", "seed_oss", "ministral3")  # not Apertus: its plan forgets xIELU's weights
 TORCHAO_RECIPES = ("tensorwise", "rowwise")
 
 

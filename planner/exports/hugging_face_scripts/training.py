@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import XIELUActivation
 
 FOLDER = Path(__file__).parent
 PLAN = SimpleNamespace(**json.loads((FOLDER / "plan.json").read_text()))
@@ -63,8 +64,14 @@ def drawn_layers(model: Any, device: torch.device) -> Iterator[Any]:
     model.to_empty(device=device).tie_weights()
     model.initialize_weights()
     for layer in waiting:
-        layers.append(layer.to_empty(device=device).apply(model._init_weights))
+        layers.append(layer.to_empty(device=device).apply(model._init_weights).apply(_restore_activation))
         yield layer
+
+
+def _restore_activation(module: torch.nn.Module) -> None:
+    """transformers sets xIELU's weights only as it makes them."""
+    if isinstance(module, XIELUActivation):
+        module.load_state_dict(XIELUActivation().state_dict())
 
 
 def train(step: Callable[[], torch.Tensor], device: torch.device) -> None:

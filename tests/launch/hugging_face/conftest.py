@@ -15,6 +15,8 @@ from typing import NamedTuple
 import pytest
 
 from meshplan.models.base.values import GIB
+from meshplan.models.catalogue import load_model
+from meshplan.models.catalogue.huggingface.writer import transformers_config
 from meshplan.models.jobs.job import Software, Train
 
 RANK_FILES = Path(__file__).parent / "rank"
@@ -150,6 +152,11 @@ def _run_in(path, ended_well, log):
 
 def _package(folder):
     return "deepspeed" if (folder.path / "ds_config.json").exists() else "accelerate"
+
+
+@pytest.fixture(scope="session")
+def tiny_configs():
+    return {name: transformers_config(load_model(it | {"model_type": name.split()[0]})) for name, it in MODELS.items()}
 
 
 @pytest.fixture(scope="session")

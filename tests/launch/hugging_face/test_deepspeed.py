@@ -32,7 +32,7 @@ TRAINED = [
 ]
 CUT_UP = [
     *((model, {"tp": 2}) for model in ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "nemotron", "gpt_neox")),
-    *((model, {"tp": 2}) for model in ("smollm3", "granite", "seed_oss", "ministral3", "apertus")),
+    *((model, {"tp": 2}) for model in ("smollm3", "granite", "seed_oss", "ministral3")),
     *(
         (model, {"ep": 2})
         for model in ("qwen3_5_moe_text", "qwen3_next", "glm4_moe_lite", "mistral4", "deepseek_v32", "glm_moe_dsa")

@@ -9,7 +9,7 @@ SPLIT = [
     ("transformers", "mixtral", 2, {"cp": 2, "cp_kind": "ring", "recompute": "full"}),
     ("transformers", "qwen3", 4, {"tp": 2, "cp": 2, "fused_loss": True}),
     *(("transformers", model, 2, {"tp": 2}) for model in ("llama tied", "mistral", "qwen2", "nemotron", "gpt_neox")),
-    *(("transformers", model, 2, {"tp": 2}) for model in ("smollm3", "seed_oss", "apertus", "ministral3")),
+    *(("transformers", model, 2, {"tp": 2}) for model in ("smollm3", "seed_oss", "ministral3")),
     ("transformers", "granite", 2, {"tp": 2, "fused_loss": True}),
     ("transformers", "glm4_moe_lite", 2, {"cp": 2}),
     ("transformers", "gpt2 without dropout", 2, {"cp": 2}),
