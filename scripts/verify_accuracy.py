@@ -1,4 +1,4 @@
-"""Today's predictions against what `meshplan verify` measured, for plans that no constant was fitted to.
+"""Today's predictions against what `meshplan verify` measured.
 
     python scripts/verify_accuracy.py [--write]
 

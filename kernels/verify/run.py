@@ -25,7 +25,7 @@ class RankFailed(RuntimeError):
     """Its text is the last error that the rank wrote, and `log` is the end of its output."""
 
     def __init__(self, status: int, lines: list[str]) -> None:
-        errors = [line for line in lines if "Error: " in line]
+        errors = [line.removeprefix("[rank0]: ") for line in lines if "Error: " in line]
         super().__init__(
             f"killed by signal {-status}" if status < 0 else (errors or lines or ["no output"])[-1].strip()
         )

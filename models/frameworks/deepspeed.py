@@ -53,8 +53,8 @@ class DeepSpeed(Zero, Transformers):
         yield Rule("no_hybrid_sharding", whole_group, "ZeRO shards over all of dp", ("shard_size",))
         yield Rule("ep_within_dp", math.divides(mesh.ep, mesh.dp), "ep must divide dp", ("ep", "dp"))
         dispatcher, precision = candidate.stack.dispatcher, candidate.train.precision
-        holds = dispatcher == "alltoall" or (dispatcher, precision) == ("deepep", "bf16")
-        yield Rule("dispatcher_exists", holds, "AutoEP's dispatchers are alltoall and, in bf16, deepep")
+        exists = dispatcher == "alltoall" or (dispatcher, precision) == ("deepep", "bf16")
+        yield Rule("dispatcher_exists", exists, "AutoEP's dispatchers are alltoall and, in bf16, deepep")
         if model.experts:
             yield only_one(candidate, "tp")
             if model.family not in AUTOEP_PRESETS:

@@ -52,7 +52,7 @@ def _checkpoint_on_host(layer: Callable[..., Any], hidden: torch.Tensor, *others
         return checkpoint(lambda hidden: layer(hidden, *others, **named), hidden, use_reentrant=False)
 
 
-def layers_of(model: Any) -> torch.nn.ModuleList:
+def layers_of(model: Any) -> Any:
     return next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
 
 

@@ -51,7 +51,8 @@ def test_a_config_reads_back_as_its_architecture(model):
 def test_transformers_builds_the_planned_model(family):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     model = ONE_OF_EACH_FAMILY[family]
-    model = model.model_copy(update={"layers": model.layers[:4]})
+    if not model.attention_variants:  # fewer layers might leave a variant unused
+        model = model.model_copy(update={"layers": model.layers[:4]})
     with torch.device("meta"):
         built = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**transformers_config(model))
