@@ -32,6 +32,8 @@ def torchtitan_rules(candidate: Candidate[N]) -> Iterator[Rule[N]]:
     if stack.current_release:
         yield from _even_weights(candidate)
         yield from _even_tokens(candidate)
+    if model.attention.compressed:
+        yield from _compressed_attention(candidate)
     yield Rule("fused_attention_only", stack.style.fused_attention, "the framework has no unfused attention")
     yield Rule("all_layers_or_none", not any(pipeline.recompute_layers), "the framework has no recompute_layers")
     if model.experts:
@@ -48,6 +50,17 @@ def torchtitan_rules(candidate: Candidate[N]) -> Iterator[Rule[N]]:
             even = math.divides(math.maximum(count // pipeline.pp, 1), count)
             needs = "the micro-batches must split evenly into micro-batches // pp rounds"
             yield Rule("rounds_are_even", even, needs, holds_at_smaller_micro_batches=False)
+
+
+def _compressed_attention(candidate: Candidate[N]) -> Iterator[Rule[N]]:
+    """DeepSeek-V4's decoder runs all its layers itself, and reads one of their matrices past its module."""
+    stack, mtp = candidate.stack, candidate.model.mtp_layers
+    yield only_one(candidate, "cp")
+    yield Rule("no_pp", candidate.pipeline.pp == 1, "a model with compressed attention cannot be cut into stages")
+    needs = "compressed attention takes neither LoRA nor fp8 or fp4"
+    yield Rule("compressed_attention_is_plain", not (stack.lora or stack.style.quantized), needs)
+    needs = "with compressed attention, multi-token prediction cannot take the chunked loss"
+    yield Rule("predictions_need_whole_loss", not (mtp and stack.style.loss == "chunked"), needs)
 
 
 def _shards(candidate: Candidate[N]) -> Value[N]:

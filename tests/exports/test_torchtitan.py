@@ -18,6 +18,7 @@ BLACKWELL = {"gpu": "B200_180G_SXM"}
 FIXED_EXPERTS = {"dispatcher": "hybridep", "routing": "capacity", "cuda_graphs": "full"}
 CASES = {
     "fp4": ("deepseek-v3", 256, {"ep": 64}, BLACKWELL | FIXED_EXPERTS | {"train": {"precision": "fp4"}}),
+    "compressed": ("deepseek-v4-flash", 64, {"ep": 64}, {"train": {"optimizer": "muon"}}),
     "deepep": ("qwen3-30b-a3b", 16, {"ep": 8, "tp": 2}, {"dispatcher": "deepep"}),
     "muon": ("qwen3.5-35b-a3b", 16, {"ep": 8, "cp": 2}, {"train": {"optimizer": "muon"}, "compiled": True}),
     "lora": ("llama-2-7b", 8, {"cp": 2}, {"train": {"lora": {"rank": 8}, "optimizer": "muon"}, "cp_kind": "a2a"}),
@@ -34,7 +35,6 @@ MIXTRAL = LLAMA | {"model_type": "mixtral"}
 GROUPED = {"n_group": 8, "topk_group": 3, "topk_method": "group_limited_greedy", "num_experts_per_tok": 6}
 UNBUILDABLE_BUILTINS = {
     "deepseek-v3.2": "sparse attention with an indexer",
-    "deepseek-v4-flash": "compressed attention",
     "gemma-4-26b-a4b": "experts with norms of their own",
     "glm-5": "sparse attention with an indexer",
     "granite-4.0-h-tiny": "scaled residual branches",
@@ -70,7 +70,7 @@ UNBUILDABLE = [
 
 LORA = {"rank": 8}
 FP8, FP4 = {"train": {"precision": "fp8"}}, {"train": {"precision": "fp4"}}
-DENSE, SPARSE = "llama-3.1-8b", "qwen3-30b-a3b"
+DENSE, SPARSE, COMPRESSED = "llama-3.1-8b", "qwen3-30b-a3b", "deepseek-v4-flash"
 # The one launch rule that each breaks, its model, its layout and its other settings.
 REFUSED_SETTINGS = [
     ("state_dtype_exists", DENSE, {}, {"train": {"optimizer_state_dtype": "int8"}}),
@@ -96,6 +96,9 @@ REFUSED_SETTINGS = [
     ("lora_takes_whole_matrices", "mixtral-8x7b", {}, {"train": {"lora": LORA | {"targets": "w1"}}}),
     ("lora_needs_split_matrices", "qwen3.5-27b", {}, {"train": {"lora": LORA}}),
     ("optimizer_needs_adapters", DENSE, {"pp": 2}, {"train": {"lora": LORA | {"targets": "lm_head"}}}),
+    ("no_cp", COMPRESSED, {"cp": 2}, {}),
+    ("compressed_attention_is_plain", COMPRESSED, {}, BLACKWELL | FP8),
+    ("predictions_need_whole_loss", COMPRESSED, {}, {"fused_loss": True}),
     ("cp_kind_exists", DENSE, {"cp": 2}, {"cp_kind": "ring"}),
     ("dispatcher_exists", SPARSE, {"ep": 8}, {"dispatcher": "allgather"}),
     ("dispatcher_runs", SPARSE, {"ep": 8}, {"dispatcher": "deepep", "gpu": "a100"}),
@@ -147,7 +150,7 @@ def test_a_built_in_model_has_its_published_numerics(cases):
 def test_no_recipe_has_an_undefined_or_unused_name(cases, exported, tmp_path):
     pytest.importorskip("ruff")
     fp8 = BLACKWELL | FP8
-    names = [model.name for model in builtin_models() if model.name not in UNBUILDABLE_BUILTINS]
+    names = [model.name for model in builtin_models() if model.name not in (*UNBUILDABLE_BUILTINS, COMPRESSED)]
     for number, case in enumerate([*cases.values(), *(exported("torchtitan", name, 8, {}, **fp8) for name in names)]):
         (tmp_path / f"recipe_{number}.py").write_text(case.export.text)
     check = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F", tmp_path]

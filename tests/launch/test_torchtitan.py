@@ -87,6 +87,29 @@ MODELS = {
     "glm4_moe_lite": {"model_type": "glm4_moe_lite", "q_lora_rank": 32, "num_nextn_predict_layers": 0, **LATENT},
     "hy_v3": {"model_type": "hy_v3", "head_dim": 16, "num_experts": 4, **EXPERTS},
     "ernie4_5_moe": {"model_type": "ernie4_5_moe", "moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32},
+    "deepseek_v4": {
+        "model_type": "deepseek_v4",
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "partial_rotary_factor": 0.25,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "index_n_heads": 16,
+        "index_head_dim": 16,
+        "index_topk": 12,
+        "sliding_window": 8,
+        "n_routed_experts": 4,
+        "num_nextn_predict_layers": 0,
+        "hc_mult": 2,
+        "intermediate_size": 32,
+        "swiglu_limit": 1.0,
+        **EXPERTS,
+    },
     "qwen3_next": {"model_type": "qwen3_next", **HYBRID, **SHARED_EXPERT},
     "qwen3_5": {"model_type": "qwen3_5_text", **HYBRID},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **HYBRID, **SHARED_EXPERT},
@@ -103,11 +126,10 @@ LATENT_TARGETS = ["q_b_proj", "kv_b_proj", "o_proj"]
 HYBRID_TARGETS = ["q_proj", "v_proj", "in_proj_z", "out_proj", "down_proj", "lm_head"]
 # Each is a model, its GPUs, its layout, and other settings of `job`.
 TRAINED = {
-    "fsdp": (tiny("llama3"), 2, {"micro_batch_size": 2}, {"fused_loss": True}),
+    "fsdp": (tiny("llama3"), 2, {"micro_batch_size": 2}, {"fused_loss": True, "batch": 8}),
     "replicated": (tiny("mistral"), 2, {"zero": 0}, {"precision": "fp32"}),
     "hsdp": (tiny("qwen3"), 4, {"shard_size": 2, "recompute": "full"}, {}),
     "tp": (tiny("qwen2"), 4, {"tp": 2, "zero": 2, "recompute": "selective"}, {"fused_loss": True}),
-    "moe": (tiny("mixtral"), 2, {}, {}),
     "ep": (tiny("qwen3_moe"), 4, {"ep": 2, "recompute": "selective"}, {}),
     "ep_tp": (tiny("qwen2_moe"), 2, {"ep": 2, "tp": 2, "sequence_parallel": False}, {}),
     "mtp": (MTP, 2, {"ep": 2}, {"gpu": "a100"}),
@@ -123,6 +145,8 @@ TRAINED = {
     "hybrid_tp": (tiny("qwen3_5"), 2, {"tp": 2, "recompute": "selective"}, {"mean_document_len": 8}),
     "hybrid_pp": (tiny("qwen3_next"), 2, {"pp": 2, "recompute": "full"}, {"batch": 2}),
     "hybrid_mtp": (tiny("qwen3_5_moe", mtp_num_hidden_layers=1), 2, {"ep": 2}, {"batch": 2, "optimizer": "muon"}),
+    "compressed": (tiny("deepseek_v4", num_nextn_predict_layers=1), 2, {"ep": 2, "recompute": "full"}, {"batch": 2}),
+    "compressed_tp": (tiny("deepseek_v4"), 2, {"ep": 2, "tp": 2}, {"batch": 1, "fused_loss": True}),
     "muon_ep": (tiny("deepseek_v3"), 4, {"ep": 2}, {"optimizer": "muon"}),
     "muon_cp": (tiny("mistral"), 2, {"cp": 2}, {"optimizer": "muon", "cp_kind": "all_to_all"}),
     "muon_hsdp": (tiny("mixtral"), 4, {"shard_size": 2}, {"optimizer": "muon", **NO_MASTER}),
@@ -154,6 +178,7 @@ BUILT = {
     "sinks": ("gpt-oss-20b", 128, {"ep": 2, "cp": 2}, {}),
     "hybrid": ("qwen3-next-80b-a3b", 32, {"pp": 2, "ep": 8, "cp": 2}, {"cp_kind": "all_to_all"}),
     "hybrid_mtp": ("qwen3.5-27b", 16, {"tp": 2, "cp": 2}, {"compiled": True}),
+    "compressed": ({"model_type": "deepseek_v4", "num_nextn_predict_layers": 0}, 64, {"ep": 64}, {}),
     "graphs": ("smollm3-3b", 8, {}, {"cuda_graphs": "full"}),
     "glm": ("glm-4.7-flash", 8, {"ep": 8}, {}),
 }
@@ -193,7 +218,11 @@ def job(model, num_gpus, layout, settings):
     return {
         "model": model,
         "cluster": {"gpu": software.pop("gpu", "h100"), "num_gpus": num_gpus},
-        "train": {"seq_len": 32, "global_batch_size": software.pop("batch", 8), **train},
+        "train": {
+            "seq_len": 32,
+            "global_batch_size": software.pop("batch", 4 if "pp" in layout else num_gpus),
+            **train,
+        },
         "software": {"framework": "torchtitan", **software},
         "layout": layout,
     }
@@ -259,7 +288,7 @@ def test_two_steps_train_and_each_rank_holds_what_the_plan_says(name, ask, expor
         if train.mean_document_len:
             assert rank["documents"] == [train.seq_len // train.mean_document_len]
         if layout.pp > 1:
-            assert rank["flushes"] == (4 if "pipeline_micro_batches" in TRAINED[name][2] else 1)
+            assert rank["flushes"] == (2 if "pipeline_micro_batches" in TRAINED[name][2] else 1)
     losses = next(rank["losses"] for rank in ranks if rank["losses"])
     assert losses == pytest.approx([untrained_loss] * 2, rel=0.02)
 
@@ -288,7 +317,7 @@ def test_the_users_data_tokenizer_and_learning_rate_are_used(ask, exported_folde
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>", "bos_token": "<eos>"}))
     (tmp_path / "texts.jsonl").write_text((json.dumps({"text": "one two three " * 7}) + "\n") * 8)
-    folder = exported_folder(job(tiny("llama"), 1, {}, {}))
+    folder = exported_folder(job(tiny("llama"), 1, {}, {"batch": 2}))
     settings = {"DATA_PATH": str(tmp_path / "*.jsonl"), "LEARNING_RATE": "0.02", "TRAIN_STEPS": "8"}
     assert "TOKENIZER must name" in ask("train", folder, **settings)[0]["error"]
     (rank,) = results(ask("train", folder, TOKENIZER=str(tmp_path), **settings))
@@ -305,7 +334,10 @@ def test_the_recipes_model_gives_transformers_logits(name, ask, exported_folder)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     weights, tokens = model.state_dict(), torch.randint(VOCABULARY, (64,))
     for key, weight in weights.items():  # large enough that attention and routing matter
-        weight.normal_(float(weight.mean()) if "norm" in key else 0.0, 0.15)
+        if weight.is_floating_point():
+            weight.normal_(float(weight.mean()) if "norm" in key else 0.0, 0.15)
+        else:  # the experts that each token hashes to
+            weight.copy_(torch.rand(len(weight), 4).topk(2).indices)
     with torch.no_grad():
         reference = {"weights": weights, "tokens": tokens, "logits": model(tokens[None]).logits[0]}
     torch.save(reference, folder.path / "reference.pt")

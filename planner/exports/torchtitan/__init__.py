@@ -63,6 +63,7 @@ def write(workload: Workload, layout: Layout) -> Written:
         model=model,
         numerics=numerics,
         rope=rope_block(model, rope),
+        compressed_rope=rope_block(model, numerics.compressed_rope or rope),
         family=family,
         package=PACKAGES[family],
         train=workload.train,
@@ -117,7 +118,9 @@ def _notes(workload: Workload, layout: Layout) -> Iterator[str]:
     model, stack, router = workload.model, workload.stack, numerics_of(workload.model).router
     yield f"Save as {FILE_NAME} and launch on {layout.num_gpus} GPUs: {_command(workload, layout)}"
     yield "torchtitan 0.4 needs torch 2.15, which installing it does not bring."
-    if _uses_flex_attention(workload, layout):
+    if model.attention.compressed:
+        yield "Attention runs on attn-gym's kernels. The indexer learns from torchtitan's own loss, of weight 0.01."
+    elif _uses_flex_attention(workload, layout):
         yield "Attention runs on FlexAttention, which compiles in the first step and may be slower than the plan's."
     elif kernels := FLASH_ATTENTION.get(workload.gpu.generation):
         yield f"On this GPU torchtitan's attention needs {kernels} installed."

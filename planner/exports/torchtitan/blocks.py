@@ -6,7 +6,14 @@ from typing import NamedTuple
 from ....models.architecture.model import Architecture
 from ....models.architecture.numerics import Rope, RopeScaling
 
-PACKAGES = {"DeepSeekV3": "deepseek_v3", "GptOss": "gpt_oss", "Llama3": "llama3", "Qwen3": "qwen3", "Qwen35": "qwen3_5"}
+PACKAGES = {
+    "DeepSeekV4": "deepseek_v4",
+    "DeepSeekV3": "deepseek_v3",
+    "GptOss": "gpt_oss",
+    "Llama3": "llama3",
+    "Qwen3": "qwen3",
+    "Qwen35": "qwen3_5",
+}
 
 
 class RopeBlock(NamedTuple):
@@ -19,6 +26,8 @@ class RopeBlock(NamedTuple):
 def family_of(model: Architecture, rope: Rope) -> str:
     """Qwen3's classes are the most general. Llama 3's convert checkpoints to the rotation that its scaling needs."""
     attention = model.attention
+    if attention.compressed:
+        return "DeepSeekV4"
     if attention.latent:
         return "DeepSeekV3"
     if attention.sinks:
@@ -34,7 +43,7 @@ def family_of(model: Architecture, rope: Rope) -> str:
 def rope_block(model: Architecture, rope: Rope) -> RopeBlock:
     """Only ComplexRoPE has Llama 3's scaling. It pairs neighbours: the same model, with each head's rows reordered."""
     kind = "ComplexRoPE" if rope.interleaved or _has_llama3_scaling(rope) else "CosSinRoPE"
-    latent, scaling = model.attention.latent, rope.scaling
+    latent, scaling = model.attention.latent or model.attention.compressed, rope.scaling
     rotated = latent.rope_dim if latent else model.attention.head_dim
     arguments: dict[str, object] = {"dim": int(rotated * rope.fraction), "theta": rope.base}
     if scaling is None or scaling.kind not in ("llama3", "yarn"):
@@ -56,7 +65,7 @@ def rope_block(model: Architecture, rope: Rope) -> RopeBlock:
         "original_seq_len": scaling.original_max_positions,
         "truncate": scaling.truncate,
     }
-    applied = _yarn_magnitude(scaling) if model.attention.sinks else 1.0
+    applied = _yarn_magnitude(scaling) if model.attention.sinks and not latent else 1.0
     return RopeBlock(kind, arguments, _yarn_attention_factor(scaling) / applied, scaling.mscale_all_dim or 0.0)
 
 

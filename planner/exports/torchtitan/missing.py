@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from ....models.architecture.model import Architecture
 from ....models.architecture.numerics import Numerics
 from ....models.base.errors import InputError
+from .blocks import rope_block
 
 DELTA_HEAD_DIMS = (64, 128)  # of attn-gym's kernels, for keys and values alike
 # Neither moves a result by more than rounding does.
@@ -29,6 +30,10 @@ KNOWN_FIELDS = {
     "temperature_tuning clip_qkv attention_softcap logit_softcap attention_dropout residual_dropout embedding_dropout "
     "swiglu_limit swiglu_alpha router family_keys not_carried assumed",
 }
+# DeepSeek-V4's blocks add these.
+COMPRESSED_FIELDS = "attention_variants variant hyper_connections indexer compressed compressed_rope"
+COMPRESSED_FAMILY_KEYS = frozenset({"num_hash_layers", "hc_eps"})
+INDEXED_RATIO = 4  # layers of this compression have an indexer, and no others
 FIELD_MEANINGS = {
     "attention_variants": "attention of several shapes",
     "variant": "attention of several shapes",
@@ -59,7 +64,8 @@ FIELD_MEANINGS = {
 
 def refuse_missing_features(model: Architecture, numerics: Numerics) -> None:
     features = _block_features(model, numerics) | _attention_features(model, numerics)
-    features |= _position_features(model, numerics) | _expert_features(model, numerics) | _hybrid_features(model)
+    features |= _position_features(model, numerics) | _expert_features(model, numerics)
+    features |= _compressed_features(model, numerics) if model.attention.compressed else _hybrid_features(model)
     missing = [*_unknown_fields(model, numerics), *(feature for feature, present in features.items() if present)]
     if missing:
         raise InputError(
@@ -70,14 +76,54 @@ def refuse_missing_features(model: Architecture, numerics: Numerics) -> None:
 
 
 def _unknown_fields(model: Architecture, numerics: Numerics) -> Iterator[str]:
+    compressed = bool(model.attention.compressed)
     parts: list[BaseModel | None] = [model, *model.layer_kinds, *model.attentions, model.experts, model.gated_delta]
     for part in filter(None, [*parts, numerics]):
-        known = KNOWN_FIELDS[type(part).__name__].split()
+        known = KNOWN_FIELDS[type(part).__name__].split() + COMPRESSED_FIELDS.split() * compressed
         for name, field in type(part).model_fields.items():
             if name not in known and getattr(part, name) != field.default:
                 yield FIELD_MEANINGS.get(name, name)
+    keys = HARMLESS_FAMILY_KEYS | COMPRESSED_FAMILY_KEYS if compressed else HARMLESS_FAMILY_KEYS
     if not numerics.own_config:
-        yield from (f"the config's {key}" for key, _ in numerics.family_keys if key not in HARMLESS_FAMILY_KEYS)
+        yield from (f"the config's {key}" for key, _ in numerics.family_keys if key not in keys)
+
+
+def _compressed_features(model: Architecture, numerics: Numerics) -> dict[str, object]:
+    """DeepSeek-V4's blocks come as a set, in which only the compression varies by layer."""
+    experts, streams, layers, first = model.experts, model.hyper_connections, model.layer_kinds, model.attention
+    shapes = {
+        each.model_copy(update={"indexer": None, "compressed": each.compressed.model_copy(update={"ratio": 0})})
+        if each.compressed
+        else None
+        for each in (first, *model.attentions)
+    }
+    ratios = {(each.compressed.ratio, each.indexer) for each in model.attentions if each.compressed}
+    indexers = {indexer for _, indexer in ratios if indexer}
+    last = model.attention_of(model.mtp_layer or model.layers[-1])
+    ropes = filter(None, (numerics.rope, numerics.compressed_rope))
+    return {
+        "compressed attention of several shapes": len(shapes) > 1 or len(indexers) > 1,
+        f"an indexer at another compression than {INDEXED_RATIO}, or none there": any(
+            (ratio == INDEXED_RATIO) != bool(indexer) or ratio == 1 for ratio, indexer in ratios
+        ),
+        "a shared or pooling indexer": any(each.borrowed or each.pooling > 1 for each in indexers),
+        "compressed attention without sinks, a window and experts in every layer": not first.sinks
+        or not all(layer.window and layer.moe for layer in layers),
+        "compressed attention with biases or Gated DeltaNet": first.qkv_bias or first.output_bias or model.gated_delta,
+        "compressed attention without DeepSeek-V4's hyper-connections": not streams or streams.gate_rank,
+        "compressed attention beside expert groups, a router's bias or another shared expert": experts
+        and (
+            experts.top_groups < experts.groups
+            or experts.router_bias
+            or experts.shared_gate
+            or experts.shared_mlp_size % experts.mlp_size
+        ),
+        "YaRN's factor in compressed attention": any(not math.isclose(rope_block(model, r).gain, 1) for r in ropes),
+        "multi-token prediction over compressed keys": model.mtp_layers
+        and last
+        and last.compressed
+        and last.compressed.ratio,
+    }
 
 
 def _hybrid_features(model: Architecture) -> dict[str, object]:
@@ -97,8 +143,14 @@ def _hybrid_features(model: Architecture) -> dict[str, object]:
     }
 
 
+def _is_gpt_oss(model: Architecture) -> bool:
+    """Its blocks come as a set: sinks, and clamped experts with biases."""
+    return model.attention.sinks and not model.attention.compressed
+
+
 def _block_features(model: Architecture, numerics: Numerics) -> dict[str, object]:
-    sinks, gated = model.attention.sinks, model.attention.output_gate
+    sinks, gated = _is_gpt_oss(model), model.attention.output_gate
+    activation = "bounded_silu" if model.attention.compressed else "clamped_silu" if sinks else "silu"
     dropouts = (numerics.attention_dropout, numerics.residual_dropout, numerics.embedding_dropout)
     return {
         "LayerNorm": model.norm == "layer",
@@ -108,7 +160,7 @@ def _block_features(model: Architecture, numerics: Numerics) -> dict[str, object
         "norms after attention and the MLP": model.norm_placement != "pre",
         "attention and the MLP in parallel": model.parallel_residual,
         "an MLP without a gate": not model.gated_mlp,
-        f"the {model.activation} activation": model.activation != ("clamped_silu" if sinks else "silu"),
+        f"the {model.activation} activation": model.activation != activation,
         "MLP biases": model.mlp_bias and not sinks,
         "dropout": model.residual_dropout or model.attention.dropout or any(dropouts),
         "scaled embeddings": numerics.embedding_scale != 1,
@@ -161,10 +213,10 @@ def _expert_features(model: Architecture, numerics: Numerics) -> dict[str, objec
     # The balancing bias came with DeepSeek-V3, as did ranking a group by its two best experts.
     by_best_expert = not router.balancing_bias or experts.count // experts.groups < 2
     return {
-        "expert biases without attention sinks, or the reverse": experts.bias != model.attention.sinks,
-        "a shared expert beside attention sinks": experts.shared_mlp_size and model.attention.sinks,
+        "expert biases without attention sinks, or the reverse": experts.bias != _is_gpt_oss(model),
+        "a shared expert beside attention sinks": experts.shared_mlp_size and _is_gpt_oss(model),
         "router scores on the experts' inputs": router.weights_inputs,
-        f"{router.score} router scores": router.score not in ("softmax", "sigmoid"),
+        f"{router.score} router scores": router.score == "sqrtsoftplus" and not model.attention.compressed,
         "router jitter": router.jitter,
         "expert groups ranked by their best expert": experts.top_groups < experts.groups and by_best_expert,
     }

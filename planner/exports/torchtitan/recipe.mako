@@ -1,5 +1,6 @@
 <%
     latent, experts, mtp = model.attention.latent, model.experts, model.mtp_layers
+    v4 = family == "DeepSeekV4"
     muon, offloads = stack.optimizer.name == "muon", stack.offload.optimizer == stack.offload.weights == 1
     transforms = layout.cp > 1 or async_tp or quantizer or dispatch or stack.lora
     grouped = experts and experts.top_groups < experts.groups
@@ -36,6 +37,9 @@ from torchtitan.components.data.text_datasets import DATASETS, TextProcessor
 % if loss_chunks or not mtp:
 from torchtitan.components.loss import ${", ".join(["ChunkedLossWrapper"] * bool(loss_chunks) + ["CrossEntropyLoss"] * (not mtp))}
 % endif
+% if v4 and mtp:
+from torchtitan.components.loss import IGNORE_INDEX
+% endif
 % if muon and stack.lora and "lm_head" not in lora_modules:
 from torchtitan.components.optim import DistMuon, Optim, OptimizersContainer
 % else:
@@ -66,7 +70,9 @@ from torchtitan.models.common.attention import cp_attention${", cp_gdn" * bool(m
 % if dispatch:
 from torchtitan.models.common.moe import token_dispatcher
 % endif
-% if latent or grouped or mtp:
+% if v4:
+from torchtitan.models.deepseek_v4 import flavors as deepseek_v4
+% elif latent or grouped or mtp:
 from torchtitan.models.deepseek_v3 import flavors as deepseek
 % endif
 % if family == "GptOss":
@@ -75,12 +81,12 @@ from torchtitan.models.gpt_oss import flavors as gpt_oss
 % if family == "Qwen35" or (experts and experts.shared_gate):
 from torchtitan.models.qwen3_5 import flavors as qwen3_5
 % endif
-from torchtitan.models.${package}.model import ${family}Model, ${family}TransformerBlock
-% if mtp and not latent:
+from torchtitan.models.${package}.model import ${family}Model${"" if v4 else f", {family}TransformerBlock"}
+% if mtp and not (latent or v4):
 from torchtitan.models.deepseek_v3.model import DeepSeekV3Model
 % endif
 % if mtp:
-from torchtitan.models.deepseek_v3.mtp import MTPLoss
+from torchtitan.models.deepseek_v3.mtp import MTPLoss${", roll_mtp_sequence" * v4}
 % endif
 from torchtitan.observability.metrics import MetricsProcessor
 from torchtitan.trainer import Trainer
@@ -97,10 +103,12 @@ DIM = ${model.hidden_size}
 VOCAB_SIZE = ${model.vocab_size}
 NUM_LAYERS = ${model.num_layers}
 SEQUENCE_PARALLEL = ${layout.sequence_parallel}
+% if not v4:
 ATTENTION_BACKEND = "${"flex" if flex else "varlen"}"
+% endif
 MAX_DOCUMENTS_PER_MICROBATCH = ${most_documents}
 % if muon:
-MUON_MATRICES = r"layers\.(?!.*conv).*\.weight$"
+MUON_MATRICES = r"layers\.(?!.*(conv|attn_sink)).*\.weight$"
 % endif
 
 logger = logging.getLogger(__name__)
@@ -154,7 +162,11 @@ def training_config() -> TrainingConfig:
     )
 
 
+% if v4:
+<%include file="compressed_model.mako"/>
+% else:
 <%include file="model.mako" args="grouped=grouped"/>
+% endif
 
 % if transforms:
 <%include file="transforms.mako"/>

@@ -3,6 +3,7 @@
 Importing torchtitan takes longer than training a tiny model, so it is imported once, and every rank is a fork.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -19,6 +20,8 @@ stand_ins.install()
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
+import torchtitan.components.data.text_datasets  # noqa: E402
+import torchtitan.models.qwen3.model  # noqa: E402
 import torchtitan.trainer  # noqa: E402, F401
 from from_transformers import torchtitan_weights  # noqa: E402
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter  # noqa: E402
@@ -191,5 +194,6 @@ def run(task):
         return [json.loads(path.read_text()) if path.exists() else {"error": "no answer"} for path in answers]
 
 
+gc.freeze()  # or each fork's first collection would copy all that was imported
 for line in sys.stdin:
     print(json.dumps(run(json.loads(line))), flush=True)

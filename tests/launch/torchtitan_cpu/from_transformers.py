@@ -26,14 +26,34 @@ RENAMED = {
     "mlp.": "feed_forward.",
     "down_proj.weight": "w2.weight",
 }
+COMPRESSED_RENAMED = {
+    "compressor.indexer.scorer.": "indexer.",
+    "compressor.indexer.wq_b": "indexer.wq_b",
+    "compressor.indexer.": "indexer.compressor.",
+    "compressor.kv_norm": "compressor.norm",
+    "compressor.gate_proj": "compressor.wgate",
+    "position_bias": "ape",
+    "kv_proj": "wkv",
+    "q_a_norm": "q_norm",
+    "o_a_proj": "wo_a",
+    "o_b_proj": "wo_b",
+    "sinks": "attn_sink.weight",
+    "attn_hc.": "hc_attn_pre.hc_",
+    "ffn_hc.": "hc_ffn_pre.hc_",
+    "router.gate.tid2eid": "router.tid2eid",
+}
 
 
 def torchtitan_weights(theirs, model):
-    weights = {}
+    weights, compressed = {}, hasattr(model, "hc_head")
     for name, weight in theirs.items():
-        for old, new in RENAMED.items():
+        for old, new in (RENAMED | COMPRESSED_RENAMED if compressed else RENAMED).items():
             name = name.replace(old, new)
-        weights[name] = weight
+        if "attention.compressor." in name and name not in model.state_dict():
+            name = name.replace("compressor", "compressor_128")
+        weights[name] = weight[:, None] if "attn_sink" in name else weight
+    if compressed:  # a layer that routes by hash never reads its balancing bias
+        weights = {name: bias for name, bias in model.state_dict().items() if "expert_bias" in name} | weights
     for name in list(weights):
         if name.endswith("gate_proj.weight"):
             mlp = name.removesuffix("gate_proj.weight")

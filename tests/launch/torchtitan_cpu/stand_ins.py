@@ -21,22 +21,51 @@ def install():
     dist.all_to_all = _uneven_all_to_all
     varlen.varlen_attn = _varlen_attention
     flex_attention.flex_attention = _flex_attention
-    _delta_kernels()
+    _attn_gym_kernels()
 
 
-def _delta_kernels():
+def _attn_gym_kernels():
     """attn-gym's are for GPUs. Its kernels for cp are only named, so such a model is built but cannot run."""
     from torchtitan.models.common import attn_gym
     from torchtitan.models.common.attention import linear_attention
 
     attn_gym.causal_conv1d, attn_gym.chunk_gdn, linear_attention.KernelOptions = _convolution, _delta_rule, dict
     attn_gym.l2norm = lambda x, **_: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+    attn_gym.gather_attn, attn_gym.lightning_indexer, attn_gym.AuxRequest = _gathered_attention, _indexer, dict
     for name in ("recurrent_gdn", "context_parallel_gdn", "context_parallel_conv_history", "ContextParallelRouting"):
         setattr(attn_gym, name, object)
 
 
 def _documents(starts, tokens):
     return [(0, tokens)] if starts is None else [span for span in pairwise(starts.tolist()) if span[0] < span[1]]
+
+
+def _places(starts, tokens):
+    """Each token's document, and its position there."""
+    document = torch.searchsorted(starts[1:], torch.arange(tokens), right=True)
+    return document, torch.arange(tokens) - starts[document]
+
+
+def _indexer(query, key, weights, top_k, *, compress_ratio, cu_seqlens, cu_seqlens_k, **_):
+    """The best compressed keys, counted from the document's first. -1 where there are too few."""
+    document, position = _places(cu_seqlens, query.shape[1])
+    scores = ((query[0].float() @ key[0].float().T).relu() * weights[0, :, :, None]).sum(1)
+    local = torch.arange(key.shape[1]) - cu_seqlens_k[document, None]
+    visible = (local >= 0) & (local < (position[:, None] + 1) // compress_ratio)
+    best = scores.masked_fill(~visible, -torch.inf).topk(top_k).indices
+    return local.masked_fill(~visible, -1).gather(1, best)[None]
+
+
+def _gathered_attention(query, own, compressed, chosen, *, attention_sink, cu_seqlens, cu_seqlens_k, scale, **more):
+    """Over a window of the token's own keys, the chosen compressed ones and a sink. The keys are the values."""
+    document, _ = _places(cu_seqlens, query.shape[2])
+    near = (document[:, None] == document).tril().triu(1 - more["sliding_window_size"])
+    rows = (chosen[0] + cu_seqlens_k[document, None]).masked_fill(chosen[0] < 0, -1)
+    far = (rows[:, :, None] == torch.arange(compressed.shape[2])).any(1)
+    keys = torch.cat([own[0], compressed[0]], 1)
+    output, lse = _attention(query[0], keys, keys, torch.cat([near, far], 1), scale)
+    total = torch.logaddexp(lse, attention_sink[:, None].float())
+    return (output * (lse - total).exp()[..., None]).to(query.dtype)[None], SimpleNamespace(lse=total[None])
 
 
 def _convolution(x, weight, *, activation, cu_seqlens):
