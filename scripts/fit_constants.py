@@ -177,9 +177,10 @@ def validated(cases: list[Case], timed: list[Case], left_out: np.ndarray) -> dic
         ratios[str(kind)] = ends.round(3).tolist()
     seen = [validity.categories(case.workload, case.layout) for case in timed]
     extents = [validity.extents(case.workload, case.layout) for case in timed]
+    techniques = sorted({name for case in timed for name in validity.techniques(case.workload)})
     return {
         "measured_over_predicted": ratios,
-        "seen": {name: sorted({values[name] for values in seen}) for name in seen[0]},
+        "seen": {name: sorted({values[name] for values in seen}) for name in seen[0]} | {"technique": techniques},
         "largest": {name: max(values[name] for values in extents) for name in extents[0]},
     }
 

@@ -30,6 +30,19 @@ def categories(workload: Workload, layout: Layout) -> dict[str, str]:
     }
 
 
+def techniques(workload: Workload) -> list[str]:
+    """Those of the job's settings that bring costs of their own."""
+    train, offload = workload.train, workload.stack.offload
+    used = {
+        "Muon": train.optimizer == "muon",
+        "8-bit optimizer state": train.optimizer_state_dtype == "int8",
+        "an nf4 base": train.lora and train.lora.base_dtype == "nf4",
+        "packed documents": (train.mean_document_len or train.seq_len) < train.seq_len,
+        **{f"offload of the {part}": share for part, share in offload},
+    }
+    return [name for name, is_used in used.items() if is_used]
+
+
 def extents(workload: Workload, layout: Layout) -> dict[str, int]:
     return {"GPU count": layout.num_gpus, "sequence length": workload.train.seq_len}
 
@@ -51,6 +64,8 @@ def outside_validation(workload: Workload, layout: Layout) -> tuple[str, ...]:
         for name, value in extents(workload, layout).items()
         if value > workload.validated.largest[name]
     ]
+    if names := [name for name in techniques(workload) if name not in workload.validated.seen.get("technique", ())]:
+        reasons.append(f"no run behind the likely range uses {' or '.join(names)}")
     if names := list(dict.fromkeys(_priced_by_formula(workload, layout))):
         reasons.append(f"formulas alone, and no kernel measured on this GPU, give the cost of {', '.join(names)}")
     return tuple(reasons)

@@ -113,6 +113,21 @@ def test_an_estimate_says_when_no_run_backs_it(gpu, validated):
     assert (estimate_job(load_job(job(gpu))).outside_validation == ()) == validated
 
 
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"train.optimizer": "muon"}, "Muon"),
+        ({"train.optimizer_state_dtype": "int8"}, "8-bit"),
+        ({"train.lora": {"rank": 8, "base_dtype": "nf4"}}, "nf4"),
+        ({"train.mean_document_len": 64}, "packed documents"),
+        ({"layout.offload": {"activations": ["core_attn"]}}, "offload of the activations"),
+    ],
+)
+def test_an_estimate_names_a_technique_that_no_fitted_run_uses(settings, named):
+    (reason,) = estimate_job(load_job(job("H100"), overrides=settings)).outside_validation
+    assert named in reason
+
+
 def test_scores_of_runs_with_known_errors(cli, tmp_path):
     layouts = [{"tp": tp} for tp in (1, 2, 4, 8)]
     times_s = [estimate_job(load_job(job(**layout))).step_time_s for layout in layouts]
