@@ -33,5 +33,11 @@ def test_a_catalogue_is_listed_whole_within_80_columns(cli, command, catalogue):
     assert [entry["name"] for entry in cli(command, "--json").json] == names
 
 
+def test_the_gpu_list_shows_which_have_fp4(cli):
+    heading, _, *rows = cli("gpus").out.splitlines()
+    fp4 = {row.split()[0]: row.split()[heading.split().index("fp4")] for row in rows}
+    assert (fp4["H100_80G_SXM"], fp4["B200_180G_SXM"]) == ("-", "9,000")
+
+
 def test_a_listed_gpu_can_be_pasted_into_a_job(cli):
     assert [load_gpu(entry) for entry in cli("gpus", "--json").json] == list(builtin_gpus())
