@@ -53,7 +53,10 @@ def _print_report(report: dict[str, Any]) -> None:
         print_text("Nothing fits any more.\n" if old else "Nothing fitted before.\n")
     elif report["best_changed"]:
         staying_s = number(report["old_best_step_time_now_s"], 4)
-        print_text(f"The best plan has changed. The old one would now take {staying_s} s a step.\n")
+        # Refined plans can differ only in what the table leaves out.
+        changed = " and ".join(name for name, value in old["layout"].items() if value != new["layout"][name])
+        where = f" its {changed}" if changed and rows[0][3] == rows[1][3] else ""
+        print_text(f"The best plan has changed{where}. The old one would now take {staying_s} s a step.\n")
     else:
         change = signed(new["step_time_s"] / old["step_time_s"] - 1)
         print_text(f"The best plan is the same, and its step time moves by {change}.\n")
