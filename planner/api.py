@@ -74,14 +74,16 @@ def load_plan(plan_id: int, db: Database = None) -> tuple[Job, StoredPlan]:
 
 
 def job_of_plan(job: Job, plan: Estimate) -> Job:
-    """The searched job, narrowed to one plan's GPU, GPU count and layout."""
+    """The searched job, narrowed to one plan's GPU, GPU count, batch and layout."""
     index = [gpu.name for gpu in job.cluster.gpus].index(plan.gpu)
     cluster = Cluster(
         gpus=(job.cluster.gpus[index],),
         num_gpus=(plan.num_gpus,),
         prices_per_gpu_hour=(job.cluster.prices_per_gpu_hour[index],),
     )
-    return job.model_copy(update={"cluster": cluster, "layout": LayoutPins.model_validate(dict(plan.layout))})
+    train = job.train.model_copy(update={"global_batch_size": plan.global_batch_size})
+    pins = LayoutPins.model_validate(dict(plan.layout))
+    return job.model_copy(update={"cluster": cluster, "train": train, "layout": pins})
 
 
 def active_tables(db: Database, gpus: Collection[str] | None = None) -> dict[str, CostTable]:
@@ -144,7 +146,9 @@ def _search(
 
     tables, caveats = _tables_for(job, database)
     tuned = latest_rank_weights(database)
-    result = run_search(job, tables=tables, rank_weights=tuned.weights if tuned else None, progress=progress)
+    result = run_search(
+        job, tables=tables, rank_weights=tuned.weights if tuned else None, progress=progress, hints=True
+    )
     result = result.model_copy(update={"warnings": (*result.warnings, *caveats)})
     if not save:
         return result

@@ -119,6 +119,7 @@ search_records = Table(
     Column("rank_weights_id", ForeignKey("rank_weight_records.rank_weights_id")),  # null: the built-in weights
     Column("replaces_search_id", ForeignKey("search_records.search_id")),  # set by a replan
     *_required(Text, "reasons_json", "warnings_json", "job_json"),
+    Column("advice_json", Text),  # its hints, and the like; null in searches from release 0.1
     Index("searches_by_replaced", "replaces_search_id"),
 )
 
@@ -171,6 +172,7 @@ plan_records = Table(
     Column("master_weights", Boolean, nullable=False),
     Column("mean_document_len", BigInteger),
     Column("lora_rank", Integer),
+    *(Column(name, Text) for name in ("lora_targets", "lora_base_dtype")),
     *(Column(name, Text) for name in ("fp8_recipe", "loss_kernel", "dispatcher", "cuda_graphs", "cp_kind")),
     Column("recompute_modules", Text),
     *_required(Double, "offload_optimizer", "offload_weights", "offload_activations"),

@@ -47,6 +47,7 @@ def save_search(
         "replaces_search_id": replaces_search_id,
         "reasons_json": json.dumps(result.reasons),
         "warnings_json": json.dumps(result.warnings),
+        "advice_json": result.model_dump_json(include={"hints", "roomy_rank", "best_by_gpu"}),
         "job_json": json.dumps(job_to_dict(job)),
     }
     trials = [
@@ -81,6 +82,7 @@ def load_search(store: Store, search_id: int) -> StoredSearch:
         reasons=json.loads(row.reasons_json),
         warnings=json.loads(row.warnings_json),
         plans=plans,
+        **json.loads(row.advice_json or "{}"),
         trials=tuple(Trial(number=t.number, weights=json.loads(t.weights_json), value=t.value) for t in trials),
     )
     table_ids = {table.gpu: table.cost_table_id for table in tables}

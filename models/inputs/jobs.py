@@ -19,14 +19,17 @@ from ..catalogue.stored import model_to_dict
 from ..files.documents import read_document
 from ..files.text import PathLike
 from ..hardware.gpu import Gpu
-from ..jobs.job import Cluster, Job, Train
+from ..jobs.job import Cluster, Job
 from .job_file import NETWORK_FIELDS, JobFile, resolve_cluster
 
 JobSource = PathLike | Mapping[str, Any] | Job
 
 _SECTIONS = ("cluster", "train", "software", "layout", "search", "reliability")
 # Measured runs are known by their stored form, so a job that uses none of these keeps the form of release 0.1.
-_STORED_UNLESS_DEFAULT = ("optimizer", "optimizer_state_dtype", "master_weights")
+_STORED_UNLESS_DEFAULT = {
+    "train": ("optimizer", "optimizer_state_dtype", "master_weights"),
+    "search": ("distinct", "use_all_gpus", "batch_tolerance"),
+}
 _INNER_SECTIONS = ("lora", "offload")
 _SWEPT_SECTIONS = ("train", "software")
 _FEWEST_DEFAULT_GPUS = 8
@@ -101,9 +104,9 @@ def load_sweep(source: JobSource, *, overrides: Mapping[str, Any] | None = None,
 def job_to_dict(job: Job) -> dict[str, Any]:
     """A job file that needs no other file and loads as the same job. This is the form that is stored."""
     sections = job.model_dump(mode="json", exclude={"name", "model", "cluster"}, exclude_none=True)
-    for name in _STORED_UNLESS_DEFAULT:
-        if sections["train"][name] == Train.model_fields[name].default:
-            del sections["train"][name]
+    for section, names in _STORED_UNLESS_DEFAULT.items():
+        stated = getattr(job, section).model_dump(exclude_defaults=True)
+        sections[section] = {name: it for name, it in sections[section].items() if name in stated or name not in names}
     sections["layout"] = {axis: values for axis, values in sections["layout"].items() if values}
     return {"name": job.name, "model": model_to_dict(job.model), "cluster": _cluster_to_dict(job.cluster), **sections}
 
@@ -162,7 +165,8 @@ def _with_inner_sections(section: dict[str, Any]) -> dict[str, Any]:
     for key in sorted(section.keys() - nested.keys()):
         inner, _, field = key.partition(".")
         if section[key] is not None:
-            nested[inner] = with_key_names(nested.get(inner) or {})
+            with located(within=inner):
+                nested[inner] = with_key_names(nested.get(inner) or {})
             add_key(nested[inner], field, section[key])
     return nested
 
@@ -188,6 +192,9 @@ def _swept_fields(content: dict[str, Any]) -> list[tuple[str, list[Any]]]:
     for name in _SWEPT_SECTIONS:
         if isinstance(section := content.get(name), dict):
             fields.update((f"{name}.{field}", value) for field, value in section.items())
+    if isinstance(lora := fields.get("train.lora"), Mapping):
+        lora = with_key_names(lora)
+        fields.update((f"train.lora.{field}", lora.get(field)) for field in ("rank", "base_dtype"))
     swept = []
     for field, value in fields.items():
         if isinstance(value, list | tuple):
@@ -222,6 +229,7 @@ def _job(written: JobFile, model: Architecture, cluster: Cluster, file: str | No
         )
     if 0 < model.learned_positions < train.seq_len:
         notes.append(f"seq_len: longer than the {model.learned_positions:,} positions that the model has weights for")
+    notes += _idle_settings(written, model)
     return Job(
         name=written.name or (as_name(Path(file).stem) if file else model.name),
         model=model,
@@ -235,6 +243,20 @@ def _job(written: JobFile, model: Architecture, cluster: Cluster, file: str | No
     )
 
 
+def _idle_settings(written: JobFile, model: Architecture) -> list[str]:
+    """Notes and not errors, as a sweep may cross them with jobs in which they count."""
+    train, software, layout = written.train, written.software, written.layout
+    idle = {
+        "fp8_recipe: changes nothing without precision: fp8": software.fp8_recipe and train.precision != "fp8",
+        "mean_document_len: changes nothing above seq_len": (train.mean_document_len or 0) > train.seq_len,
+        "dispatcher: changes nothing in a model without experts": software.dispatcher and not model.experts,
+        "recompute_modules: changes nothing without recompute: selective": (
+            layout.recompute_modules and layout.recompute and "selective" not in layout.recompute
+        ),
+    }
+    return [note for note, holds in idle.items() if holds]
+
+
 def _checked(job: Job) -> Job:
     if fault := _fault(job):
         raise fault
@@ -244,6 +266,8 @@ def _checked(job: Job) -> Job:
 def _fault(job: Job) -> InputError | None:
     """What is wrong with the fields taken together. Layouts are the engine's to judge."""
     precision = job.train.precision
+    if job.train.lora and not job.train.lora.targets:
+        return InputError("no matrix is named", field="train.lora.targets", fix="Name some, or write all.")
     for gpu, price in zip(job.cluster.gpus, job.cluster.prices_per_gpu_hour, strict=True):
         if gpu.peak_tflops(precision) is None:
             fix = f"Choose bf16, or another GPU, or give this one's {precision}_tflops."

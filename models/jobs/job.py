@@ -130,6 +130,9 @@ class SearchSettings(Section):
     max_gpus: GpuCount = 16384
     max_memory_fraction: Annotated[float, real(0.001, 1, fix="It is a fraction: write 0.95 or 95%.")] = 0.95
     refine: Flag = False
+    distinct: Flag = True
+    use_all_gpus: Flag = True
+    batch_tolerance: Annotated[float, real(0, 0.5, fix="It is a fraction: write 0.02 or 2%.")] = 0.0
     time_budget_s: Annotated[float, real(0, 10**9, thousands=True)] = 60.0
     seed: Annotated[int, count(0, 2**32 - 1, binary=False)] = 0
 

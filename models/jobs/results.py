@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import JsonValue
+
 from ..base.values import FrameworkName, Frozen, Objective, Precision
 from ..layout.layout import Layout
 
@@ -96,6 +98,13 @@ class Trial(Frozen):
     value: float
 
 
+class Hint(Frozen):
+    """A change to the job that lies outside its search's space."""
+
+    change: dict[str, JsonValue]  # dotted job keys and their values
+    step_time_s: float
+
+
 class SearchResult(Frozen):
     search_id: int | None = None  # None until stored
     status: Literal["proven", "budget", "infeasible"]
@@ -107,3 +116,6 @@ class SearchResult(Frozen):
     warnings: tuple[str, ...] = ()
     plans: tuple[Plan, ...] = ()
     trials: tuple[Trial, ...] = ()
+    hints: tuple[Hint, ...] = ()  # the best first
+    roomy_rank: int | None = None  # a plan within 1% of the first that has much more memory to spare
+    best_by_gpu: tuple[Estimate, ...] = ()  # of the GPU types that have no plan above

@@ -33,6 +33,7 @@ class Workload:
     validated: Validated
     price_per_gpu_hour: float | None = None
     reliability: Reliability | None = None
+    batch_scale: float = 1.0  # its global batch over the job's own, which a search may move
 
     @property
     def model(self) -> Architecture:

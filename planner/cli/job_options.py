@@ -71,6 +71,9 @@ SEARCH_FLAGS = (
     Flag("search.max_gpus", "N", "The most to try, without --num-gpus."),
     Flag("search.max_memory_fraction", "X", "The share of memory that a plan may use."),
     Flag("search.refine", "", "Tune the finalists' layers and recompute stage by stage."),
+    Flag("search.distinct", "", "List each mesh's best layout, or else the plain best ones."),
+    Flag("search.use_all_gpus", "", "Without it, the GPU count is a ceiling."),
+    Flag("search.batch_tolerance", "X", "The share by which the global batch may move."),
     Flag("search.time_budget_s", "S", "Past it, the best so far and its gap."),
     Flag("search.seed", "N", "Seeds the reranking."),
 )

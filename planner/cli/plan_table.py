@@ -30,7 +30,9 @@ def settings_text(row: PlanRow) -> str:
     if row["optimizer_state_dtype"] != "fp32":
         words.append(f"{row['optimizer_state_dtype']} optimizer state")
     if row["lora_rank"]:
-        words.append(f"LoRA of rank {row['lora_rank']}")
+        words.append(f"{'Q' * (row['lora_base_dtype'] == 'nf4')}LoRA of rank {row['lora_rank']}")
+    if row["mean_document_len"]:
+        words.append(f"documents of {row['mean_document_len']:,} tokens")
     return ", ".join((*words, batch))
 
 
@@ -63,7 +65,7 @@ def offload_text(row: PlanRow) -> str:
     return ", ".join(shares + [f"the activations of {row['offload_modules']}"] * bool(row["offload_modules"]))
 
 
-def print_plan_table(rows: Sequence[PlanRow]) -> None:
+def print_plan_table(rows: Sequence[PlanRow], stated_batch: int) -> None:
     """The cluster stands above the table where all rows share it. Columns without a value are left out."""
     one_cluster = len({cluster_text(row) for row in rows}) == 1
     one_gpu = len({row["gpu"] for row in rows}) == 1
@@ -73,9 +75,10 @@ def print_plan_table(rows: Sequence[PlanRow]) -> None:
 
     def cells(row: PlanRow) -> list[str]:
         cluster = "" if one_cluster else f"{row['num_gpus']:,} GPUs: " if one_gpu else f"{cluster_text(row)}: "
+        batch = "" if row["global_batch_size"] == stated_batch else f", batch {row['global_batch_size']:,}"
         plan_id = f"{'*' if row.get('stale') else ''}{row['plan_id'] or MISSING}"
         values = (percent(row[name]) if name == "mfu" else number(row[name], _digits(name)) for name in figures)
-        return [str(row["rank"]), plan_id, cluster + layout_text(row), *values]
+        return [str(row["rank"]), plan_id, cluster + layout_text(row) + batch, *values]
 
     print_table(["#", "plan", "layout", *figures.values()], map(cells, rows), left=(2,), wrap=2)
 

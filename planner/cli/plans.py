@@ -80,6 +80,6 @@ def _print_by_search(rows: list[dict[str, Any]]) -> None:
             print_text()
         print_heading(f"Search {first['search_id']}, {first['created_at']:%Y-%m-%d %H:%M} UTC: {first['model']}")
         print_text(settings_text(first))
-        print_plan_table(plans)
+        print_plan_table(plans, first["global_batch_size"])
     if any(row["stale"] for row in rows):
         print_text("\n* stale: its GPU's cost table has changed. `meshplan replan` searches again.")

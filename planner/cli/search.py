@@ -17,13 +17,17 @@ from .common import (
     progress_bar,
 )
 from .job_options import JOB_FLAGS, LAYOUT_FLAGS, SEARCH_FLAGS, JobArguments, takes_job
-from .plan_table import plan_row, print_plan_table, settings_text
+from .plan_table import cluster_text, layout_text, plan_row, print_plan_table, settings_text
 from .refined import print_refinements
 
 if TYPE_CHECKING:
     from ...models.jobs.job import Job
     from ...models.jobs.results import Plan, SearchResult
 
+_COVERED = (
+    "The proof covers the degrees, ZeRO, schedules, micro-batches and recompute, with layers split evenly and the "
+    "job's software settings."
+)
 _OBJECTIVES = {"time": "step time", "gpu_hours": "GPU-hours", "cost": "cost", "balanced": "time x GPU-hours"}
 
 
@@ -53,6 +57,22 @@ def command(
     print_search(result, job, as_json=as_json)
     if result.status == "infeasible":
         raise typer.Exit(EXIT_NOTHING_FITS)
+    if result.plans:
+        _warn_if_unbuildable(job, result.plans[0])
+
+
+def _warn_if_unbuildable(job: "Job", best: "Plan") -> None:
+    """Launch rules judge the layout. Only the export knows whether the framework can build the model."""
+    from ...models.base.errors import InputError
+    from ...models.inputs.workloads import workload_of
+    from ..api import job_of_plan
+    from ..exports.run import export_layout
+
+    try:
+        export_layout(workload_of(job_of_plan(job, best)), best.layout, None)
+    except InputError as error:
+        if error.field == "model":
+            print_warning(f"these plans cannot be exported. {error}")
 
 
 def print_search(result: "SearchResult", job: "Job", *, as_json: bool) -> None:
@@ -62,6 +82,7 @@ def print_search(result: "SearchResult", job: "Job", *, as_json: bool) -> None:
         print_heading("Nothing fits.")
         for reason in result.reasons:
             print_text(f"- {reason}")
+        _print_hints("It would fit with:", result)
     else:
         _print_ranking(result, job)
     for warning in dict.fromkeys([*result.warnings, *(result.plans[0].warnings if result.plans else ())]):
@@ -76,21 +97,41 @@ def _print_doubts(best: "Plan") -> None:
         print_text(f"Less certain: {reason}.")
 
 
+def _print_alternatives(result: "SearchResult") -> None:
+    for plan in result.plans:
+        if plan.rank == result.roomy_rank:
+            spare_gib = number(plan.capacity_gib - plan.peak_memory_gib)
+            print_text(f"Rank {plan.rank} is within 1% of the best, and has {spare_gib} GiB to spare.")
+    for best in result.best_by_gpu:
+        row = plan_row(best)
+        print_text(f"The best on {cluster_text(row)} takes {number(best.step_time_s, 4)} s: {layout_text(row)}.")
+    _print_hints("Outside this search, these would do better:", result)
+
+
+def _print_hints(heading: str, result: "SearchResult") -> None:
+    if result.hints:
+        print_text(heading)
+    for hint in result.hints:
+        settings = " ".join(f"--set {key}={str(value).lower()}" for key, value in hint.change.items())
+        print_text(f"- {settings}: {number(hint.step_time_s, 4)} s a step")
+
+
 def _print_ranking(result: "SearchResult", job: "Job") -> None:
     # A job with `reliability` is ranked with failures counted, so those are the figures to show.
     rows = [{**job.settings(), **plan_row(plan), **dict(plan.with_failures or ())} for plan in result.plans]
     if rows:
         print_heading(f"{rows[0]['model']}, ranked by {_OBJECTIVES[result.objective]}")
-        print_text(settings_text(rows[0]))
-        print_plan_table(rows)
+        print_text(settings_text({**rows[0], **job.settings()}))
+        print_plan_table(rows, job.train.global_batch_size)
         print_text()
         print_refinements(result.plans)
         if result.plans[0].with_failures:
             print_text("The ranking, days, GPU-hours and cost count failures, restarts and checkpoints.")
         _print_doubts(result.plans[0])
+        _print_alternatives(result)
     effort = f"{result.simulated:,} of {result.feasible_layouts:,} feasible layouts"
     if result.status == "proven":
-        print_text(f"Ranking proven: simulated {effort}; a lower bound rules out the rest.")
+        print_text(f"Ranking proven: simulated {effort}; a lower bound rules out the rest. {_COVERED}")
     else:
         print_text(
             f"Ranking NOT proven: the time budget ran out after {effort}. Another could be up to "

@@ -1,5 +1,7 @@
 """Feasible layouts with their bounds and features, and their simulations, each run once."""
 
+from collections.abc import Hashable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ from ...models.base.values import Objective
 from ...models.costs.bound import lower_bound
 from ...models.costs.step import LayoutPrices, StepCosts
 from ...models.estimates.reliability import workload_goodput
+from ...models.layout.axes import Mesh
 from ...models.layout.layout import Layout
 from ...models.workload.workload import Workload
 from .solve import Feasible
@@ -19,6 +22,7 @@ FEATURES = ("imbalance", "sends", "sync", "idle", "interleaving", "split_backwar
 
 def objective_value(objective: Objective, workload: Workload, step_s: np.ndarray, num_gpus: np.ndarray) -> np.ndarray:
     """Proportional to what the objective minimises, and increasing in the step time."""
+    step_s = step_s / workload.batch_scale
     if workload.reliability:
         goodput = {count: workload_goodput(workload, count)[1] for count in set(num_gpus.tolist())}
         step_s = step_s / np.array([goodput[count] for count in num_gpus.tolist()])
@@ -43,12 +47,18 @@ def checked_price(workload: Workload) -> float:
     return workload.price_per_gpu_hour
 
 
+def mesh_of(workload: Workload, pp: int, degrees: Mesh[int] | Layout) -> Hashable:
+    """What makes two plans different enough to both be listed."""
+    return workload.gpu.name, degrees.dp, degrees.tp, pp, degrees.cp, degrees.ep
+
+
 class Batch(NamedTuple):
     """The feasible layouts of one pipeline."""
 
     costs: StepCosts
     bounds: np.ndarray  # on the objective
     features: np.ndarray
+    peak_bytes: np.ndarray
 
 
 def bounded(prices: LayoutPrices, feasible: Feasible, objective: Objective) -> Batch:
@@ -64,7 +74,7 @@ def bounded(prices: LayoutPrices, feasible: Feasible, objective: Objective) -> B
         "split_backward": np.full_like(bound.step_s, pipeline.schedule.splits_backward),
     }
     bounds = objective_value(objective, costs.workload, bound.step_s, costs.stage_gpus * pipeline.pp)
-    return Batch(costs, bounds, np.column_stack([features[name] for name in FEATURES]))
+    return Batch(costs, bounds, np.column_stack([features[name] for name in FEATURES]), feasible.peak_bytes)
 
 
 class Candidates:
@@ -74,9 +84,25 @@ class Candidates:
         self.objective = objective
         self.bounds = np.concatenate([batch.bounds for batch in batches])
         self.features = np.concatenate([batch.features for batch in batches])
+        self.peak_bytes = np.concatenate([batch.peak_bytes for batch in batches])
         self.simulated: dict[int, float] = {}
         self._costs = [batch.costs for batch in batches]
         self._starts = np.cumsum([0, *(len(batch.bounds) for batch in batches)])
+
+    @cached_property
+    def gpu_types(self) -> np.ndarray:
+        """A number for each candidate's."""
+        names = [costs.workload.gpu.name for costs in self._costs]
+        return np.repeat([names.index(name) for name in names], np.diff(self._starts))
+
+    @cached_property
+    def meshes(self) -> np.ndarray:
+        """A number for each candidate's."""
+        numbers: dict[Hashable, int] = {}
+        keys = (
+            mesh_of(costs.workload, costs.pipeline.pp, axes.mesh) for costs in self._costs for axes in costs.layouts
+        )
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
 
     def value(self, number: int) -> float:
         """The objective, by the timeline."""

@@ -6,7 +6,7 @@ ruled out, by the solver, by the bound or by the timeline.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import gcd, inf
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +18,7 @@ from ...models.jobs.job import Cluster, Job, SearchSettings
 from .best_first import best_first
 from .candidates import Candidates, bounded, peak_step_s
 from .solve import feasible_for, fewest_gpus
-from .space import MAX_PP, Space, is_power_of_two, odd_factor
-
-SERVER_GPUS = 8  # larger scale-up domains are still bought by the server or tray
+from .space import SERVER_GPUS, Space, is_power_of_two, odd_factor
 
 
 class Size(NamedTuple):
@@ -30,16 +28,14 @@ class Size(NamedTuple):
 
 def counts_to_try(job: Job, space: Space) -> tuple[int, ...]:
     """The job's own list; else part of one server, or whole servers, up to `max_gpus`."""
+    if job.search.batch_tolerance:
+        fix = "Leave it out, or give `search` the count that this finds."
+        raise InputError("sizing keeps the global batch", field="search.batch_tolerance", fix=fix)
     if len(job.cluster.num_gpus) > 1:
         return tuple(sorted(job.cluster.num_gpus))
     most, server = job.search.max_gpus, min(space.workload.gpu.gpus_per_node, SERVER_GPUS)
     counts = {*range(1, min(server, most + 1)), *range(server, most + 1, server)}
-    pins, batch = job.layout, job.train.global_batch_size
-    if job.search.degrees == "any" or pins.tp or pins.cp:
-        return tuple(sorted(counts))
-    # The odd factor that dp cannot take from the batch must go to pp.
-    odd_factors = ((count, odd_factor(count // gcd(count, batch))) for count in sorted(counts))
-    return tuple(count for count, factor in odd_factors if factor <= max(pins.pp, default=MAX_PP))
+    return tuple(filter(space.can_use, sorted(counts)))
 
 
 def fewest_that_fit(space: Space) -> Size:
@@ -99,7 +95,9 @@ def job_on(job: Job, space: Space, counts: tuple[int, ...], objective: Objective
     workload = space.workload
     cluster = Cluster(gpus=(workload.gpu,), num_gpus=counts, prices_per_gpu_hour=(workload.price_per_gpu_hour,))
     budget_s = max(job.search.time_budget_s, SearchSettings().time_budget_s)
-    search = job.search.model_copy(update={"objective": objective, "top": top, "time_budget_s": budget_s})
+    search = job.search.model_copy(
+        update={"objective": objective, "top": top, "time_budget_s": budget_s, "use_all_gpus": True}
+    )
     return job.model_copy(update={"cluster": cluster, "search": search})
 
 
@@ -109,14 +107,6 @@ def _doublings_first(space: Space, allowed: Sequence[int], fewest: Callable[[Spa
     space.pipelines  # noqa: B018 - raises if the pins suit no count
     for doublings in (True, False):
         counts = tuple(n for n in allowed if is_power_of_two(n) == doublings and n < (best or inf))
-        if counts and _has_pipelines(part := replace(space, num_gpus=counts)):
+        if counts and (part := replace(space, num_gpus=counts)).has_pipelines:
             best = fewest(part) or best
     return best
-
-
-def _has_pipelines(space: Space) -> bool:
-    """Pins may suit only some of the counts."""
-    try:
-        return bool(space.pipelines)
-    except InputError:
-        return False

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import isqrt
+from math import gcd, isqrt
 
 from ...models.base.arithmetic import Arithmetic, N, Value, ceil_div
 from ...models.base.errors import InputError
@@ -19,12 +19,12 @@ from ...models.workload.workload import Workload, launch_rules
 
 MAX_TP = 16
 MAX_PP = 64
-MAX_CP = 16
 MIN_TOKENS_PER_CP_RANK = 2048
 MAX_VPP = 16
 ALWAYS_TRIED_VPP = (2, 4, 8)
 MAX_MICRO_BATCH_TOKENS = 32768
 MAX_EXPERTS_FOR_ETP = 16
+SERVER_GPUS = 8  # larger scale-up domains are still bought by the server or tray
 
 
 Domains = dict[str, Sequence[int]]  # the values of each axis, and of num_gpus
@@ -73,6 +73,21 @@ class Space:
             raise faults[0]
         return pipelines
 
+    @property
+    def has_pipelines(self) -> bool:
+        """Pins may suit only some GPU counts."""
+        try:
+            return bool(self.pipelines)
+        except InputError:
+            return False
+
+    def can_use(self, count: int) -> bool:
+        """The odd factor that dp cannot take from the batch must go to pp, unless other axes may have one."""
+        if self.settings.degrees == "any" or self.pins.tp or self.pins.cp:
+            return True
+        left = odd_factor(count // gcd(count, self.workload.train.global_batch_size))
+        return left <= max(self.pins.pp, default=MAX_PP)
+
     def domains(self, pp: int) -> Domains:
         """An axis that is left with no value means that the pipeline has no layout."""
         workload, pins = self.workload, self.pins
@@ -80,7 +95,7 @@ class Space:
         odd = self.settings.degrees == "any"
         counts = [count for count in self.num_gpus if count % pp == 0]
         tp = pins.tp or self._degrees(min(MAX_TP, workload.gpu.gpus_per_node), odd)
-        cp = pins.cp or self._degrees(max(min(MAX_CP, train.seq_len // MIN_TOKENS_PER_CP_RANK), 1), odd)
+        cp = pins.cp or self._degrees(max(train.seq_len // MIN_TOKENS_PER_CP_RANK, 1), odd)
         rest = {
             count // (pp * one * other)
             for count in counts
@@ -91,9 +106,7 @@ class Space:
         dp = pins.dp or sorted(value for value in rest if self.settings.degrees != "pow2" or is_power_of_two(value))
         ep = [value for value in self._degrees(experts.count, odd) if experts.count % value == 0] if experts else [1]
         largest = max(MAX_MICRO_BATCH_TOKENS // train.seq_len, 1)
-        sizes = [
-            size for size in divisors(train.global_batch_size) if size <= largest and (odd or is_power_of_two(size))
-        ]
+        sizes = [size for size in divisors(train.global_batch_size) if size <= largest]
         splits = (0, 1) if framework.has_sequence_parallel else (0,)
         modes: Sequence[Recompute] = ("selective",) if pins.recompute_modules else framework.recompute_modes
         return {

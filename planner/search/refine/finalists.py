@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....models.costs.step import LayoutPrices
+from ....models.costs.step import LayoutPrices, layout_costs
 from ....models.layout.axes import axes_of
 from ....models.layout.layout import Layout
 from ....models.workload.workload import Workload
-from ..candidates import FEATURES, Candidates, bounded, objective_value
+from ..candidates import FEATURES, Candidates, bounded, mesh_of, objective_value
 from ..solve import Feasible, feasible_layouts
 from ..space import Space
 from .layout import LEAST_GAIN, Refiner, Variant
@@ -26,6 +26,10 @@ class Entry(NamedTuple):
     workload: Workload
     layout: Layout
     origin: Layout | None = None  # the balanced layout, if this one is refined
+
+    @property
+    def step_s(self) -> float:
+        return layout_costs(self.workload, self.layout).simulate(0)[0]
 
 
 class Ranking(NamedTuple):
@@ -69,6 +73,9 @@ def refine_finalists(
         return Entry(value, start.workload, start.workload.layout(variant.pipeline, variant.axes), start.layout)
 
     ranked = sorted(_one_each(starts, variants, entry), key=lambda choice: choice[0].value)
+    if settings.distinct:  # each mesh's best goes before any mesh's second
+        meshes = [mesh_of(chosen.workload, chosen.layout.pp, chosen.layout) for chosen, _, _ in ranked]
+        ranked = [ranked[at] for at in sorted(range(len(ranked)), key=lambda at: meshes.index(meshes[at]) < at)]
     entries = []
     for place, (chosen, start, variant) in enumerate(ranked[: settings.top]):
         # A hybrid may gain from single moves, though the solver found no better split.

@@ -14,8 +14,9 @@ from ....models.hardware.table import CostTable
 from ....models.inputs.jobs import load_job
 from ....models.jobs.job import Job
 from ..candidates import Candidates
+from ..listing import prove
 from ..rerank import shortlist
-from ..run import Progress, bounded_candidates, prove, spaces_of
+from ..run import Progress, bounded_candidates, spaces_of
 
 SIMULATIONS = (1, 5, 20)
 FEWEST_LAYOUTS = 2 * max(SIMULATIONS)  # with fewer, any order would do
@@ -68,7 +69,7 @@ def solved(jobs: Iterator[Job], wanted: int, tables: Mapping[str, CostTable], re
             continue
         if candidates and len(candidates.bounds) >= FEWEST_LAYOUTS:
             candidates.value(int(candidates.bounds.argmin()))
-            prove(candidates, 1, lambda: False, _silent)
+            prove(candidates, 1, False, lambda: False, _silent)
             scenarios.append(Scenario(job, candidates, min(candidates.simulated.values())))
         if len(scenarios) == wanted:
             break

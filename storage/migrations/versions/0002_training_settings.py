@@ -24,6 +24,7 @@ def upgrade() -> None:
         Column("master_weights", Boolean, nullable=False, server_default=true()),
         Column("mean_document_len", BigInteger),
         Column("lora_rank", Integer),
+        *(Column(name, Text) for name in ("lora_targets", "lora_base_dtype")),
         *(Column(name, Text) for name in ("fp8_recipe", "loss_kernel", "dispatcher", "cuda_graphs", "cp_kind")),
         Column("recompute_modules", Text),
         *(
@@ -35,6 +36,7 @@ def upgrade() -> None:
         Column("host_memory_gib", Double),
         Column("trainable_params", BigInteger),
     ]
+    op.add_column("search_records", Column("advice_json", Text))
     for column in columns:
         op.add_column("plan_records", column)
     # Replaced in place where that can be, so that users' own views of it, and its grants, stay.

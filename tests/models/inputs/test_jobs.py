@@ -121,7 +121,7 @@ def test_defaults(tmp_path):
         (None,),
         72,
     )
-    assert tuple(dict(job.search).values()) == ("time", 10, "auto", 16384, 0.95, False, 60, 0)
+    assert tuple(dict(job.search).values()) == ("time", 10, "auto", 16384, 0.95, False, True, True, 0, 60, 0)
     assert not any(dict(job.layout).values()) and job.reliability is None
 
 

@@ -72,3 +72,22 @@ def test_the_settings_reach_sql_and_a_sweeps_cells(cli):
     rows = cli("sql", f"SELECT {', '.join(columns)} FROM plans ORDER BY 1", "--json").json
     expected = [dict(zip(columns, (optimizer, 8, 0.5, "mlp"), strict=True)) for optimizer in ("adam", "muon")]
     assert rows == expected == [{name: cell[name] for name in columns} for cell in cells]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"software.fp8_recipe": "delayed"},
+        {"train.mean_document_len": 2048},
+        {"software.dispatcher": "deepep"},
+        {"layout.recompute_modules": ["mlp"], "layout.recompute": "full"},
+    ],
+)
+def test_a_setting_that_changes_nothing_says_so(change):
+    (note,) = meshplan.load_job(JOB, overrides=change).notes
+    assert note.startswith(next(iter(change)).split(".")[1] + ": changes nothing")
+
+
+def test_adapters_on_no_matrix_are_refused():
+    with pytest.raises(meshplan.InputError, match=r"lora\.targets"):
+        meshplan.load_job(JOB, overrides={"train.lora": {"rank": 8, "targets": []}})

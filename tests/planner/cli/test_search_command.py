@@ -107,8 +107,8 @@ def test_a_search_that_cannot_be_stored_is_still_printed(cli, job_file, monkeypa
 
 
 def test_an_unproven_ranking_says_so_with_its_gap(searched, capsys):
-    result = searches.load_search(open_store(), searched["search_id"]).result
-    print_search(result.model_copy(update={"status": "budget", "gap": 0.034}), as_json=False)
+    stored = searches.load_search(open_store(), searched["search_id"])
+    print_search(stored.result.model_copy(update={"status": "budget", "gap": 0.034}), stored.job, as_json=False)
     text = " ".join(capsys.readouterr().out.split())
     assert "NOT proven" in text
     assert "3.4% better" in text
@@ -121,3 +121,10 @@ def test_a_ranking_says_how_far_to_trust_it(cli, job_file):
     assert " to ".join(map(number, best["step_time_interval_s"])) in printed
     assert best["outside_validation"]
     assert all(reason in printed for reason in best["outside_validation"])
+
+
+@pytest.mark.parametrize(("model", "warned"), [("gemma-2-2b", True), ("llama-3.2-1b", False)])
+def test_a_model_that_the_framework_cannot_build_is_warned_of(cli, model, warned):
+    job = "--model", model, "--gpu", "h100", "--num-gpus", 8, "--seq-len", 1024, "--global-batch-size", 8
+    outcome = cli("search", *job, "--pp", 1, "--no-store")
+    assert (outcome.code, "cannot be exported" in outcome.err) == (0, warned)

@@ -100,11 +100,15 @@ def build_job(seed, counts, fitting_share, pins, search):
         search={"degrees": degrees, "max_memory_fraction": 1, "seed": seed} | search,
     )
     # A limit that one layout meets to the byte, so that memory decides and rounding shows.
-    peaks = sorted(peak for *_, launches, peaks in whole_space(spaces_of(job)[0]) for peak in peaks[launches].tolist())
-    if peaks:
+    while peaks := sorted(peak for *_, ok, each in whole_space(spaces_of(job)[0]) for peak in each[ok].tolist()):
+        if not fitting_share and peaks[0] > gpu.memory_gib * GIB:
+            break
         limit = peaks[int(fitting_share * (len(peaks) - 1))] - (fitting_share == 0)
         gpu = gpu.model_copy(update={"memory_gib": limit / GIB})
-    return job.model_copy(update={"cluster": job.cluster.model_copy(update={"gpus": (gpu,)})})
+        job = job.model_copy(update={"cluster": job.cluster.model_copy(update={"gpus": (gpu,)})})
+        if fitting_share:  # else look again: a smaller GPU caches fewer blocks
+            break
+    return job
 
 
 @pytest.fixture

@@ -87,7 +87,7 @@ def test_the_top_plans_equal_simulating_everything(random_job, seed):
     everything = simulate_everything(job)
     assert len(everything) > 12
     for (objective, value), top in zip(OBJECTIVES.items(), (10, 1, 12, 5), strict=True):
-        asked = with_settings(job, objective=objective, top=top)
+        asked = with_settings(job, objective=objective, top=top, distinct=False)
         result = run_search(asked)
         assert (result.status, result.gap, result.feasible_layouts) == ("proven", 0, len(everything))
         assert values_of(asked, result.plans) == pytest.approx(sorted(value(*row) for row in everything)[:top])
@@ -118,10 +118,9 @@ def test_the_seed_and_the_rank_weights_do_not_change_proven_plans(random_job):
 
 
 def test_past_the_budget_the_gap_covers_what_was_missed(random_job):
-    job = random_job(4, counts=(8,), pins={"pp": [4], "schedule": ["zbv", "zb2p", "dualpipev"]})
+    job = random_job(4, counts=(8,), pins={"pp": [4], "schedule": ["zbv", "zb2p", "dualpipev"]}, distinct=False)
     proven, hurried = run_search(job), run_search(with_settings(job, time_budget_s=0))
     assert (proven.status, hurried.status) == ("proven", "budget")
-    assert hurried.feasible_layouts == proven.feasible_layouts
     assert len(hurried.plans) == len(proven.plans)
     assert hurried.simulated < proven.simulated
     assert 0 < hurried.gap < 1

@@ -34,10 +34,10 @@ def documented(model, num_gpus, seq_len, degrees):
     divisors = [value for value in range(1, num_gpus + 1) if num_gpus % value == 0]
     plain = divisors if degrees == "any" else [value for value in divisors if value in POWERS]
     experts = model.experts.count if model.experts else 1
-    sizes = [size for size in range(1, 17) if 1536 % size == 0 and (degrees == "any" or size in POWERS)]
+    sizes = [size for size in range(1, 17) if 1536 % size == 0]
     for tp, cp, pp in product(plain, plain, plain if degrees == "pow2" else divisors):
         dp, rest = divmod(num_gpus, tp * cp * pp)
-        if rest or tp > 8 or pp > 64 or cp > 16 or (cp > 1 and seq_len / cp < 2048):
+        if rest or tp > 8 or pp > 64 or (cp > 1 and seq_len / cp < 2048):
             continue
         stage_layers = -(-model.num_layers // pp)
         vpps = {1, 2, 4, 8, *(vpp for vpp in range(1, 17) if stage_layers % vpp == 0)} if pp > 1 else {1}

@@ -65,13 +65,17 @@ export async function watchSearches(root, ids, objective, signal) {
 function remarks(searches) {
   const lines = new Map();
   const tally = (text, kind) => lines.set(text, { kind, count: (lines.get(text)?.count ?? 0) + 1 });
-  for (const { status, error, reasons, gap, warnings } of searches) {
+  for (const { status, error, reasons, gap, warnings, hints } of searches) {
     if (status === "failed") tally(`Failed: ${error}`, "bad");
     if (status === "cancelled") tally("Cancelled.");
     if (status === "interrupted") tally("Interrupted: the server stopped. Search again.");
     if (status === "infeasible") tally(`Nothing fits: ${reasons.join(" ")}`, "bad");
     if (status === "budget") tally(`Out of time: a layout up to ${percent(gap)} better may exist.`);
     for (const warning of warnings ?? []) tally(warning);
+    for (const { change } of hints ?? []) {
+      const settings = Object.entries(change).map(([key, value]) => `${key}: ${value}`);
+      tally(`${status === "infeasible" ? "It would fit" : "It would do better"} with ${settings.join(" and ")}.`);
+    }
   }
   const share = (count) => (searches.length > 1 ? ` (${count} of ${searches.length} searches)` : "");
   return [...lines].map(([text, { kind, count }]) => notice(text + share(count), kind));
