@@ -28,7 +28,7 @@ JOB = {
 OWN_MODEL = {"name": "modèle", "model_type": "qwen3", "num_hidden_layers": 6, "vocab_size": 32000}
 OWN_GPU = {"base": "h200", "memory_gib": 120}
 SEARCHES = {
-    "experts": {"model": "deepseek-v2-lite", "layout": {"pp": 2, "vpp": 2, "ep": 4}, "train.precision": "fp8"},
+    "experts": {"model": "qwen1.5-moe-a2.7b", "layout": {"pp": 2, "vpp": 2, "ep": 4}, "train.precision": "fp8"},
     "refined": {"layout": {"pp": 4, "vpp": 1}, "search.refine": True},
     "torchtitan": {"software": {"framework": "torchtitan", "compiled": True}, "search.objective": "cost"},
     "deepspeed": {"software.framework": "deepspeed", "cluster.num_gpus": [8, 16]},
@@ -39,6 +39,11 @@ SEARCHES = {
         "layout": {"pp": 2, "schedule": "zbv"},
         "reliability": {"failures_per_gpu_year": 0.2, "checkpoint_gb_per_s": 50, "restart_s": 900},
     },
+    "qlora": {"software.framework": "transformers", "train.lora": {"rank": 8, "base_dtype": "nf4"}},
+    "muon": {"train.optimizer": "muon", "train.mean_document_len": 1024},
+    "offload": {"software.framework": "deepspeed", "layout.offload": {"optimizer": True}},
+    "hybrid": {"model": "qwen3.5-35b-a3b", "cluster.num_gpus": 32, "layout": {"tp": 1, "pp": 2, "cp": 1, "vpp": 1}},
+    "a moved batch": {"cluster.num_gpus": 24, "search.batch_tolerance": 0.2},
     "nothing fits": {"model": "llama-3.1-405b"},
 }
 
