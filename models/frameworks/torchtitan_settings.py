@@ -115,7 +115,9 @@ def _lora(candidate: Candidate[N], lora: Lora) -> Iterator[Rule[N]]:
     if lora.base_dtype == "bf16" and stack.style.precision == "fp32":
         yield Rule("lora_base_matches_precision", False, "fp32 training needs lora.base_dtype: fp32")
     if not targets & {"all", "all-linear"}:
-        fused = [] if "gate_up_proj" in targets or not model.gated_mlp else [("gate_proj", "up_proj")]
+        fused: list[tuple[str, ...]] = []
+        if model.gated_mlp and "gate_up_proj" not in targets:
+            fused.append(("gate_proj", "up_proj"))
         if not targets & {"attention", "qkv_proj"} and not (model.attention.latent or model.attention.output_gate):
             fused.append(("q_proj", "k_proj", "v_proj"))
         for names in fused:

@@ -46,7 +46,8 @@ def test_an_unknown_plan_or_target_is_bad_input(cli):
 
 @pytest.mark.parametrize("framework", TARGETS)
 def test_whatever_a_search_offers_can_be_exported(framework):
-    plan_ids = stored_plans(framework, "mixtral-8x7b", top=15)
+    model = "olmoe-1b-7b" if framework == "transformers" else "mixtral-8x7b"  # whose experts need ep to fit
+    plan_ids = stored_plans(framework, model, top=15)
     assert len({export_plan(plan_id, TARGETS[framework]).text for plan_id in plan_ids}) > 1
 
 
