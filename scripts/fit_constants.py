@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.models.catalogue.fitted import DEFAULT_CONSTANTS, FITTED_PATH
+from meshplan.models.catalogue.fitted import DEFAULT_CONSTANTS, FITTED_PATH, VALIDATED_PATH
 from meshplan.models.costs.step import layout_costs
 from meshplan.models.estimates import validity
 from meshplan.models.estimates.estimate import stage_estimates
@@ -206,7 +206,7 @@ def main() -> None:
     if arguments.write:
         FITTED_PATH.write_text(json.dumps(asdict(constants), indent=2) + "\n")
         document = {**validated(cases, timed, left_out), "left_out": report["left_out"]}
-        validity.VALIDATED_PATH.write_text(json.dumps(document, indent=2) + "\n")
+        VALIDATED_PATH.write_text(json.dumps(document, indent=2) + "\n")
 
 
 if __name__ == "__main__":

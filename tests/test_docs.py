@@ -30,6 +30,7 @@ NOT_RUN = {
     ("README.md", "pip install*"): "installs",
     ("README.md", "scripts/test.sh*"): "runs this test",
     ("README.md", "meshplan serve*"): "run for docs/service.md",
+    ("docs/accuracy.md", "meshplan validate planner/*"): "planner/validation/test_validate.py scores these runs",
     ("docs/calibration.md", "meshplan calibrate --device cuda*"): "needs a GPU",
     ("docs/calibration.md", "meshplan calibrate --if-older-than*"): "needs a GPU; test_schedule.py stands one in",
     ("docs/exports/accelerate.md", "*"): "needs a plan of its framework; tests/launch/hugging_face trains from one",
@@ -154,6 +155,7 @@ def test_each_command_that_is_not_run_is_in_the_docs_and_parses():
     assert all(blocks(page, "python") for page in PYTHON_NOT_RUN)
     for _, (program, *words) in excused:
         if program == "meshplan":
+            words = words[: words.index(">")] if ">" in words else words
             click_command(words[0]).make_context(words[0], words[1:])
 
 

@@ -72,7 +72,7 @@ class Constants:
     dp_overlap_efficiency: float = _fitted(0.85, 0.3, 0.99)
 
     # Memory that PyTorch does not count as allocated.
-    context_gib: float = _fitted(1.0, 0.5, 2.5)
+    context_gib: float = _fitted(1.4, 1.3, 2.0)  # with the driver's own: full H200s reserved 138.96 of 140.40 GiB
     communicator_gib: float = _fitted(0.5, 0.1, 1.5)  # for each parallel axis in use
     fragmentation: float = _fitted(0.03, 0.005, 0.25)  # of what is allocated and freed within a step
     early_fragmentation: float = _fitted(0.08, 0.005, 0.3)  # before the allocator had expandable segments

@@ -215,13 +215,13 @@ def test_torchtitan_reserves_what_its_users_reported():
     assert 40.4 <= result.peak_memory_gib <= 49.3  # torchtitan, pull request 1884
 
 
-def test_the_deepspeed_job_that_ran_out_is_not_offered():
-    """LlamaFactory's report 6999. Its step takes all but 1% of the GPU, which is past a search's limit."""
+def test_the_deepspeed_job_that_ran_out_does_not_fit():
+    """LlamaFactory's report 6999."""
     shape = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64, "num_attention_heads": 40}
     model = TINY | shape | {"model_type": "qwen2", "num_key_value_heads": 8, "vocab_size": 152064}
     options = {"cluster": {"gpu": "A800_80G_SXM"}, "train": {"seq_len": 1024}, "software": {"year": 2025}}
     result = estimate("deepspeed", 7, model=model, zero=3, recompute="full", **options)
-    assert result.peak_memory_gib > 0.99 * result.capacity_gib
+    assert not result.fits
 
 
 def test_deepseek_v3_fits_and_takes_as_long_as_it_did():
