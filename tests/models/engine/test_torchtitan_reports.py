@@ -38,7 +38,7 @@ def test_reported_memory(estimate_of, model, gpu, num_gpus, seq_len, batch, soft
 
 
 def test_selective_checkpointing_lets_experts_fit(estimate_of):
-    """Issue 1789 ran torchtitan's own recipe, which compiles the loss. An eager one takes 12 bytes a logit."""
+    """torchtitan's report 1789 ran its own recipe, which compiles the loss. An eager one takes 12 bytes a logit."""
     layout = {"micro_batch_size": 8, "recompute": "selective"}
     assert estimate_of("deepseek-v2-lite", 8, software=EAGER, **layout).fits
     assert not estimate_of("deepseek-v2-lite", 8, software=EAGER | {"fused_loss": False}, **layout).fits
