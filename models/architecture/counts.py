@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..graph.mixing import Mixing
 from ..graph.ops import CoreAttention
-from ..graph.weights import Weight
+from ..graph.weights import Weight, WeightSplit
 from ..hardware.kernels import visible_keys
 from .blocks import Block, blocks_of
 from .model import Architecture
@@ -25,7 +25,8 @@ def parameter_counts(model: Architecture) -> ParameterCounts:
         total += count * sum(weight.size for weight in block.weights)
         active += count * sum(_active_size(block, weight) for weight in block.weights)
     blocks = blocks_of(model)
-    own = blocks.mtp.weights + [weight for weight in blocks.head.weights if not weight.matmul]  # with a last norm
+    # A module shares the output matrix, and has its own copy of the head's other weights.
+    own = blocks.mtp.weights + [weight for weight in blocks.head.weights if weight.split is not WeightSplit.VOCABULARY]
     return ParameterCounts(total, active, model.mtp_layers * sum(weight.size for weight in own))
 
 

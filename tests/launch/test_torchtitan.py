@@ -178,7 +178,7 @@ BUILT = {
     "sinks": ("gpt-oss-20b", 128, {"ep": 2, "cp": 2}, {}),
     "hybrid": ("qwen3-next-80b-a3b", 32, {"pp": 2, "ep": 8, "cp": 2}, {"cp_kind": "all_to_all"}),
     "hybrid_mtp": ("qwen3.5-27b", 16, {"tp": 2, "cp": 2}, {"compiled": True}),
-    "compressed": ({"model_type": "deepseek_v4", "num_nextn_predict_layers": 0}, 64, {"ep": 64}, {}),
+    "compressed": ({"model_type": "deepseek_v4", "num_nextn_predict_layers": 1}, 64, {"ep": 64}, {}),
     "graphs": ("smollm3-3b", 8, {}, {"cuda_graphs": "full"}),
     "glm": ("glm-4.7-flash", 8, {"ep": 8}, {}),
 }

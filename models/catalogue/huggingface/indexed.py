@@ -104,6 +104,9 @@ def deepseek_v4(config: Config) -> Traits:
     config.overruled("n_shared_experts", 1)
     config.overruled("num_key_value_heads", 1)
     width, modules = config.count("moe_intermediate_size"), mtp_layers(config)
+    if config.optional_count("intermediate_size") not in (None, width):
+        problem = f"is another name for moe_intermediate_size in this family, and that is {width}"
+        raise InputError(problem, field="intermediate_size", fix="Remove one of the two.")
     layers = layer_stack(config, moe=True, window=config.count("sliding_window"))
     traits = decoder(
         config,

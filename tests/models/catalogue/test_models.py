@@ -218,3 +218,10 @@ def test_an_unknown_scaling_of_compressed_layers_is_planned_and_not_exported():
     model = load_model({"model_type": "deepseek_v4", "rope_scaling": {"type": "own"}})
     with pytest.raises(InputError, match="its RoPE scaling is not known"):
         transformers_config(model)
+
+
+def test_two_widths_for_the_same_experts_are_refused():
+    config = {"model_type": "deepseek_v4", "moe_intermediate_size": 1024}
+    assert load_model(config | {"intermediate_size": 1024}) == load_model(config)
+    with pytest.raises(InputError, match="another name"):
+        load_model(config | {"intermediate_size": 4096})
