@@ -108,6 +108,7 @@ def write_readers_own_files(folder):
         (folder / "logs" / f"all_reduce-{nodes}.log").write_text("\n".join(lines) + "\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(page) and page != "docs/service.md"])
 def test_a_pages_commands_run_in_order(page, cli, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

@@ -21,6 +21,8 @@ from meshplan.kernels.graphs import GraphRunner  # noqa: E402
 from meshplan.kernels.loss import cross_entropy  # noqa: E402
 from meshplan.kernels.norm import rms_norm  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 
 def python(*args):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -16,6 +16,8 @@ from meshplan.kernels.profiler.matmuls import PASSES, gemm_case, grouped_gemm_ca
 from meshplan.kernels.profiler.records import Timed, record  # noqa: E402
 from meshplan.models.hardware.measurements import kernel_of  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 SOURCE = Path(__file__).parents[2] / "src"
 CASES = [
     *[gemm_case("bf16", 72, 40, 64, which) for which in PASSES],

@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 from meshplan.kernels.moe import sigmoid_gate_topk_renorm, topk_gate  # noqa: E402
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("in_bounds"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy on inf and NaN, in the interpreter
 ]

@@ -24,7 +24,8 @@ from meshplan.planner.search.run import run_search
 HANG_S = 120  # of CPU time, and far above any job here, compiling included
 EDGE_CHANCE = 0.04
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # how NumPy reports overflow and NaN
+# A RuntimeWarning is how NumPy reports overflow and NaN.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
 
 class Draw(random.Random):

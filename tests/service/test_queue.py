@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def workers_of(server):
     lists = Path(f"/proc/{server.process.pid}/task").glob("*/children")

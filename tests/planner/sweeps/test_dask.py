@@ -11,6 +11,8 @@ import pytest
 
 from meshplan.planner.sweeps import dask_cluster
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("distributed", reason="Dask is not installed: pip install 'meshplan[dask]'")
 
 MESHPLAN = "meshplan.planner.cli.main"

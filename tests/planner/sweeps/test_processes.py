@@ -14,7 +14,7 @@ from meshplan.planner.sweeps.tasks import Task
 MESHPLAN = "meshplan.planner.cli.main"
 CELLS = 24
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")]
 
 
 def workers_of(coordinator):
