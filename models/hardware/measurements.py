@@ -50,6 +50,8 @@ def kernel_of(op: str, dtype: str, shape: Mapping[str, Any]) -> Kernel | None:
 
 def describe_kernel(kernel: Kernel) -> tuple[str, str, dict[str, Any]]:
     """The op, dtype and shape that `kernel_of` turns back into the kernel."""
+    if isinstance(kernel, Collective):
+        return kernel.op, "bf16", {"size_bytes": kernel.size_bytes, "ranks": kernel.ranks, "nodes": kernel.nodes}
     shape = kernel._asdict()
     return _OPS_BY_TYPE.get(type(kernel)) or shape.pop("op"), shape.pop("dtype", "bf16"), shape
 
