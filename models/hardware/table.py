@@ -7,10 +7,10 @@ analytic model) and multiplies it by the ratio of measured to said, interpolated
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from math import exp, log
-from typing import Any
+from typing import Any, NamedTuple
 
 from .gpu import Gpu
 from .interpolation import Family, Surface, families, position
@@ -20,6 +20,13 @@ from .rooflines import analytic_time_s, floor_time_s
 MAX_CACHED_TIMINGS = 200_000
 MAX_CACHED_GPUS = 64
 MAX_SURFACE_POINTS = 2500  # the newest of a family; fitting takes their number cubed
+
+
+class SiteMemory(NamedTuple):
+    """What a site's reports say of the memory that one framework needs there."""
+
+    margin: float = 0.0  # a share of the need, added to it
+    ran_out: Mapping[Hashable, Mapping[Hashable, int]] = {}  # as workload/reported.py reads it
 
 
 class CostTable:
@@ -35,12 +42,16 @@ class CostTable:
         fallback: CostTable | None = None,
         cost_table_id: int | None = None,
         factors: Mapping[str, Mapping[str, float]] | None = None,
+        covariances: Mapping[str, Sequence[Sequence[float]]] | None = None,
+        memory: Mapping[str, SiteMemory] | None = None,
     ) -> None:
         self.card = card
         self.times_s = dict(times_s or {})
         self.fallback = fallback
         self.cost_table_id = cost_table_id
         self.factors = {framework: dict(values) for framework, values in (factors or {}).items()}
+        self.covariances = {framework: tuple(map(tuple, rows)) for framework, rows in (covariances or {}).items()}
+        self.memory = dict(memory or {})
         self.clear_caches()
 
     def timing(self, gpu: Gpu, kernel: Kernel) -> Timing:
@@ -62,10 +73,23 @@ class CostTable:
         """The factors that the site's own runs fitted for a framework. One that is absent is 1."""
         return self.factors.get(framework, {})
 
+    def site_covariance(self, framework: str) -> tuple[tuple[float, ...], ...] | None:
+        """Of the logarithms of those factors, as the site's measurements have narrowed it. None: they have not."""
+        return self.covariances.get(framework)
+
+    def site_memory(self, framework: str) -> SiteMemory:
+        return self.memory.get(framework) or SiteMemory()
+
     def with_factors(self, framework: str, factors: Mapping[str, float]) -> CostTable:
         """The same kernel times, under other site factors."""
         others = {**self.factors, framework: factors}
-        return CostTable(fallback=self, cost_table_id=self.cost_table_id, factors=others)
+        return CostTable(
+            fallback=self,
+            cost_table_id=self.cost_table_id,
+            factors=others,
+            covariances=self.covariances,
+            memory=self.memory,
+        )
 
     def clear_caches(self) -> None:
         """Forget all that was derived from the analytic model."""
