@@ -58,7 +58,8 @@ CONFIGS |= {
     | {"layer_types": ["mamba", "attention"] * 4, "mamba_n_groups": 4, "position_embedding_type": "nope"},
     "indexed": {"model_type": "deepseek_v32", **SMALL, **LATENT},
     "shared indexers": {"model_type": "glm_moe_dsa", **SMALL, **LATENT, "index_topk_freq": 2},
-    "compressed": {"model_type": "deepseek_v4", **SMALL, **LATENT, "num_key_value_heads": 1},
+    "compressed": {"model_type": "deepseek_v4", **SMALL, **LATENT, "num_key_value_heads": 1}
+    | {"moe_intermediate_size": SMALL["intermediate_size"]},
     "qwen4_exp": {"model_type": "qwen4_exp", **SMALL, "indexer_n_heads": 4, "indexer_head_dim": 64}
     | {"indexer_kv_heads": 1, "indexer_budget": 512, "indexer_compress_ratio": 4},
 }
