@@ -1,10 +1,11 @@
 """The cells of sweeps: each one search, or the reason that it failed."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import and_, delete, insert, select
+from sqlalchemy import Row, and_, delete, insert, or_, select
 
 from ..models.inputs.jobs import job_to_dict
 from ..models.jobs.job import Job
@@ -21,6 +22,8 @@ class StoredCell(NamedTuple):
     search_id: int | None
     reasons: list[str]  # why it failed, or why nothing fits
     best: Plan | None
+    recommended: Plan | None  # the same, unless another is expected to do better at a real site
+    recommended_because: str | None
 
 
 def finished_keys(store: Store, keys: Sequence[str]) -> set[str]:
@@ -59,19 +62,27 @@ def load_cells(store: Store, keys: Sequence[str]) -> Iterator[tuple[str, StoredC
     cells, searches, plans = sweep_cells.c, search_records.c, plan_records.c
     query = (
         select(cells.cell_key, cells.search_id, cells.error, searches.status, searches.reasons_json)
-        .add_columns(plan_details.c.estimate_json)
+        .add_columns(searches.recommended_because, plan_details.c.estimate_json)
         .select_from(sweep_cells)
         .outerjoin(search_records, searches.search_id == cells.search_id)
-        .outerjoin(plan_records, and_(plans.search_id == cells.search_id, plans.rank == 1))
+        .outerjoin(plan_records, and_(plans.search_id == cells.search_id, or_(plans.rank == 1, plans.recommended)))
         .outerjoin(plan_details, plan_details.c.plan_id == plans.plan_id)
+        .order_by(plans.rank)
     )
     for batch in _batches(keys):
+        rows_of = defaultdict(list)
         with store.reading() as connection:
-            rows = {row.cell_key: row for row in connection.execute(query.where(cells.cell_key.in_(batch)))}
-        for row in (rows[key] for key in batch if key in rows):
-            reasons = [row.error] if row.search_id is None else json.loads(row.reasons_json)
-            best = Plan.model_validate_json(row.estimate_json) if row.estimate_json else None
-            yield row.cell_key, StoredCell(row.status or "failed", row.search_id, reasons, best)
+            for row in connection.execute(query.where(cells.cell_key.in_(batch))):
+                rows_of[row.cell_key].append(row)
+        yield from ((key, _cell(rows_of[key])) for key in batch if key in rows_of)
+
+
+def _cell(rows: Sequence[Row[Any]]) -> StoredCell:
+    """A row for the first plan, and another for the recommended one if that is not the first."""
+    row = rows[0]
+    reasons = [row.error] if row.search_id is None else json.loads(row.reasons_json)
+    plans = [Plan.model_validate_json(each.estimate_json) if each.estimate_json else None for each in rows]
+    return StoredCell(row.status or "failed", row.search_id, reasons, plans[0], plans[-1], row.recommended_because)
 
 
 def _batches(keys: Sequence[str]) -> Iterator[Sequence[str]]:

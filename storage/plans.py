@@ -1,14 +1,15 @@
 """Stored plans: whole, or as rows of the `plans` view."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Boolean, ColumnElement, column, false, func, insert, select, table
 
+from ..models.catalogue.evidence import datasheet_only
 from ..models.catalogue.gpus import known_gpu
 from ..models.jobs.job import Job
-from ..models.jobs.results import Plan
+from ..models.jobs.outlook import expected_outlook, recommended_plan
+from ..models.jobs.results import Plan, SearchResult
 from .rows import LARGEST_ID, find_row
 from .schema import plan_details, plan_records
 from .store import Store
@@ -32,6 +33,7 @@ class PlanFilter(NamedTuple):
     num_gpus: int | None = None
     framework: str | None = None
     stale: bool | None = None
+    recommended: bool | None = None
 
 
 class StoredPlan(NamedTuple):
@@ -42,13 +44,13 @@ class StoredPlan(NamedTuple):
 
 
 def insert_plans(
-    store: Store, search_id: int, created_at: datetime, job: Job, plans: Sequence[Plan]
+    store: Store, search_id: int, created_at: datetime, job: Job, result: SearchResult
 ) -> tuple[Plan, ...]:
     """Returns them with their ids."""
-    if not plans:
+    if not (plans := result.plans):
         return ()
     shared = {"search_id": search_id, "created_at": created_at, **job.settings()}
-    values = (shared | dict(plan) | plan.layout.columns() for plan in plans)
+    values = (shared | dict(plan) | plan.layout.columns() | _explaining(job, result, plan) for plan in plans)
     rows = [{name: value[name] for name in _STORED_COLUMNS if name != "plan_id"} for value in values]
     with store.writing() as connection:
         inserted = connection.execute(insert(plan_records).returning(plan_records.c.rank, plan_records.c.plan_id), rows)
@@ -57,6 +59,26 @@ def insert_plans(
         details = [{"plan_id": plan.plan_id, "estimate_json": plan.model_dump_json()} for plan in stored]
         connection.execute(insert(plan_details), details)
     return stored
+
+
+def _explaining(job: Job, result: SearchResult, plan: Plan) -> dict[str, Any]:
+    """The columns that are no field of the plan or of its job's settings."""
+    index = [gpu.name for gpu in job.cluster.gpus].index(plan.gpu)
+    expected, recommended = expected_outlook(plan), plan is recommended_plan(result)
+    failures = plan.with_failures
+    return {
+        "price_per_gpu_hour": job.cluster.prices_per_gpu_hour[index],
+        "step_time_low_s": plan.step_time_interval_s[0],
+        "step_time_high_s": plan.step_time_interval_s[1],
+        "expected_days": expected.days,
+        "expected_cost": expected.cost,
+        "train_days_with_failures": failures and failures.train_days,
+        "gpu_hours_with_failures": failures and failures.gpu_hours,
+        "cost_with_failures": failures and failures.cost,
+        "recommended": recommended,
+        "recommended_because": result.recommended_because if recommended else None,
+        "datasheet_only": datasheet_only(job.cluster.gpus[index], plan.cost_table_id),
+    }
 
 
 def load_plan(store: Store, plan_id: int) -> StoredPlan:

@@ -12,7 +12,10 @@ from .errors import explain_fault, first_line, sqlite_code
 from .store import Store
 
 _READ_ONLY = "Only one query that reads is allowed; it cannot write or attach."
-_VIEWS = "The views are plans, searches, measurements, cost_tables, verifications and failed_cells."
+_VIEWS = (
+    "The views are plans, searches, allocations, allocation_jobs, measurements, cost_tables, verifications "
+    "and failed_cells."
+)
 _SQLITE_READS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 _SQLITE_DESCRIPTIONS = {"table_info", "table_xinfo", "table_list", "index_list", "index_info", "integrity_check"}
 _SQLITE_QUERY_ERRORS = {0, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_MISMATCH}

@@ -120,7 +120,12 @@ search_records = Table(
     Column("replaces_search_id", ForeignKey("search_records.search_id")),  # set by a replan
     *_required(Text, "reasons_json", "warnings_json", "job_json"),
     Column("advice_json", Text),  # its hints, and the like; null in searches from release 0.1
+    Column("gap_any_split", Double),
+    Column("recommended_rank", Integer),
+    Column("recommended_because", Text),
+    Column("job_key", Text),  # a hash of the job less its name; null in searches from release 0.1
     Index("searches_by_replaced", "replaces_search_id"),
+    Index("searches_by_job", "job_key"),
 )
 
 # Every GPU that a search priced, also those that won no plan: a new table for any of them may change the answer.
@@ -180,6 +185,13 @@ plan_records = Table(
     Column("pipeline_micro_batches", BigInteger),
     Column("host_memory_gib", Double),
     Column("trainable_params", BigInteger),
+    *(Column(name, Double) for name in ("price_per_gpu_hour", "expected_step_time_s")),
+    *(Column(name, Double) for name in ("step_time_low_s", "step_time_high_s", "expected_days", "expected_cost")),
+    *(Column(f"{name}_with_failures", Double) for name in ("train_days", "gpu_hours", "cost")),
+    Column("recommended", Boolean, nullable=False),
+    Column("recommended_because", Text),
+    Column("datasheet_only", Boolean),
+    *(Column(name, Boolean) for name in ("tp_overlap", "dp_overlap", "ep_overlap", "fused_loss")),
     UniqueConstraint("search_id", "rank"),
     Index("plans_by_model", "model", "gpu", *_FILTERS, *_FIGURES),
     Index("plans_by_gpu", "gpu", *_FILTERS, *_FIGURES),
@@ -219,7 +231,42 @@ sweep_cells = Table(
     Column("job_json", Text),
 )
 
-# The service's background searches.
+allocation_records = Table(
+    "allocation_records",
+    metadata,
+    Column("allocation_id", Integer, primary_key=True),
+    _now("created_at"),
+    *_required(Text, "name", "status", "objective"),
+    *(Column(name, Double) for name in ("gap", "makespan_days", "gpu_hours", "cost", "max_cost")),
+    Column("meshplan_version", Text, nullable=False),
+    Column("replaces_allocation_id", ForeignKey("allocation_records.allocation_id")),  # set by a replan
+    *_required(Text, "request_json", "result_json"),
+)
+
+# Every GPU of the fleet, also those that got no job.
+allocation_cost_tables = Table(
+    "allocation_cost_tables",
+    metadata,
+    Column("allocation_id", ForeignKey("allocation_records.allocation_id"), primary_key=True),
+    Column("gpu", Text, primary_key=True),
+    Column("cost_table_id", ForeignKey("cost_table_records.cost_table_id")),
+)
+
+allocation_job_records = Table(
+    "allocation_job_records",
+    metadata,
+    Column("allocation_id", ForeignKey("allocation_records.allocation_id"), primary_key=True),
+    Column("name", Text, primary_key=True),
+    *_required(Text, "pool", "gpu"),
+    Column("num_gpus", Integer, nullable=False),
+    *_required(Double, "start_day", "end_day"),
+    Column("deadline_days", Double),
+    Column("gpu_hours", Double, nullable=False),
+    Column("cost", Double),
+    Column("plan_id", ForeignKey("plan_records.plan_id"), nullable=False),
+)
+
+# The service's background searches and allocations.
 search_tasks = Table(
     "search_tasks",
     metadata,
@@ -229,5 +276,7 @@ search_tasks = Table(
     Column("search_id", ForeignKey("search_records.search_id")),
     Column("error", Text),
     Column("job_json", Text, nullable=False),
+    Column("kind", Text, nullable=False),  # search or allocation; `job_json` is then the allocation's request
+    Column("allocation_id", Integer),  # no foreign key, which SQLite cannot add to a table
     Index("tasks_by_state", "state"),
 )

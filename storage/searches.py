@@ -1,5 +1,6 @@
 """Searches, with everything that it takes to repeat them."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -16,6 +17,10 @@ from .rows import find_row
 from .schema import active_cost_tables, search_cost_tables, search_records, search_trials
 from .store import Store
 
+_IN_COLUMNS = {"status", "objective", "gap", "feasible_layouts", "simulated"}
+_IN_COLUMNS |= {"gap_any_split", "recommended_rank", "recommended_because"}
+_STORED_APART = {"search_id", "reasons", "warnings", "plans", "trials"}
+
 
 class StoredSearch(NamedTuple):
     job: Job
@@ -24,6 +29,11 @@ class StoredSearch(NamedTuple):
     cost_table_ids: dict[str, int | None]  # by GPU; None: the built-in table
     meshplan_version: str
     replaces_search_id: int | None
+
+
+def job_key(job: Job) -> str:
+    """Equal for jobs that differ only in their names."""
+    return hashlib.sha256(json.dumps(job_to_dict(job) | {"name": None}, sort_keys=True).encode()).hexdigest()
 
 
 def save_search(
@@ -38,7 +48,7 @@ def save_search(
     """Stores it in one transaction, and returns it with its ids."""
     table_ids = {gpu.name: (cost_table_ids or {}).get(gpu.name) for gpu in job.cluster.gpus}
     created_at = datetime.now(UTC)
-    row = result.model_dump(include={"status", "objective", "gap", "feasible_layouts", "simulated"}) | {
+    row = result.model_dump(include=_IN_COLUMNS) | {
         "created_at": created_at,
         "name": job.name,
         "seed": job.search.seed,
@@ -47,8 +57,9 @@ def save_search(
         "replaces_search_id": replaces_search_id,
         "reasons_json": json.dumps(result.reasons),
         "warnings_json": json.dumps(result.warnings),
-        "advice_json": result.model_dump_json(include={"hints", "roomy_rank", "best_by_gpu"}),
+        "advice_json": result.model_dump_json(exclude=_IN_COLUMNS | _STORED_APART),
         "job_json": json.dumps(job_to_dict(job)),
+        "job_key": job_key(job),
     }
     trials = [
         {"position": position, "number": trial.number, "value": trial.value, "weights_json": json.dumps(trial.weights)}
@@ -60,7 +71,7 @@ def save_search(
         for table, rows in ((search_cost_tables, tables), (search_trials, trials)):
             if rows:
                 connection.execute(insert(table), [row | {"search_id": search_id} for row in rows])
-        plans = insert_plans(store, search_id, created_at, job, result.plans)
+        plans = insert_plans(store, search_id, created_at, job, result)
     return result.model_copy(update={"search_id": search_id, "plans": plans})
 
 
@@ -74,11 +85,7 @@ def load_search(store: Store, search_id: int) -> StoredSearch:
         plans = plans_of_search(store, search_id)
     result = SearchResult(
         search_id=search_id,
-        status=row.status,
-        objective=row.objective,
-        gap=row.gap,
-        feasible_layouts=row.feasible_layouts,
-        simulated=row.simulated,
+        **{name: getattr(row, name) for name in _IN_COLUMNS},
         reasons=json.loads(row.reasons_json),
         warnings=json.loads(row.warnings_json),
         plans=plans,

@@ -21,7 +21,7 @@ class TaskOutcome(NamedTuple):
 
 
 def create_task(store: Store, job: Job) -> int:
-    row = {"state": "queued", "job_json": json.dumps(job_to_dict(job))}
+    row = {"state": "queued", "kind": "search", "job_json": json.dumps(job_to_dict(job))}
     with store.writing() as connection:
         return connection.execute(insert(search_tasks).returning(search_tasks.c.task_id), row).scalar_one()
 

@@ -74,6 +74,7 @@ class Estimate(Frozen):
     # None in plans that were stored before these were worked out.
     host_memory_gib: float | None = None  # on the fullest host
     trainable_params: int | None = None
+    expected_step_time_s: float | None = None  # the mean over the sites that are plausible
 
 
 class Origin(Frozen):
@@ -119,3 +120,6 @@ class SearchResult(Frozen):
     hints: tuple[Hint, ...] = ()  # the best first
     roomy_rank: int | None = None  # a plan within 1% of the first that has much more memory to spare
     best_by_gpu: tuple[Estimate, ...] = ()  # of the GPU types that have no plan above
+    gap_any_split: float | None = None  # how much better than the first plan any split and recompute could be
+    recommended_rank: int | None = None  # the best plan by the objective, at its expected step time
+    recommended_because: str | None = None  # None where that is also the first

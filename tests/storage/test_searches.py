@@ -1,6 +1,7 @@
 import pytest
 
 import meshplan
+from meshplan.models.jobs.results import CalendarTime, Hint
 from meshplan.storage.errors import NotFoundError
 from meshplan.storage.plans import PlanFilter, count_plans, list_plans, load_plan
 from meshplan.storage.queries import run_query
@@ -30,6 +31,24 @@ def test_a_search_comes_back_as_it_went_in(store, job, result):
     assert stored.cost_table_ids == {gpu.name: None for gpu in job.cluster.gpus}
     assert [load_plan(store, plan.plan_id).plan for plan in saved.plans] == list(saved.plans)
     assert query(store, "SELECT name, seed, meshplan_version FROM searches") == [(job.name, 7, meshplan.__version__)]
+
+
+def test_the_plans_view_explains_each_row(store, job, result):
+    failures = CalendarTime(checkpoint_interval_s=600, goodput=0.8, train_days=25, gpu_hours=250, cost=37.5)
+    first, second, third = result.plans
+    switched = second.layout.model_copy(update={"tp_overlap": False, "dispatcher": "deepep"})
+    second = second.model_copy(
+        update={"expected_step_time_s": 1.2 * second.step_time_s, "with_failures": failures, "layout": switched}
+    )
+    advice = {"recommended_rank": 2, "recommended_because": "it leans less on the host", "gap_any_split": 0.03}
+    advice["hints"] = (Hint(change={"software.fused_loss": True}, step_time_s=0.3),)
+    saved = save_search(store, job, result.model_copy(update={"plans": (first, second, third), **advice}))
+    assert load_search(store, saved.search_id).result == saved
+    (row,) = list_plans(store, PlanFilter(recommended=True))
+    assert (row["rank"], row["recommended_because"]) == (2, "it leans less on the host")
+    assert (row["expected_days"], row["expected_cost"]) == pytest.approx((30, 45))
+    assert (row["train_days_with_failures"], row["step_time_low_s"], row["step_time_high_s"]) == (25, 0.1, 2.0)
+    assert (row["tp_overlap"], row["dp_overlap"], row["dispatcher"]) == (False, None, "deepep")
 
 
 def test_a_search_in_which_nothing_fits_is_stored_too(store, job, result):
