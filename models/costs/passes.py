@@ -1,6 +1,7 @@
 """A block's forward and backward pass inside a training step: its benchmark times, slowed and overlapped."""
 
 from collections import defaultdict
+from functools import reduce
 from typing import Generic, NamedTuple, TypeVar, get_args
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..graph.policy import KEEP_ALL, REPLAY_ALL, Policy
 from ..hardware.kernels import outermost_link
 from ..workload.routing import expert_load
 from .lister import Axis
+from .rows import greater, lesser, ratio
 from .slowdowns import DISPATCH, Slowdowns
 from .work import Section, Tally, replay_tally, section_tallies
 
@@ -74,8 +76,8 @@ def pass_times(slowdowns: Slowdowns, of: Pass) -> tuple[list[PassTime[float]], l
                 link_s[outermost_link(nodes)] += time_s
                 ep_link_s[outermost_link(nodes)] += time_s * (axis == "ep")
         if split.deduplicates_dispatch:  # the hop within a node is pipelined with the one between nodes
-            axis_s["ep"] = max(ep_link_s)
-        skew = 1 + constants.rank_skew_s * collectives / (sum(link_s) or 1)
+            axis_s["ep"] = reduce(greater, ep_link_s)
+        skew = 1 + ratio(constants.rank_skew_s * collectives, sum(link_s))
         compute_s, matmul_s = sum(kernel_s.values()), kernel_s["matmul"] + kernel_s["fp8_matmul"]
         tp_s = exposed_s(skew * axis_s["tp"], matmul_s, constants.tp_overlap_efficiency * of.tp_overlap)
         time = PassTime(
@@ -102,6 +104,4 @@ def pass_times(slowdowns: Slowdowns, of: Pass) -> tuple[list[PassTime[float]], l
 
 def exposed_s(transfer_s: Seconds, cover_s: Seconds, efficiency: float) -> Seconds:
     """What overlap fails to hide includes the processors and bandwidth that the transfer takes from compute."""
-    if isinstance(transfer_s, np.ndarray):
-        return transfer_s - efficiency * np.minimum(transfer_s, cover_s)
-    return transfer_s - efficiency * min(transfer_s, cover_s)
+    return transfer_s - efficiency * lesser(transfer_s, cover_s)

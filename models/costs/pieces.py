@@ -1,6 +1,6 @@
 """What each piece costs in any number of layouts: its passes and its sync together, limited by the host."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any, Generic, NamedTuple
 
@@ -19,14 +19,14 @@ from ..workload.setup import Setup
 from ..workload.workload import Workload, situations
 from .muon import LAUNCHES_PER_MATRIX
 from .passes import Pass, PassTime, Seconds, exposed_s, pass_times
-from .rows import Rows
+from .rows import Rows, greater, ratio
 from .slowdowns import Slowdowns
 from .sync import Sync, SyncWork, sync_of, sync_work
 from .work import sections_of
 
 HOST_LIMIT_SHARPNESS = 4  # the host's launches are uneven, so they begin to show before their mean rate falls behind
 AWAITED_UPDATE_S = 350e-6  # the device idles while bitsandbytes prepares the next tensor: set from one run
-EXPOSED_AXES = ("tp", "cp", "ep", "dp")
+EXPOSED_CAUSES = ("tp", "cp", "ep", "dp", "stragglers")
 
 
 class PieceCosts(NamedTuple):
@@ -36,7 +36,7 @@ class PieceCosts(NamedTuple):
     weight_gradient_s: np.ndarray
     link_use_s: np.ndarray  # by way and link
     alone_s: np.ndarray  # by way: the pass, if communication took no time
-    exposed_by_axis_s: np.ndarray  # by EXPOSED_AXES, in both passes
+    exposed_by_cause_s: np.ndarray  # by EXPOSED_CAUSES, in both passes
     exposed_by_link_s: np.ndarray
     memory_bound_s: np.ndarray
     offload_s: np.ndarray  # by way: how long the host's link takes over the activations
@@ -71,12 +71,13 @@ class _PassSync(NamedTuple, Generic[Seconds]):
 class Pricer:
     """Applies a workload's constants and site factors, and remembers the results across pipelines."""
 
-    def __init__(self, workload: Workload):
-        self.workload, self.slowdowns = workload, Slowdowns(workload)
+    def __init__(self, workload: Workload, sites: Mapping[str, np.ndarray] | None = None):
+        self.workload, self.slowdowns = workload, Slowdowns(workload, sites)
+        self.sites = len(next(iter(sites.values()))) if sites else 0
         self._pass_times, self._sync_times = cache(partial(pass_times, self.slowdowns)), cache(self._time_sync)
-        self._pass_rows = cache(lambda pieces: Rows[Situation](partial(self._pass_row, pieces)))
+        self._pass_rows = cache(lambda pieces: Rows[Situation](partial(self._pass_row, pieces), self.sites))
         self._sync_rows = cache(
-            lambda pieces, pp: Rows[tuple[Mesh[int], Sharding[int]]](partial(self._sync_row, pieces, pp))
+            lambda pieces, pp: Rows[tuple[Mesh[int], Sharding[int]]](partial(self._sync_row, pieces, pp), self.sites)
         )
 
     def collective_s(self, collective: Collective) -> float:
@@ -105,19 +106,19 @@ class Pricer:
         hides = constants.dp_overlap_efficiency * stack.dp_overlap
         fsdp_s = exposed_s(all_sharded_s, compute_s + collectives_s, hides)
         tp_s, cp_s = passes.tp_s + lockstep_s * (tp > 1), passes.cp_s + lockstep_s * (tp == 1)
-        by_axis_s = np.array([tp_s, cp_s, passes.ep_s, fsdp_s + straggling_s])
-        by_link_s = link_s * _ratio(collectives_s, link_s.sum(axis=0)) + sharded_s * _ratio(fsdp_s, all_sharded_s)
+        by_cause_s = np.array([tp_s, cp_s, passes.ep_s, fsdp_s, straggling_s])
+        by_link_s = link_s * ratio(collectives_s, link_s.sum(axis=0)) + sharded_s * ratio(fsdp_s, all_sharded_s)
         by_link_s += straggling_s * (np.arange(len(link_s))[:, None, None, None] == job_link)
 
-        wait_s = by_axis_s.sum(axis=0)
+        wait_s = by_cause_s.sum(axis=0)
         alone_s, total_s = (_host_limited(busy_s, host_s) for busy_s in (compute_s, compute_s + wait_s))
-        showing = _ratio(total_s - alone_s, wait_s)  # a host that lags hides part of every wait
+        showing = ratio(total_s - alone_s, wait_s)  # a host that lags hides part of every wait
         return PieceCosts(
             pass_s=total_s - passes.weight_gradient_s,
             weight_gradient_s=passes.weight_gradient_s[UP].copy(),
             link_use_s=(link_s + sharded_s).swapaxes(0, 1),
             alone_s=alone_s - passes.weight_gradient_s,
-            exposed_by_axis_s=(by_axis_s * showing).sum(axis=1),
+            exposed_by_cause_s=(by_cause_s * showing).sum(axis=1),
             exposed_by_link_s=(by_link_s * showing).sum(axis=1),
             memory_bound_s=(passes.memory_bound_s + copy_s).sum(axis=0),
             offload_s=np.array([offload_s, offload_s + inward_s[UP] * (offload_s > 0)]),  # weights come in as well
@@ -178,8 +179,8 @@ class Pricer:
         matrices_s = longest_s = exchange_s = 0.0
         for calls, count, exchanges in work.matrices:
             device_s = slowdowns.kernels["matmul"] * sum(repeats * setup.benchmark_s(call) for call, repeats in calls)
-            each_s = max(device_s, slowdowns.eager_host_s(LAUNCHES_PER_MATRIX))
-            matrices_s, longest_s = matrices_s + count * each_s, max(longest_s, each_s)
+            each_s = greater(device_s, slowdowns.eager_host_s(LAUNCHES_PER_MATRIX))
+            matrices_s, longest_s = matrices_s + count * each_s, greater(longest_s, each_s)
             exchange_s += sum(repeats * self.collective_s(exchange) for exchange, repeats in exchanges)
         optimizer_s = self._stream_s(work.optimizer) + host_copy_s(setup.gpu, sum(work.host.update_bytes))
         optimizer_s += cpu_adam_s + matrices_s + slowdowns.host * AWAITED_UPDATE_S * work.awaited_updates
@@ -196,10 +197,6 @@ def offloaded_bytes(setup: Setup, piece: Piece, policy: Policy, situation: Situa
     mesh: Mesh[int] = Mesh(**{axis: group.ranks for axis, group in situation.groups._asdict().items()})
     tokens = Tokens(SCALARS, setup.seq_len, Axes(mesh, Sharding(), situation.micro))
     return tokens.bytes_of(setup.retention(piece.block, policy).offloaded)
-
-
-def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    return part / (whole + (whole == 0))
 
 
 def _host_limited(device_s: np.ndarray, host_s: np.ndarray) -> np.ndarray:

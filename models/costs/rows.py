@@ -1,7 +1,11 @@
-"""Prices that many layouts share, worked out once and dealt out as arrays."""
+"""Prices that many layouts share, worked out once and dealt out as arrays.
+
+One layout can also be priced at many sites at once. Each price is then an array by site, which passes through the
+formulas as a float would, and the sites take the layouts' place on the last axis.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,12 +16,15 @@ Key = TypeVar("Key", bound=Hashable)
 class Rows(Generic[Key]):
     """`row` is told nothing of a layout but its key, so a remembered result cannot be stale."""
 
-    def __init__(self, row: Callable[[Key], Sequence[ArrayLike]]):
-        self._row = row
+    def __init__(self, row: Callable[[Key], Sequence[ArrayLike]], sites: int = 0):
+        self._row, self._sites = row, sites
         self._known: dict[Key, list[np.ndarray]] = {}
 
     def gather(self, keys: Iterable[Key]) -> list[np.ndarray]:
         """One array for each item of a row: with that item's axes reversed, and then an axis for the keys."""
+        if self._sites:  # all the keys are the same
+            items = (np.array(_by_site(item, self._sites)).T for item in self._row(next(iter(keys))))
+            return [np.moveaxis(item, 0, -1) for item in items]
         numbers: dict[Key, int] = {}
         index = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
         for key in numbers:
@@ -25,3 +32,25 @@ class Rows(Generic[Key]):
                 self._known[key] = [np.array(item) for item in self._row(key)]
         by_item = zip(*(self._known[key] for key in numbers), strict=True)
         return [np.array(items).T.take(index, axis=-1) for items in by_item]
+
+
+def _by_site(item: Any, sites: int) -> Any:
+    if isinstance(item, list | tuple):
+        return [_by_site(part, sites) for part in item]
+    return item if isinstance(item, np.ndarray) else np.full(sites, item)
+
+
+def greater(first: Any, second: Any) -> Any:
+    """Of prices that may be by site. NumPy is ten times slower than `max` on floats."""
+    by_site = isinstance(first, np.ndarray) or isinstance(second, np.ndarray)
+    return np.maximum(first, second) if by_site else max(first, second)
+
+
+def lesser(first: Any, second: Any) -> Any:
+    by_site = isinstance(first, np.ndarray) or isinstance(second, np.ndarray)
+    return np.minimum(first, second) if by_site else min(first, second)
+
+
+def ratio(part: Any, whole: Any) -> Any:
+    """Where the whole is 0, the part."""
+    return part / (whole + (whole == 0))

@@ -1,8 +1,9 @@
 """The fitted constants and a site's factors, resolved for one workload's GPU and software."""
 
+from collections.abc import Mapping
 from functools import cache
 from math import log2
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..base.values import CudaGraphs, Dispatcher
 from ..graph.ops import Routes
@@ -32,10 +33,11 @@ DISPATCH: dict[Dispatcher, Dispatch] = {
 
 
 class Slowdowns:
-    def __init__(self, workload: Workload):
+    def __init__(self, workload: Workload, site: Mapping[str, Any] | None = None):
+        """`site` has factors in place of the cost table's: arrays, to price many sites at once."""
         self.workload, self.fabric = workload, fabric_of(workload.gpu)
         constants, stack = workload.constants, workload.stack
-        self._site = workload.setup.table.site_factors(workload.framework.name)
+        self._site = site or workload.setup.table.site_factors(workload.framework.name)
         self._blackwell = workload.gpu.generation == "blackwell"
         self._moe_aging = (1 + constants.moe_aging_per_year) ** stack.age_years
         self.memory_bound = self._site_factor("memory_bound")
@@ -43,8 +45,8 @@ class Slowdowns:
         self.link = cache(self._link)
 
         self.host = self._site_factor("launch") * (1 + constants.launch_aging_per_year) ** stack.age_years
-        self._launch_s = constants.fused_launch_s if stack.heavy_launches else constants.eager_launch_s
-        self._launch_s *= COMPILED_LAUNCH_SHARE if stack.compiled else 1
+        launch_s = constants.fused_launch_s if stack.heavy_launches else constants.eager_launch_s
+        self._launch_s = launch_s * (COMPILED_LAUNCH_SHARE if stack.compiled else 1)
 
     def host_s(self, kernels: float, collectives: float) -> float:
         return self.host * (kernels * self._launch_s + collectives * self.workload.constants.collective_launch_s)
@@ -100,9 +102,9 @@ class Slowdowns:
         matmul = by_generation.get(gpu.generation, constants.hopper_matmul_slowdown) * self._site_factor("matmul")
         fp8 = constants.blackwell_fp8_matmul_slowdown if self._blackwell else 1.0
         if style.precision == "fp4" or style.fp8_recipe in ("blockwise", "mxfp8"):
-            fp8 *= constants.block_scaled_matmul_slowdown
+            fp8 = fp8 * constants.block_scaled_matmul_slowdown
         elif style.fp8_recipe == "rowwise":
-            fp8 *= constants.rowwise_matmul_slowdown
+            fp8 = fp8 * constants.rowwise_matmul_slowdown
         experts = constants.expert_matmul_slowdown if workload.stack.launches_each_expert else 1.0
         by_kernel = {"flash1": constants.flash1_slowdown, "flash2": constants.flash2_slowdown}
         attention = by_kernel.get(style.attention_kernel, constants.blackwell_matmul_slowdown if self._blackwell else 1)
@@ -113,7 +115,7 @@ class Slowdowns:
             matmul *= 1 - constants.eager_power_headroom * (1 - chip.sustained_of_burst)
             spare_bandwidth = min(max(gpu.hbm_gb_per_s / (chip.processors * ISSUE_GB_PER_S) - 1, 0), 1)
             stream = constants.eager_stream_slowdown * (1 + constants.eager_issue_bound_share * spare_bandwidth)
-        stream *= self.memory_bound * (1 + constants.stream_aging_per_year) ** workload.stack.age_years
+        stream = stream * self.memory_bound * (1 + constants.stream_aging_per_year) ** workload.stack.age_years
         routing = constants.fused_routing_slowdown if style.fused_routing else constants.eager_routing_slowdown
         return {
             "matmul": matmul,

@@ -3,7 +3,7 @@
 The timeline and the lower bound both read them from here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Literal, NamedTuple, get_args
 
@@ -56,10 +56,11 @@ def vocabulary_collective(setup: Setup, mesh: Mesh[int], sharding: Sharding[int]
 class LayoutPrices:
     """Remembers a workload's prices across pipelines, which mostly share them."""
 
-    def __init__(self, workload: Workload):
-        self.workload, self.pricer = workload, Pricer(workload)
-        self.groups = cache(lambda pp: Rows[tuple[Mesh[int], Sharding[int]]](partial(self._group_row, pp)))
-        self.sends = Rows(self._send_row)
+    def __init__(self, workload: Workload, sites: Mapping[str, np.ndarray] | None = None):
+        self.workload, self.pricer = workload, Pricer(workload, sites)
+        count = self.pricer.sites
+        self.groups = cache(lambda pp: Rows[tuple[Mesh[int], Sharding[int]]](partial(self._group_row, pp), count))
+        self.sends = Rows(self._send_row, count)
 
     def _group_row(self, pp: int, key: tuple[Mesh[int], Sharding[int]]) -> tuple[int, int, int, float]:
         mesh, sharding = key
@@ -84,11 +85,11 @@ class StepCosts:
         self.flushes = self.micro_batches // np.maximum(self.flush_micro_batches, 1)
         self.pieces = prices.pricer.piece_costs(pipeline, layouts)
         groups = prices.groups(pipeline.pp).gather((axes.mesh, axes.sharding) for axes in layouts)
-        self.stage_gpus, self._domain, self.sync_link, self._vocabulary_sync_s = groups
+        self.stage_gpus, self._domain, self.sync_link, self.vocabulary_sync_s = groups
         if pipeline.pp > 1:
             (self.send_s,) = prices.sends.gather((axes.mesh, axes.micro) for axes in layouts)  # by link and layout
         host_s = workload.constants.step_overhead_s * prices.pricer.slowdowns.host
-        self._overhead_s = host_s * (self.stage_gpus * pipeline.pp > 1)
+        self.agreement_s = host_s * (self.stage_gpus * pipeline.pp > 1)
         self.staggered = pipeline.schedule.staggers_steps and workload.framework.staggers_steps
 
     def slot_runs(self, index: int) -> np.ndarray:
@@ -126,6 +127,17 @@ class StepCosts:
         self, index: int, communication: Communication = "all", record: bool = False
     ) -> tuple[float, Timeline, StepDurations]:
         """The step's time in seconds, with what it came from."""
+        durations = self.durations(slice(index, index + 1), communication)
+        result = self._timeline(index, durations.slots.of_layout(0), record)
+        return float(self.finish(result.start_s[None], result.end_s[None], durations)[0]), result, durations
+
+    def step_times_s(self, communication: Communication = "all") -> np.ndarray:
+        """Of every layout, each from its own timeline."""
+        durations = self.durations(slice(None), communication)
+        runs = [self._timeline(index, durations.slots.of_layout(index)) for index in range(len(self.layouts))]
+        return self.finish(np.array([run.start_s for run in runs]), np.array([run.end_s for run in runs]), durations)
+
+    def _timeline(self, index: int, slots: SlotTimes, record: bool = False) -> Timeline:
         pipeline, micro_batches = self.pipeline, int(self.micro_batches[index])
         if micro_batches * len(pipeline.stage_layers) > MAX_TIMELINE_PASSES:
             raise InputError(
@@ -134,11 +146,9 @@ class StepCosts:
                 field="train.global_batch_size",
                 fix="Use a smaller batch, or more dp, a larger micro_batch_size or fewer chunks.",
             )
-        durations = self.durations(slice(index, index + 1), communication)
         each, flushes = int(self.flush_micro_batches[index]), int(self.flushes[index])
         round_size = self.workload.framework.round_size(SCALARS, each, pipeline.pp)
-        result = timeline.simulate(pipeline, durations.slots.of_layout(0), each, round_size, record, flushes)
-        return float(self.finish(result.start_s[None], result.end_s[None], durations)[0]), result, durations
+        return timeline.simulate(pipeline, slots, each, round_size, record, flushes)
 
     def finish(self, start_s: np.ndarray, end_s: np.ndarray, durations: StepDurations) -> np.ndarray:
         """Step times, from when each stage's passes start and end. Clipping makes every stage wait for the last."""
@@ -169,9 +179,9 @@ class StepCosts:
         # With two copies of the model, their gradients are summed as well.
         reduce_s = self.by_slot(pieces.reduce_s, rows) * pipeline.schedule.copies
         gather_s = self.by_slot(pieces.gather_s, rows)
-        late_sync_s += self._overhead_s[rows, None]
+        late_sync_s += self.agreement_s[rows, None]
         if pipeline.shares_vocabulary_across_stages:
-            late_sync_s[:, [0, -1]] += self._vocabulary_sync_s[rows, None]
+            late_sync_s[:, [0, -1]] += self.vocabulary_sync_s[rows, None]
         if not self.workload.stack.dp_overlap:
             stage_reduce_s, stage_gather_s = (pipeline.by_stage(time_s).sum(axis=-1) for time_s in (reduce_s, gather_s))
             return StepDurations(slots, late_sync_s + stage_reduce_s, update_s + stage_gather_s)
@@ -182,11 +192,12 @@ class StepCosts:
         first_gather_s = pipeline.by_stage(np.minimum(first_gather_s, gather_s))[..., :1]
         update_s[:, 0] += first_gather_s[:, 0, 0]
         hideable_s = np.minimum(reduce_s + gather_s, slots.work_s)
+        contention = np.broadcast_to(1 - self.workload.constants.dp_overlap_efficiency, len(self.layouts))[rows, None]
         slots = slots._replace(
             sync_s=reduce_s,
             sync_tail_s=np.minimum(last_reduce_s, reduce_s),
             sync_link=slots.sync_link + self.sync_link[rows, None],
-            contention_s=(1 - self.workload.constants.dp_overlap_efficiency) * hideable_s,
+            contention_s=contention * hideable_s,
             weights_ready_s=(pipeline.by_stage(gather_s).cumsum(axis=-1) - first_gather_s).reshape(gather_s.shape),
         )
         return StepDurations(slots, late_sync_s, update_s)
@@ -205,3 +216,9 @@ class StepCosts:
 
 def layout_costs(workload: Workload, layout: Layout) -> StepCosts:
     return StepCosts(LayoutPrices(workload), workload.setup.pipeline_of(layout), [axes_of(layout)])
+
+
+def costs_at_sites(workload: Workload, layout: Layout, sites: Mapping[str, np.ndarray]) -> StepCosts:
+    """As of one layout for each site. `sites` has the values of each site factor."""
+    prices = LayoutPrices(workload, sites)
+    return StepCosts(prices, workload.setup.pipeline_of(layout), [axes_of(layout)] * prices.pricer.sites)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..costs.pieces import EXPOSED_AXES
+from ..costs.pieces import EXPOSED_CAUSES
 from ..costs.step import StepCosts
 from ..hardware.fabric import HOST_LINK, fabric_of
 from ..pipeline.timeline import SlotTimes
@@ -39,10 +39,13 @@ def breakdown(costs: StepCosts, step_s: float, slots: SlotTimes) -> Breakdown:
     optimizer_s = float(alone.update_s.min() if costs.staggered else alone.update_s.max())
     compute_s = min(float(busy_s.max()), bare_s - optimizer_s) + alone_s - bare_s  # with its waits for activations
     shared_host = {HOST_LINK: step_s - own_host_s} if offload.optimizer else {}
-    by_axis_s = by_stage(pieces.exposed_by_axis_s).sum(axis=-1)
-    scale = (with_layers_s - alone_s) / (by_axis_s.sum() or 1)
-    exposed_s = dict(zip(EXPOSED_AXES, (scale * by_axis_s).tolist(), strict=True))
+    by_cause_s = by_stage(pieces.exposed_by_cause_s).sum(axis=-1)
+    scale = (with_layers_s - alone_s) / (by_cause_s.sum() or 1)
+    exposed_s = dict(zip(EXPOSED_CAUSES, (scale * by_cause_s).tolist(), strict=True))
     pp_s, sync_s = with_sends_s - with_layers_s, own_host_s - with_sends_s
+    # After the last backward the ranks also agree on the norm, and the two ends sum a shared embedding's gradients.
+    agreement_s = min(float(costs.agreement_s[0]), sync_s)
+    ends_s = min(float(costs.vocabulary_sync_s[0]) * pipeline.shares_vocabulary_across_stages, sync_s - agreement_s)
 
     by_link_s = scale * by_stage(pieces.exposed_by_link_s).sum(axis=-1)
     sends_s = np.bincount(slots.send_link.ravel(), slots.send_s.ravel(), minlength=len(by_link_s))
@@ -57,8 +60,9 @@ def breakdown(costs: StepCosts, step_s: float, slots: SlotTimes) -> Breakdown:
             "bubble": max(alone_s - compute_s - optimizer_s, 0.0),
             "optimizer": optimizer_s,
             **{axis: exposed_s[axis] for axis in ("tp", "cp", "ep")},
-            "pp": pp_s,
-            "dp": exposed_s["dp"] + sync_s,
+            "pp": pp_s + ends_s,
+            "dp": exposed_s["dp"] + max(sync_s - agreement_s - ends_s, 0.0),
+            "stragglers": exposed_s["stragglers"] + agreement_s,
             **shared_host,
         },
         dict(zip(links, by_link_s.tolist(), strict=True)) | shared_host,

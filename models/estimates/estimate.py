@@ -14,8 +14,9 @@ from ..pipeline.shape import Pipeline
 from ..workload.workload import Workload, launch_rules
 from .breakdown import breakdown
 from .reliability import workload_goodput
+from .sites import forecast
 from .traffic import step_totals
-from .validity import outside_validation, step_time_interval_s
+from .validity import outside_validation
 
 
 def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
@@ -26,7 +27,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
     step_s, _, durations = costs.simulate(0)
     slots = durations.slots.of_layout(0)
     times, totals = breakdown(costs, step_s, slots), step_totals(costs, slots)
-    stages = stage_estimates(workload, pipeline, axes)
+    likely, stages = forecast(workload, layout), stage_estimates(workload, pipeline, axes)
     peak_memory_gib = max(stage.peak_memory_gib for stage in stages)
     host_gib = fullest_host_bytes(SCALARS, gpu, axes.mesh, [round(stage.offloaded_gib * GIB) for stage in stages]) / GIB
     overflow = host_warning(gpu, host_gib)
@@ -51,7 +52,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
         peak_memory_gib=peak_memory_gib,
         capacity_gib=gpu.memory_gib,
         step_time_s=step_s,
-        step_time_interval_s=step_time_interval_s(workload, step_s),
+        step_time_interval_s=likely.interval_s,
         outside_validation=outside_validation(workload, layout),
         compute_time_s=times.compute_time_s,
         time_breakdown_s=times.by_cause_s,
@@ -70,6 +71,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
         cost_basis=totals.cost_basis,
         stages=stages,
         host_memory_gib=host_gib,
+        expected_step_time_s=likely.expected_s,
         trainable_params=model_parameters(workload.setup, TRAINED),
     )
 

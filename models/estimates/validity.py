@@ -1,7 +1,4 @@
-"""How far an estimate can be trusted: the validated error, and whether the job lies within what was validated.
-
-`scripts/fit_constants.py` writes both from the built-in measured runs.
-"""
+"""Whether a job lies within what the measured runs cover. `scripts/fit_constants.py` writes down what that is."""
 
 from collections.abc import Iterator
 
@@ -14,10 +11,6 @@ from ..layout.layout import Layout
 from ..workload.workload import Workload, situations
 
 SCAN_NAMES = {"gated_delta": "Gated DeltaNet", "kimi_delta": "Kimi delta attention", "mamba2": "Mamba-2"}
-
-
-def model_kind(workload: Workload) -> str:
-    return "moe" if workload.model.experts else "dense"
 
 
 def categories(workload: Workload, layout: Layout) -> dict[str, str]:
@@ -45,12 +38,6 @@ def techniques(workload: Workload) -> list[str]:
 
 def extents(workload: Workload, layout: Layout) -> dict[str, int]:
     return {"GPU count": layout.num_gpus, "sequence length": workload.train.seq_len}
-
-
-def step_time_interval_s(workload: Workload, step_time_s: float) -> tuple[float, float]:
-    """Where 80% of measured step times fell, when each source was predicted without its own runs."""
-    low, high = workload.validated.measured_over_predicted[model_kind(workload)]
-    return low * step_time_s, high * step_time_s
 
 
 def outside_validation(workload: Workload, layout: Layout) -> tuple[str, ...]:

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-# What a site's own runs may scale. Each multiplies a time, and is 1 by default.
-SITE_FACTORS = ("matmul", "attention", "memory_bound", "launch", "scaleup", "scaleout")
+from .site_spread import SiteSpread
 
 
 def _fitted(prior: float, low: float, high: float) -> Any:
@@ -80,8 +79,8 @@ class Constants:
 
 @dataclass(frozen=True)
 class Validated:
-    """What the runs behind the constants covered, and how far they strayed when each source was left out of the fit."""
+    """What the runs behind the constants covered, and how much their sites differed."""
 
-    measured_over_predicted: Mapping[str, Sequence[float]]  # by kind of model, the ends of the middle 80%
+    sites: SiteSpread
     seen: Mapping[str, Sequence[str]]
     largest: Mapping[str, int]

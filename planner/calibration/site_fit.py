@@ -17,8 +17,9 @@ from ...models.hardware.table import CostTable
 from ...models.inputs.jobs import load_job
 from ...models.inputs.workloads import workload_of
 from ...models.jobs.job import Job
-from ...models.workload.constants import SITE_FACTORS, Constants
+from ...models.workload.constants import Constants
 from ...models.workload.resolve import layout_of_job
+from ...models.workload.site_spread import SITE_FACTORS
 from ...storage.measurements import Measurement
 from .robust_fit import Loss, best_point, slopes_at
 from .sources.training_runs import TIME_FIELDS

@@ -11,6 +11,7 @@ from .plan_table import cluster_text, offload_text, plan_row, settings_text
 
 BAR_WIDTH = 30
 _TIME_PARTS = {
+    "stragglers": "stragglers",
     "compute": "compute",
     "bubble": "pipeline bubble",
     "optimizer": "optimizer",

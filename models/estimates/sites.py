@@ -1,0 +1,117 @@
+"""What a layout's step may take at a site that is known only in part.
+
+A site is the logarithms of SITE_FACTORS. They are taken as normal: about zero, and as spread as the measured sources
+are, until the site's own measurements move and narrow them.
+"""
+
+from functools import cache
+from math import erf, exp, log, sqrt
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from ..costs.step import Communication, costs_at_sites
+from ..layout.layout import Layout
+from ..workload.site_spread import SITE_FACTORS
+from ..workload.workload import Workload
+
+DRAWS = 16
+LIKELY_SHARE = 0.8
+SEARCHED_FACTORS = np.geomspace(1 / 4, 32, 15)  # of one cause alone, when a measured time is to be explained
+_BISECTIONS = 14
+_CANDIDATE_DESIGNS = 64
+
+
+class Belief(NamedTuple):
+    """Both are in the order of SITE_FACTORS."""
+
+    mean: np.ndarray
+    covariance: np.ndarray
+
+
+class Forecast(NamedTuple):
+    expected_s: float
+    interval_s: tuple[float, float]
+
+
+class Explanation(NamedTuple):
+    factor: str  # one of SITE_FACTORS
+    times: float  # how much longer it would have to take than was assumed
+    deviations: float  # how far that lies from what sites do, in standard deviations
+
+
+def unknown_site(workload: Workload) -> Belief:
+    return Belief(np.zeros(len(SITE_FACTORS)), workload.validated.sites.covariance())
+
+
+def site_belief(workload: Workload) -> Belief:
+    """Given what the workload's cost table knows."""
+    table, framework = workload.setup.table, workload.framework.name
+    factors, narrowed = table.site_factors(framework), table.site_covariance(framework)
+    mean = np.log([factors.get(name, 1.0) for name in SITE_FACTORS])
+    return Belief(mean, unknown_site(workload).covariance if narrowed is None else np.array(narrowed))
+
+
+def run_spread(workload: Workload) -> float:
+    """The deviation of a step time's logarithm that no site factor explains: the model's own error."""
+    spread = workload.validated.sites
+    return spread.moe_run if workload.model.experts else spread.dense_run
+
+
+def draw_sites(belief: Belief, count: int = DRAWS) -> np.ndarray:
+    """A row for each site. They have exactly the belief's mean and covariance, and are the same for every layout."""
+    values, vectors = np.linalg.eigh(belief.covariance)
+    return belief.mean + _standard_draws(count) @ (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
+
+
+def step_times_at(
+    workload: Workload, layout: Layout, sites: np.ndarray, communication: Communication = "all"
+) -> np.ndarray:
+    """From one timeline for each row of `sites`, which stand in place of the cost table's factors."""
+    factors = dict(zip(SITE_FACTORS, np.exp(sites.T), strict=True))
+    return costs_at_sites(workload, layout, factors).step_times_s(communication)
+
+
+def forecast(workload: Workload, layout: Layout) -> Forecast:
+    return forecast_of(step_times_at(workload, layout, draw_sites(site_belief(workload))), run_spread(workload))
+
+
+def forecast_of(times_s: np.ndarray, spread: float) -> Forecast:
+    """Of equally likely times, each blurred by `spread` in its logarithm."""
+    logs, tail = np.log(times_s).tolist(), (1 - LIKELY_SHARE) / 2
+    low_s, high_s = (exp(_quantile(logs, spread, share)) for share in (tail, 1 - tail))
+    return Forecast(float(times_s.mean()), (low_s, high_s))
+
+
+def explanations(workload: Workload, layout: Layout, measured_s: float) -> list[Explanation]:
+    """The factors that could each, alone, give the measured step time. The most ordinary comes first."""
+    belief, steps, found = site_belief(workload), np.log(SEARCHED_FACTORS), []
+    sites = belief.mean + np.concatenate([np.outer(steps, alone) for alone in np.eye(len(SITE_FACTORS))])
+    by_factor = np.log(step_times_at(workload, layout, sites)).reshape(len(SITE_FACTORS), -1)
+    for name, logs, variance in zip(SITE_FACTORS, by_factor, belief.covariance.diagonal(), strict=True):
+        if logs[0] < log(measured_s) < logs[-1]:
+            step = float(np.interp(log(measured_s), np.maximum.accumulate(logs), steps))
+            found.append(Explanation(name, exp(step), abs(step) / sqrt(variance)))
+    return sorted(found, key=lambda each: each.deviations)
+
+
+def _quantile(centres: list[float], spread: float, share: float) -> float:
+    low, high = min(centres) - 3 * spread, max(centres) + 3 * spread
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        below = sum(1 + erf((middle - centre) / (spread * sqrt(2))) for centre in centres) / (2 * len(centres))
+        low, high = (middle, high) if below < share else (low, middle)
+    return (low + high) / 2
+
+
+@cache
+def _standard_draws(count: int) -> np.ndarray:
+    """Mirrored pairs from a Latin hypercube, made exactly uncorrelated. Of several, the one that this bends least."""
+    levels = np.array([NormalDist().inv_cdf(0.5 + (level + 0.5) / count) for level in range(count // 2)])
+    random = np.random.RandomState(0)  # NumPy keeps this generator's stream the same in every release
+    shape = _CANDIDATE_DESIGNS, len(levels), len(SITE_FACTORS)
+    halves = levels[random.random_sample(shape).argsort(axis=1)] * np.where(random.random_sample(shape) < 0.5, -1, 1)
+    left, _, right = np.linalg.svd(halves[np.linalg.cond(halves).argmin()], full_matrices=False)
+    half = left @ right * sqrt(len(levels))
+    return np.concatenate([half, -half])

@@ -1,0 +1,35 @@
+"""How much sites differ from the one that the constants describe. `scripts/fit_constants.py` learns the values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+# What a site's own runs may scale. Each multiplies a time, and is 1 by default.
+SITE_FACTORS = ("matmul", "attention", "memory_bound", "launch", "scaleup", "scaleout")
+FACTOR_WORDS = {
+    "matmul": "matrix multiplies",
+    "attention": "attention kernels",
+    "memory_bound": "memory-bound kernels",
+    "launch": "the host's kernel launches",
+    "scaleup": "the links within a node",
+    "scaleout": "the network between nodes",
+}
+# Software that is older than its job says has fewer fused kernels, so more memory traffic and more launches.
+_AGED = np.array([name in ("memory_bound", "launch") for name in SITE_FACTORS])
+
+
+@dataclass(frozen=True)
+class SiteSpread:
+    """Standard deviations of natural logarithms."""
+
+    own: Mapping[str, float]  # of each site factor alone
+    shared: float  # of all of them together
+    software_age: float
+    dense_run: float  # of one run about its site's prediction, as is the next
+    moe_run: float
+    allocator_slack: float  # of the memory that a run needs
+
+    def covariance(self) -> np.ndarray:
+        own = np.diag([self.own[name] ** 2 for name in SITE_FACTORS])
+        return own + self.shared**2 + self.software_age**2 * np.outer(_AGED, _AGED)
