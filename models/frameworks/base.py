@@ -16,6 +16,7 @@ from ..layout.rule import Rule
 from ..layout.savings import Offload
 from ..pipeline.shape import Pipeline
 from .habits import Habits
+from .menu import Menu
 from .rules import Candidate, common_rules
 from .stack import Features, Optimizer, Situation, Stack
 from .state import State
@@ -45,6 +46,13 @@ class Framework(ABC):
     attention_years: tuple[int, int]  # when it took up FlashAttention 2, and the vendor's kernels
 
     def stack(self, job: Job, gpu: Gpu) -> Stack:
+        """A switch means the same in the job's `layout` as in its `software`."""
+        if not (switches := job.layout.switches()):
+            return self.preset(job, gpu)
+        switched = job.model_copy(update={"software": job.switched_software})
+        return self.preset(switched, gpu)._replace(switches=tuple(switches.items()))
+
+    def preset(self, job: Job, gpu: Gpu) -> Stack:
         """What the job states, and for the rest what a tuned job of its year had. Each framework builds on this."""
         software, train = job.software, job.train
         year, (flash2_year, vendor_year) = software.year, self.attention_years
@@ -100,6 +108,14 @@ class Framework(ABC):
             full_cp_kind=stack.cp_kind or "ring",
             window_cp_kind=stack.cp_kind or "ring",
         )
+
+    @abstractmethod
+    def menu(self, job: Job, stack: Stack, gpu: Gpu) -> Menu:
+        """What a search may choose, of what the release of the job's year has."""
+
+    def quickest(self, stack: Stack, model: Architecture, gpu: Gpu, situation: Situation, has: Features) -> Features:
+        """`has`, with the best value that launches for each of `stack.per_layout`."""
+        return has
 
     @abstractmethod
     def state(self, stack: Stack, zero: int, pipelined: bool) -> State: ...

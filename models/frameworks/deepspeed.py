@@ -7,6 +7,7 @@ from ..base.values import FrameworkName
 from ..hardware.gpu import Gpu
 from ..jobs.job import Job
 from ..layout.rule import Rule
+from .menu import AS_IS, FUSED_LOSS_YEAR, OFFLOAD_YEAR, Menu, Option, either_loss, offloads, splits_experts
 from .model_code_rules import model_code_rules
 from .rules import Candidate, only_one
 from .stack import Stack
@@ -37,10 +38,22 @@ class DeepSpeed(Zero, Transformers):
     unfused_loss = "plain"  # under tp the export splits the embedding, the head and the loss by vocabulary
     default_cp_kind = "all_to_all"  # Ulysses
 
-    def stack(self, job: Job, gpu: Gpu) -> Stack:
+    def preset(self, job: Job, gpu: Gpu) -> Stack:
         # Inferred, not read in its source: the first ZeRO-3 runs moved their weights at the rate of one NIC.
         shares_nics = job.software.year >= COALESCED_YEAR
-        return super().stack(job, gpu)._replace(shares_nics=shares_nics, casts_adapter_inputs=False)
+        return super().preset(job, gpu)._replace(shares_nics=shares_nics, casts_adapter_inputs=False)
+
+    def menu(self, job: Job, stack: Stack, gpu: Gpu) -> Menu:
+        year = job.software.year
+        rivals = [either_loss()] * (year >= FUSED_LOSS_YEAR)
+        if job.model.experts and stack.current_release:
+            rivals.append([AS_IS, Option({"dispatcher": "deepep"}, splits_experts)])
+        ladders = [
+            [AS_IS, Option({"dp_overlap": False})],  # which frees the second bucket
+            *[offloads({"activations": 1.0})] * (year >= OFFLOAD_YEAR),
+            offloads({"optimizer": 1.0}, {"optimizer": 1.0, "weights": 1.0}),
+        ]
+        return Menu((), tuple(rivals), tuple(ladders))
 
     def own_rules(self, candidate: Candidate[N]) -> Iterator[Rule[N]]:
         math, model, mesh, sharding = candidate.math, candidate.model, candidate.axes.mesh, candidate.axes.sharding

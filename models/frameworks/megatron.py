@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..architecture.model import Architecture
 from ..base.arithmetic import SCALARS, N
-from ..base.values import CudaGraphs, Dispatcher, FrameworkName
+from ..base.values import CpKind, CudaGraphs, Dispatcher, FrameworkName
 from ..graph.style import Style
 from ..graph.tensors import cp_splits_heads
 from ..hardware.gpu import Gpu
@@ -15,8 +15,10 @@ from ..layout.placement import LayerGroups
 from ..layout.rule import Rule
 from ..pipeline.shape import Pipeline
 from .megatron_layers import is_sparse, layer_rules, needs_hybrid_model
+from .megatron_menu import GRAPHS_YEAR, MODULES_YEAR, dispatchers, ladders, quickest_graphs
 from .megatron_rules import ep_overlap_rules, setting_rules
 from .megatron_settings import DEEPEP_NODE_GPUS, FLEX_DISPATCHERS, dispatcher_runs, graphed_modules, offloaded_layers
+from .menu import AS_IS, Menu, Option, cp_kinds, splits_context
 from .rules import Candidate
 from .stack import Features, Situation, Stack
 from .transformer_engine import TransformerEngine
@@ -34,13 +36,13 @@ class Megatron(TransformerEngine):
     default_loss_kernel = "native"
     unfused_loss = "vocabulary_parallel"
 
-    def stack(self, job: Job, gpu: Gpu) -> Stack:
+    def preset(self, job: Job, gpu: Gpu) -> Stack:
         model = job.model
         attention, sixteen_bits = model.attention, job.train.precision != "fp32"
         fusable = _cudnn_runs(model, gpu) or (_flash_runs(attention, gpu) and not attention.sinks)
         if not (sixteen_bits and (fusable or is_sparse(attention))):
             job = job.model_copy(update={"software": job.software.model_copy(update={"attention": "unfused"})})
-        stack = super().stack(job, gpu)
+        stack = super().preset(job, gpu)
         style = stack.style._replace(ring_has_windows=False, fused_scan=True)  # it builds no scan without the kernels
         if gpu.generation in _CUDNN_HEAD_DIMS and style.attention_kernel == "vendor" and not is_sparse(attention):
             # Transformer Engine prefers cuDNN from Hopper on, and FlashAttention before. Only cuDNN has sinks.
@@ -72,6 +74,31 @@ class Megatron(TransformerEngine):
             return features._replace(full_cp_kind="all_to_all", window_cp_kind="all_to_all")
         splits = cp_splits_heads(SCALARS, model.attention.key_heads, groups.tp.ranks, groups.cp.ranks)
         return features._replace(window_cp_kind="all_to_all" if splits else "all_gather")
+
+    def menu(self, job: Job, stack: Stack, gpu: Gpu) -> Menu:
+        """The tp and dp overlaps are on already wherever the release has them."""
+        model, year = job.model, job.software.year
+        per_layout = ("cuda_graphs",) * (year >= GRAPHS_YEAR)
+        rivals, leaner = [_cp_kinds(stack, model)], list(ladders(stack, model, year, forks=False))
+        if model.experts and stack.cuda_graphs != "full":  # which leaves one dispatcher
+            per_layout += ("dispatcher",) * (year >= MODULES_YEAR)
+            rivals.append(dispatchers(stack, model, year))
+        if stack.lora and stack.style.fused_loss:  # only Megatron-Bridge has adapters, and it also launches this loss
+            rivals.append([Option({"loss_kernel": "te"})])
+        elif (
+            stack.style.loss == "compiled" and "loss_kernel" not in stack.stated
+        ):  # it holds one more copy of the logits
+            leaner.append([AS_IS, Option({"fused_loss": False})])
+        return Menu(per_layout, tuple(rivals), tuple(leaner))
+
+    def quickest(self, stack: Stack, model: Architecture, gpu: Gpu, situation: Situation, has: Features) -> Features:
+        if "dispatcher" in stack.per_layout:  # HybridEP has a buffer, and so is a variant of its own
+            ranks = situation.groups.ep.ranks * situation.groups.etp.ranks
+            runs = situation.groups.ep.ranks > 1 and dispatcher_runs(SCALARS, "deepep", stack, gpu, ranks)
+            has = has._replace(dispatcher="deepep" if runs else "alltoall")
+        if "cuda_graphs" in stack.per_layout:
+            has = has._replace(cuda_graphs=quickest_graphs(stack, model, gpu, situation, has))
+        return has
 
     def overlaps_experts(self, pipeline: Pipeline, fully_recomputed: bool) -> bool:
         model = pipeline.model
@@ -113,6 +140,20 @@ class Megatron(TransformerEngine):
                 math.all_of(micro.recompute != RecomputeMode.selective, _recomputes_alike(pipeline)),
                 "recompute_layers must be the same number of layers in every chunk, and without selective recompute",
             )
+
+
+def _cp_kinds(stack: Stack, model: Architecture) -> list[Option]:
+    """With windows, the preset mixes kinds by layer, which no stated one does."""
+    if (
+        is_sparse(model.attention)
+        or model.attention.sinks
+        or not (stack.may_deal_heads and stack.style.fused_attention)
+    ):
+        return [AS_IS]
+    others: tuple[CpKind, ...] = ("all_to_all",) if stack.mean_document_len else ("all_to_all", "all_gather")
+    if any(layer.window for layer in model.layers):
+        return [AS_IS, *(Option({"cp_kind": kind}, splits_context) for kind in others)]
+    return cp_kinds(("ring", *others))
 
 
 def _has_user_buffers(model: Architecture, style: Style) -> bool:

@@ -19,6 +19,7 @@ from .megatron_settings import (
     offloaded_layers,
     offloaded_modules,
     recomputed_modules,
+    replays_dropout,
 )
 from .rules import Candidate
 from .transformer_engine import scales_with_delay
@@ -187,9 +188,7 @@ def _whole_step_graph(candidate: Candidate[N]) -> Iterator[Rule[N]]:
     math, stack, model, mesh = candidate.math, candidate.stack, candidate.model, candidate.axes.mesh
     if stack.mean_document_len:
         yield Rule("full_graph_needs_fixed_shapes", False, "a full CUDA graph cannot replay packed documents")
-    recomputed = recomputed_modules(stack, model)
-    random = {"core_attn": model.attention.dropout, "mlp": model.residual_dropout, "moe": model.residual_dropout}
-    if any(random.get(module) for module in recomputed):
+    if replays_dropout(stack, model):
         needs = "a CUDA graph cannot replay the dropout of a selectively recomputed module"
         yield Rule("graphs_replay_no_dropout", candidate.axes.micro.recompute != RecomputeMode.selective, needs)
     if not model.experts or (stack.routing == "capacity" and stack.dispatcher == "alltoall"):

@@ -17,12 +17,18 @@ EXPERT_OFFLOADS = frozenset({"expert_fc1", "moe_act", "fused_group_mlp"})
 def recomputed_modules(stack: Stack, model: Architecture) -> tuple[RecomputedModule, ...]:
     """What selective recompute names. Megatron refuses a module that the model lacks, so those are left out."""
     named = stack.recompute_modules or usual_recompute(model, stack.style)
-    return tuple(module for module in named if _has(model, module))
+    return tuple(module for module in named if has_module(model, module))
+
+
+def replays_dropout(stack: Stack, model: Architecture) -> bool:
+    """Under selective recompute."""
+    random = {"core_attn": model.attention.dropout, "mlp": model.residual_dropout, "moe": model.residual_dropout}
+    return any(random.get(module) for module in recomputed_modules(stack, model))
 
 
 def offloaded_modules(stack: Stack, model: Architecture) -> tuple[OffloadedModule, ...]:
     named = stack.offload.activations
-    return tuple(module for module in named if _has(model, module)) if isinstance(named, tuple) else ()
+    return tuple(module for module in named if has_module(model, module)) if isinstance(named, tuple) else ()
 
 
 def offloaded_layers(stack: Stack, model: Architecture) -> int:
@@ -63,11 +69,12 @@ def dispatcher_runs(math: Arithmetic[N], name: Dispatcher, stack: Stack, gpu: Gp
     return math.any_of(False, *(ranks == size for size in sizes))
 
 
-def _has(model: Architecture, module: str) -> bool:
+def has_module(model: Architecture, module: str) -> bool:
     experts = model.experts
     present: dict[str, object] = {
         "mla_up_proj": model.attention.latent or model.attention.compressed,
         "shared_experts": experts and experts.shared_mlp_size,
+        **dict.fromkeys(("mlp", "mlp_act"), any(layer.dense for layer in model.layer_kinds)),
         **dict.fromkeys(("gdn", "gdn_norm_out"), model.gated_delta or model.kimi_delta),
         **dict.fromkeys(("moe", *EXPERT_OFFLOADS), experts),
     }

@@ -3,7 +3,7 @@
 A job's `framework` and `year` are presets that fill a `Stack`. Prices, memory, launch rules and exports all read it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..architecture.blocks import Block
 from ..base.values import CpKind, CudaGraphs, Dispatcher, GradientDtype, OptimizerName, Routing, StateDtype
@@ -50,6 +50,9 @@ class Stack(NamedTuple):
     stated: frozenset[str] = (
         frozenset()
     )  # the job's own `software` keys: a rule refuses these, where a preset gives way
+    switches: tuple[tuple[str, Any], ...] = ()  # those of them that stand in its `layout`
+    searched: frozenset[str] = frozenset()  # the keys of that layout that a search has filled in
+    per_layout: frozenset[str] = frozenset()  # the switches that a search leaves to `Framework.quickest`
 
     lora: Lora | None = None
     mean_document_len: int | None = None
@@ -70,6 +73,20 @@ class Stack(NamedTuple):
     saves_gathered_keys: bool = False  # all-gather cp keeps the whole sequence's keys and values for backward
     reorders_sequence_shards: bool = False  # sequence parallelism cuts the second dimension, so its collectives copy
     recomputes_mtp: bool = True
+
+    def without_features(self) -> "Stack":
+        """Less what only features, policies and launch rules read. Stacks that are equal in this have equal blocks."""
+        return self._replace(
+            tp_overlap=False,
+            ep_overlap=False,
+            dispatcher="allgather" if self.dispatcher == "allgather" else "alltoall",
+            cuda_graphs="none",
+            stated=frozenset(),
+            switches=(),
+            searched=frozenset(),
+            per_layout=frozenset(),
+            recompute_modules=(),
+        )
 
     def policy(self, recompute: int) -> Policy:
         if recompute == RecomputeMode.selective:

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from ..base.arithmetic import N, Value
 from ..base.values import CURRENT_YEAR
+from ..hardware.gpu import Gpu
 from ..jobs.job import Lora
 from ..layout.rule import Rule
 from .rules import Candidate
+from .stack import Stack
 
 BLOCK_WIDTHS = {"fp8": 32, "fp4": 128}  # MXFP8's and NVFP4's kernels take only matrices of whole blocks
 GROUPED_RANK_MULTIPLE = 8  # of an adapter on stacked experts
@@ -168,11 +170,14 @@ def _dispatcher(candidate: Candidate[N]) -> Iterator[Rule[N]]:
         yield Rule("dispatcher_pads_experts", False, needs)
 
 
+def has_cuda_graphs(stack: Stack, gpu: Gpu) -> bool:
+    return stack.current_release and gpu.generation not in ("cdna3", "cdna4", "ascend")
+
+
 def _cuda_graphs(candidate: Candidate[N]) -> Iterator[Rule[N]]:
     stack = candidate.stack
-    nvidia = candidate.gpu.generation not in ("cdna3", "cdna4", "ascend")
     needs = f"torchtitan captures only the whole pass (cuda_graphs: full), on NVIDIA GPUs and since {CURRENT_YEAR}"
-    yield Rule("cuda_graphs_exist", stack.cuda_graphs == "full" and nvidia and stack.current_release, needs)
+    yield Rule("cuda_graphs_exist", stack.cuda_graphs == "full" and has_cuda_graphs(stack, candidate.gpu), needs)
     if stack.offload.weights:
         yield Rule("graphs_keep_state_on_gpu", False, "a CUDA graph cannot replay FSDP2's work on the host")
     if candidate.model.experts:

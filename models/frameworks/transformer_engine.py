@@ -29,8 +29,8 @@ class TransformerEngine(DistributedOptimizer):
     default_loss_kernel: LossKernel
     unfused_loss: Loss
 
-    def stack(self, job: Job, gpu: Gpu) -> Stack:
-        stack, software, model = super().stack(job, gpu), job.software, job.model
+    def preset(self, job: Job, gpu: Gpu) -> Stack:
+        stack, software, model = super().preset(job, gpu), job.software, job.model
 
         def once_usual(setting: bool | None) -> bool:
             return software.year >= OVERLAP_YEAR if setting is None else setting

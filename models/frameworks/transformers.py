@@ -10,6 +10,7 @@ from ..jobs.job import Job
 from ..layout.rule import Rule
 from .base import ShardPadding
 from .fsdp import Fsdp
+from .menu import FUSED_LOSS_YEAR, OFFLOAD_YEAR, Menu, cp_kinds, either_loss, offloads
 from .model_code_rules import model_code_rules
 from .rules import Candidate, only_one
 from .stack import Stack
@@ -33,11 +34,17 @@ class Transformers(Fsdp):
     unfused_loss: Loss = "gathered"
     default_cp_kind: CpKind = "all_gather"  # accelerate's
 
-    def stack(self, job: Job, gpu: Gpu) -> Stack:
-        stack, software = super().stack(job, gpu), job.software
+    def preset(self, job: Job, gpu: Gpu) -> Stack:
+        stack, software = super().preset(job, gpu), job.software
         loss = "fused_linear" if software.fused_loss else self.unfused_loss
         style = stack.style._replace(loss=loss, runs_model_code=True)
         return stack._replace(style=style, cp_kind=stack.cp_kind or self.default_cp_kind, casts_adapter_inputs=True)
+
+    def menu(self, job: Job, stack: Stack, gpu: Gpu) -> Menu:
+        year = job.software.year
+        rivals = (cp_kinds(("all_gather", "ring")), *[either_loss()] * (year >= FUSED_LOSS_YEAR))
+        ladders = (offloads({"activations": 1.0}), offloads({"optimizer": 1.0, "weights": 1.0}))
+        return Menu((), rivals, ladders if year >= OFFLOAD_YEAR else ())
 
     def state(self, stack: Stack, zero: int, pipelined: bool) -> State:
         """Stage 0 is DDP under autocast: accelerate refuses FSDP2 with nothing to shard over."""

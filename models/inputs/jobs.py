@@ -18,6 +18,7 @@ from ..catalogue.gpus import known_gpu
 from ..catalogue.stored import model_to_dict
 from ..files.documents import read_document
 from ..files.text import PathLike
+from ..frameworks.megatron_settings import has_module
 from ..hardware.gpu import Gpu
 from ..jobs.job import Cluster, Job
 from .job_file import NETWORK_FIELDS, JobFile, resolve_cluster
@@ -107,7 +108,7 @@ def job_to_dict(job: Job) -> dict[str, Any]:
     for section, names in _STORED_UNLESS_DEFAULT.items():
         stated = getattr(job, section).model_dump(exclude_defaults=True)
         sections[section] = {name: it for name, it in sections[section].items() if name in stated or name not in names}
-    sections["layout"] = {axis: values for axis, values in sections["layout"].items() if values}
+    sections["layout"] = {axis: values for axis, values in sections["layout"].items() if values != []}
     return {"name": job.name, "model": model_to_dict(job.model), "cluster": _cluster_to_dict(job.cluster), **sections}
 
 
@@ -249,11 +250,17 @@ def _idle_settings(written: JobFile, model: Architecture) -> list[str]:
     idle = {
         "fp8_recipe: changes nothing without precision: fp8": software.fp8_recipe and train.precision != "fp8",
         "mean_document_len: changes nothing above seq_len": (train.mean_document_len or 0) > train.seq_len,
-        "dispatcher: changes nothing in a model without experts": software.dispatcher and not model.experts,
+        "dispatcher: changes nothing in a model without experts": (
+            (software.dispatcher or layout.dispatcher) and not model.experts
+        ),
         "recompute_modules: changes nothing without recompute: selective": (
             layout.recompute_modules and layout.recompute and "selective" not in layout.recompute
         ),
     }
+    offloaded = layout.offload.activations if layout.offload else ()
+    for key, names in (("recompute_modules", layout.recompute_modules), ("offload.activations", offloaded)):
+        if lacking := [name for name in (names if isinstance(names, tuple) else ()) if not has_module(model, name)]:
+            idle[f"{key}: {model.name} has no {' or '.join(lacking)}, so naming it saves nothing"] = True
     return [note for note, holds in idle.items() if holds]
 
 
@@ -266,6 +273,10 @@ def _checked(job: Job) -> Job:
 def _fault(job: Job) -> InputError | None:
     """What is wrong with the fields taken together. Layouts are the engine's to judge."""
     precision = job.train.precision
+    for name, value in job.layout.switches().items():
+        if (stated := getattr(job.software, name)) not in (None, value):
+            problem = f"it is {str(value).lower()} here, but software.{name} is {str(stated).lower()}"
+            return InputError(problem, field=f"layout.{name}", fix="Keep one of them.")
     if job.train.lora and not job.train.lora.targets:
         return InputError("no matrix is named", field="train.lora.targets", fix="Name some, or write all.")
     for gpu, price in zip(job.cluster.gpus, job.cluster.prices_per_gpu_hour, strict=True):

@@ -1,12 +1,15 @@
 """A validated job: what to train, on what, and how to search. Its sections take values as a job file writes them."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from ..architecture.model import Architecture
 from ..base import limits
+from ..base.errors import InputError
 from ..base.fields import ONE_OR_SEVERAL, SEQUENCE, Flag, Name, Section, choice, count, real
+from ..base.messages import shown
 from ..base.values import (
     CURRENT_YEAR,
     CpKind,
@@ -26,7 +29,8 @@ from ..base.values import (
     StateDtype,
 )
 from ..hardware.gpu import Gpu
-from ..layout.savings import Offload, RecomputedModules
+from ..layout.layout import SWITCHES
+from ..layout.savings import OffloadSetting, RecomputedModules
 
 AttentionKernel = Literal["flash", "unfused"]
 BaseDtype = Literal["bf16", "fp32", "nf4"]
@@ -47,6 +51,10 @@ Price = Annotated[float, real(1e-6, 1e9)]
 LayerCounts = Annotated[
     tuple[Annotated[int, count(0, limits.MAX_LAYERS)], ...], SEQUENCE, AfterValidator(lambda counts: counts or None)
 ]
+LossKernelName = Annotated[LossKernel, choice(LossKernel)]
+DispatcherName = Annotated[Dispatcher, choice(Dispatcher)]
+CudaGraphsName = Annotated[CudaGraphs, choice(CudaGraphs, _NONE)]
+CpKindName = Annotated[CpKind, choice(CpKind, {"ulysses": "all_to_all", "a2a": "all_to_all", "p2p": "ring"})]
 
 
 class Cluster(Frozen):
@@ -61,6 +69,13 @@ class Lora(Section):
     base_dtype: Annotated[BaseDtype, choice(BaseDtype, _DTYPES | {"4bit": "nf4"})] = "bf16"
 
 
+def _with_a_rank(value: object) -> object:
+    if isinstance(value, Mapping | Lora):
+        return value
+    fix = "Write {rank: 16}, with targets and base_dtype if need be; to train every weight, leave lora out."
+    raise InputError(f"expected the adapters' settings, got {shown(value)}", fix=fix)
+
+
 class Train(Section):
     seq_len: Annotated[int, count(1, limits.MAX_SEQ_LEN)]
     global_batch_size: BatchSize
@@ -71,7 +86,7 @@ class Train(Section):
     gradient_dtype: Annotated[GradientDtype, choice(GradientDtype, _DTYPES)] | None = None  # None: the framework's
     master_weights: Flag = True
     mean_document_len: Annotated[int, count(1, limits.MAX_SEQ_LEN)] | None = None  # None: one document a sequence
-    lora: Lora | None = None
+    lora: Annotated[Lora, BeforeValidator(_with_a_rank)] | None = None
 
     @property
     def total_steps(self) -> int | None:
@@ -89,14 +104,12 @@ class Software(Section):
     dp_overlap: Flag | None = None
     ep_overlap: Flag | None = None
     fused_loss: Flag | None = None
-    loss_kernel: Annotated[LossKernel, choice(LossKernel)] | None = None
+    loss_kernel: LossKernelName | None = None
     routing: Annotated[Routing, choice(Routing)] = "balanced"
     fp8_recipe: Annotated[Fp8Recipe, choice(Fp8Recipe)] | None = None
-    dispatcher: Annotated[Dispatcher, choice(Dispatcher)] | None = None
-    cuda_graphs: Annotated[CudaGraphs, choice(CudaGraphs, _NONE)] | None = None
-    cp_kind: Annotated[CpKind, choice(CpKind, {"ulysses": "all_to_all", "a2a": "all_to_all", "p2p": "ring"})] | None = (
-        None
-    )
+    dispatcher: DispatcherName | None = None
+    cuda_graphs: CudaGraphsName | None = None
+    cp_kind: CpKindName | None = None
 
 
 class LayoutPins(Section):
@@ -119,8 +132,21 @@ class LayoutPins(Section):
     recompute_layers: LayerCounts | None = None
     stage_layers: LayerCounts | None = None
     recompute_modules: RecomputedModules = ()
-    offload: Offload | None = None
+    offload: OffloadSetting | None = None
     pipeline_micro_batches: BatchSize | None = None
+    # As in `software`. A plan's layout has here what its search chose.
+    tp_overlap: Flag | None = None
+    dp_overlap: Flag | None = None
+    ep_overlap: Flag | None = None
+    fused_loss: Flag | None = None
+    loss_kernel: LossKernelName | None = None
+    dispatcher: DispatcherName | None = None
+    cuda_graphs: CudaGraphsName | None = None
+    cp_kind: CpKindName | None = None
+
+    def switches(self) -> dict[str, Any]:
+        """Those that it states."""
+        return {name: value for name in SWITCHES if (value := getattr(self, name)) is not None}
 
 
 class SearchSettings(Section):
@@ -154,12 +180,17 @@ class Job(Frozen):
     reliability: Reliability | None = None
     notes: tuple[str, ...] = Field((), exclude=True)  # what loose or absent values were taken as
 
+    @property
+    def switched_software(self) -> Software:
+        """With the switches that the layout states."""
+        return self.software.model_copy(update=switches) if (switches := self.layout.switches()) else self.software
+
     def settings(self) -> dict[str, Any]:
         """`train` and `software`, as plain values for a row of a table."""
         lora = self.train.lora
         parts = {f"lora_{name}": lora and getattr(lora, name) for name in Lora.model_fields}
         parts["lora_targets"] = lora and ",".join(lora.targets)
-        return {name: value for name, value in (*self.train, *self.software) if name != "lora"} | parts
+        return {name: value for name, value in (*self.train, *self.switched_software) if name != "lora"} | parts
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self._content() == other._content()

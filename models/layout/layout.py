@@ -2,8 +2,13 @@
 
 from typing import Any
 
-from ..base.values import Frozen, Recompute, ScheduleName
+from ..base.values import CpKind, CudaGraphs, Dispatcher, Frozen, LossKernel, Recompute, ScheduleName
 from .savings import Offload, RecomputedModule
+
+# The keys of `software` that a search may choose, and that a layout may therefore hold as well.
+SWITCHES = (
+    "tp_overlap", "dp_overlap", "ep_overlap", "fused_loss", "loss_kernel", "dispatcher", "cuda_graphs", "cp_kind",
+)  # fmt: skip
 
 
 class Layout(Frozen):
@@ -27,18 +32,32 @@ class Layout(Frozen):
     recompute_modules: tuple[RecomputedModule, ...] = ()  # what `selective` means; empty: the framework's own choice
     offload: Offload | None = None
     pipeline_micro_batches: int | None = None  # between flushes of the pipeline; None: all of the step's
+    # None leaves each of these to the job's `software`.
+    tp_overlap: bool | None = None
+    dp_overlap: bool | None = None
+    ep_overlap: bool | None = None
+    fused_loss: bool | None = None
+    loss_kernel: LossKernel | None = None
+    dispatcher: Dispatcher | None = None
+    cuda_graphs: CudaGraphs | None = None
+    cp_kind: CpKind | None = None
 
     @property
     def num_gpus(self) -> int:
         return self.dp * self.tp * self.pp * self.cp
 
+    def switches(self) -> dict[str, Any]:
+        """Those that it holds."""
+        return {name: value for name in SWITCHES if (value := getattr(self, name)) is not None}
+
     def columns(self) -> dict[str, Any]:
-        """For a row of a table: the offload in its parts, and names joined by commas."""
+        """For a row of a table: the offload in its parts, names joined by commas, and only the switches it holds."""
         offload = self.offload or Offload()
         share, modules = (
             (0.0, offload.activations) if isinstance(offload.activations, tuple) else (offload.activations, ())
         )
-        return {name: value for name, value in self if name != "offload"} | {
+        return {name: value for name, value in self if name != "offload" and name not in SWITCHES} | {
+            **self.switches(),
             "recompute_modules": ",".join(self.recompute_modules) or None,
             "offload_optimizer": offload.optimizer,
             "offload_weights": offload.weights,
@@ -48,6 +67,6 @@ class Layout(Frozen):
 
 
 LAYOUT_COLUMNS = (
-    *(name for name in Layout.model_fields if name != "offload"),
+    *(name for name in Layout.model_fields if name != "offload" and name not in SWITCHES),
     *(f"offload_{part}" for part in (*Offload.model_fields, "modules")),
 )

@@ -46,3 +46,18 @@ class Offload(Section):
     optimizer: Fraction = 0.0
     weights: Fraction = 0.0
     activations: Annotated[float | tuple[OffloadedModule, ...], BeforeValidator(_share_or_modules)] = 0.0
+
+
+def _named_parts(value: object) -> object:
+    """`false` keeps everything on the GPU, and so keeps a search from offloading."""
+    try:
+        wanted = parse_bool(value)
+    except InputError:
+        return value
+    if wanted:
+        fix = "Write {optimizer: true}, or name weights or activations there; each takes true or a share."
+        raise InputError("say what goes to the host", fix=fix)
+    return Offload()
+
+
+OffloadSetting = Annotated[Offload, BeforeValidator(_named_parts)]

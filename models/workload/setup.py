@@ -1,8 +1,9 @@
 """A model and its software on one kind of GPU, and all that has been worked out for them."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
+from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from ..architecture.blocks import Block, Blocks, blocks_of
@@ -26,18 +27,32 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def per_setup(
-    function: Callable[Concatenate["Setup", Arguments], Result],
-) -> Callable[Concatenate["Setup", Arguments], Result]:
-    """Memoises a function of a setup and hashable, positional arguments."""
+Memoisable = Callable[Concatenate["Setup", Arguments], Result]
+
+
+def _memoised_in(memo_name: str, function: Memoisable[Arguments, Result]) -> Memoisable[Arguments, Result]:
+    memo_of = attrgetter(memo_name)
 
     @wraps(function)
     def memoised(setup: "Setup", /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result:
-        if (result := setup.memo.get(key := (function, arguments))) is None:
-            result = setup.memo.setdefault(key, function(setup, *arguments, **none))
+        if (result := (memo := memo_of(setup)).get(key := (function, arguments))) is None:
+            result = memo.setdefault(key, function(setup, *arguments, **none))
         return cast(Result, result)
 
     return memoised
+
+
+def per_setup(function: Memoisable[Arguments, Result]) -> Memoisable[Arguments, Result]:
+    """Memoises a function of a setup and hashable, positional arguments.
+
+    Variants share the result, so the function may read only what `Stack.without_features` keeps.
+    """
+    return _memoised_in("memo", function)
+
+
+def per_style(function: Memoisable[Arguments, Result]) -> Memoisable[Arguments, Result]:
+    """As `per_setup`, for the work of a block's ops, which reads neither the offload nor the buffers of cp and ep."""
+    return _memoised_in("style_memo", function)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +66,7 @@ class Setup:
     seq_len: int
     table: CostTable
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+    original: "Setup | None" = field(default=None, init=False, repr=False)  # that it is a variant of
 
     def __post_init__(self) -> None:
         if self.stack.lora:
@@ -59,6 +75,23 @@ class Setup:
     @cached_property
     def blocks(self) -> Blocks:
         return blocks_of(self.model)
+
+    @cached_property
+    def style_memo(self) -> dict[Hashable, Any]:
+        """The original keeps these in its `memo`, so that they count towards its size."""
+        alike = self.original is None or self.stack.style == self.original.stack.style
+        return (self.original or self).memo if alike else self._shared(self.stack.style)
+
+    def variant(self, stack: Stack) -> "Setup":
+        """The same job under other switches, modules or offload. It shares all that those leave alone."""
+        original, variant = self.original or self, replace(self, stack=stack)
+        memo = self._shared(stack.without_features())
+        vars(variant).update(original=original, blocks=original.blocks, memo=memo)
+        return variant
+
+    def _shared(self, key: Hashable) -> dict[Hashable, Any]:
+        shared: dict[Hashable, Any] = (self.original or self).memo.setdefault(key, {})
+        return shared
 
     @property
     def document_len(self) -> int:
@@ -101,9 +134,19 @@ class Setup:
     def state(self, zero: int, pipelined: bool) -> State:
         return self.framework.state(self.stack, zero, pipelined)
 
-    @per_setup
     def features(self, situation: Situation) -> Features:
-        return self.framework.features(self.stack, self.model, self.gpu, situation)
+        if (features := self._features.get(situation)) is None:
+            where = self.stack, self.model, self.gpu, situation
+            features = self.framework.features(*where)
+            if self.stack.per_layout:
+                features = self.framework.quickest(*where, features)
+            self._features[situation] = features
+        return features
+
+    @cached_property
+    def _features(self) -> dict[Situation, Features]:
+        """Never shared with a variant."""
+        return {}
 
     @per_setup
     def pipeline(
@@ -114,6 +157,8 @@ class Setup:
         stage_layers: tuple[int, ...] | None,
         recompute_layers: tuple[int, ...] | None,
     ) -> Pipeline:
+        if self.original:
+            return self.original.pipeline(schedule, pp, vpp, stage_layers, recompute_layers)
         stage_layers = stage_layers or balanced_split(self.model.num_layers, pp * vpp)
         return Pipeline(self.blocks, self.mtp_layers, schedule, pp, vpp, stage_layers, recompute_layers or (0,) * pp)
 

@@ -64,6 +64,9 @@ class Workload:
     def layout(self, pipeline: Pipeline, axes: Axes[int]) -> Layout:
         stack = self.stack
         values: dict[str, Any] = axes.by_name() | {"recompute": RecomputeMode(axes.micro.recompute).name}
+        values |= {"recompute_modules": stack.recompute_modules, **dict(stack.switches)}
+        if stack.searched or stack.per_layout:
+            values |= self._chosen(pipeline, axes)
         return Layout(
             **values,
             pp=pipeline.pp,
@@ -71,10 +74,26 @@ class Workload:
             schedule=pipeline.schedule_name,
             stage_layers=pipeline.stage_layers,
             recompute_layers=pipeline.recompute_layers,
-            recompute_modules=stack.recompute_modules,
             offload=stack.offload if stack.offload != Offload() else None,
             pipeline_micro_batches=stack.pipeline_micro_batches,
         )
+
+    def _chosen(self, pipeline: Pipeline, axes: Axes[int]) -> dict[str, Any]:
+        """What a search picked for this very layout, and a blank for each of its choices that does nothing in it."""
+        stack, setup = self.stack, self.setup
+        (situation,) = situations(self, pipeline, [axes])
+        features, full = setup.features(situation), axes.micro.recompute == RecomputeMode.full
+        chosen = {key: getattr(features, key) for key in stack.per_layout}
+        overlaps = stack.ep_overlap and any(self.framework.overlaps_experts(pipeline, each) for each in (False, full))
+        idle = {
+            "tp_overlap": not features.tp_overlap,
+            "ep_overlap": not overlaps or (axes.mesh.ep * axes.mesh.etp == 1 and pipeline.pp == 1),
+            "cp_kind": axes.mesh.cp == 1,
+        }
+        chosen |= {key: None for key in stack.searched | stack.per_layout if idle.get(key)}
+        if "recompute_modules" in stack.searched and axes.micro.recompute != RecomputeMode.selective:
+            chosen["recompute_modules"] = ()
+        return chosen
 
     def candidate(self, math: Arithmetic[N], pipeline: Pipeline, axes: Axes[N]) -> Candidate[N]:
         return Candidate(math, self.model, self.gpu, self.train, self.stack, pipeline, axes)
