@@ -1,6 +1,9 @@
 """An accelerator and the network around it."""
 
+import re
 from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
 
 from ..base.fields import ONE_OR_SEVERAL, Name, Section, choice, count, real
 from ..base.limits import MAX_GPUS
@@ -15,9 +18,23 @@ GbPerS = Annotated[float, real(0.1, 1e6, thousands=True, fix="The unit is GB/s."
 ScaleoutGbps = Annotated[float, real(0.1, 1e5, thousands=True, fix="The unit is gigabits a second, per GPU.")]
 HostMemoryGib = Annotated[float, real(1, 1e6, thousands=True, fix="The unit is GiB, of one host.")]
 GpusPerNode = Annotated[int, count(1, MAX_GPUS)]
+Oversubscription = Annotated[
+    float,
+    real(1, 1000, fix="It is a ratio: 3 leaves a third of the bandwidth between pods."),
+    BeforeValidator(lambda value: _to_one(value)),
+]
 
 MOST_GPUS_IN_A_HOST = 16  # a larger scale-up domain spans hosts
 GPUS_IN_A_RACK_HOST = 4
+
+
+def _to_one(value: object) -> object:
+    """Network designs write 3 as "3:1"."""
+    return re.sub(r"\s*:\s*1\s*$", "", value) if isinstance(value, str) else value
+
+
+def _unstated(value: object) -> bool:
+    return value is None
 
 
 class Gpu(Section):
@@ -39,6 +56,8 @@ class Gpu(Section):
     scaleup_topology: Annotated[Topology, choice(Topology, {"fullmesh": "mesh"})] = "switched"
     gpus_per_node: GpusPerNode = 8  # the scale-up domain
     scaleout_gbps: ScaleoutGbps
+    pod_gpus: GpusPerNode | None = Field(None, exclude_if=_unstated)  # under one non-blocking block; None: all
+    oversubscription: Oversubscription | None = Field(None, exclude_if=_unstated)  # between pods; None: 1
     gpus_per_host: GpusPerNode | None = None  # read `host_gpus`, which has the default
     host_memory_gib: HostMemoryGib | None = None  # of one host
     host_link_gb_per_s: GbPerS = 32.0  # to the host's memory; the default is PCIe 4 x16
@@ -52,6 +71,11 @@ class Gpu(Section):
         if self.gpus_per_host:
             return min(self.gpus_per_host, self.gpus_per_node)
         return self.gpus_per_node if self.gpus_per_node <= MOST_GPUS_IN_A_HOST else GPUS_IN_A_RACK_HOST
+
+    @property
+    def has_racks(self) -> bool:
+        """Whether its scale-up domain spans hosts, so that a job can take a part of one."""
+        return self.gpus_per_node > self.host_gpus
 
     @property
     def reads_fp8_either_way(self) -> bool:
