@@ -257,6 +257,9 @@ def _idle_settings(written: JobFile, model: Architecture) -> list[str]:
             layout.recompute_modules and layout.recompute and "selective" not in layout.recompute
         ),
     }
+    for name, value in layout.switches().items():
+        note = f"software.{name}: changes nothing, as layout.{name} is {str(value).lower()}"
+        idle[note] = getattr(software, name) not in (None, value)
     offloaded = layout.offload.activations if layout.offload else ()
     for key, names in (("recompute_modules", layout.recompute_modules), ("offload.activations", offloaded)):
         if lacking := [name for name in (names if isinstance(names, tuple) else ()) if not has_module(model, name)]:
@@ -273,10 +276,6 @@ def _checked(job: Job) -> Job:
 def _fault(job: Job) -> InputError | None:
     """What is wrong with the fields taken together. Layouts are the engine's to judge."""
     precision = job.train.precision
-    for name, value in job.layout.switches().items():
-        if (stated := getattr(job.software, name)) not in (None, value):
-            problem = f"it is {str(value).lower()} here, but software.{name} is {str(stated).lower()}"
-            return InputError(problem, field=f"layout.{name}", fix="Keep one of them.")
     if job.train.lora and not job.train.lora.targets:
         return InputError("no matrix is named", field="train.lora.targets", fix="Name some, or write all.")
     for gpu, price in zip(job.cluster.gpus, job.cluster.prices_per_gpu_hour, strict=True):

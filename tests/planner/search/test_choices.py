@@ -79,9 +79,10 @@ def test_a_switch_means_the_same_in_the_layout_as_in_software():
     assert "--tp-comm-overlap" not in flags and "--cross-entropy-loss-fusion" not in flags
 
 
-def test_a_switch_that_the_two_sections_disagree_on_is_refused():
-    with pytest.raises(meshplan.InputError, match=r"layout\.fused_loss.*software\.fused_loss is true"):
-        job_of(**{"software.fused_loss": True, "layout.fused_loss": False})
+def test_where_the_two_sections_disagree_the_layout_counts_and_a_note_says_so():
+    job = job_of(**{"software.fused_loss": True, "layout.fused_loss": False})
+    assert meshplan.estimate(job) == meshplan.estimate(job_of(**{"layout.fused_loss": False}))
+    assert job.notes == ("software.fused_loss: changes nothing, as layout.fused_loss is false",)
 
 
 @pytest.mark.parametrize(
