@@ -14,7 +14,6 @@ from .stack import Stack
 from .transformers import Transformers
 from .zero import Zero
 
-COALESCED_YEAR = 2022
 # AutoTP follows the model code's own plan. Others have none, or a projection or embedding that it cannot split.
 AUTOTP_FAMILIES: tuple[str, ...] = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "nemotron", "gpt_neox")
 AUTOTP_FAMILIES += ("smollm3", "granite", "seed_oss", "ministral3")
@@ -39,9 +38,7 @@ class DeepSpeed(Zero, Transformers):
     default_cp_kind = "all_to_all"  # Ulysses
 
     def preset(self, job: Job, gpu: Gpu) -> Stack:
-        # Inferred, not read in its source: the first ZeRO-3 runs moved their weights at the rate of one NIC.
-        shares_nics = job.software.year >= COALESCED_YEAR
-        return super().preset(job, gpu)._replace(shares_nics=shares_nics, casts_adapter_inputs=False)
+        return super().preset(job, gpu)._replace(casts_adapter_inputs=False)
 
     def menu(self, job: Job, stack: Stack, gpu: Gpu) -> Menu:
         year = job.software.year

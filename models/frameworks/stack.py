@@ -61,7 +61,6 @@ class Stack(NamedTuple):
     offload: Offload = Offload()
     pipeline_micro_batches: int | None = None
 
-    shares_nics: bool = True  # a sharded collective spreads over all of a node's NICs
     heavy_launches: bool = False  # a kernel library does much in Python for each kernel
     launches_each_expert: bool = False  # a grouped GEMM is one kernel for each expert, and not one in all
     accumulates_in_gemm: bool = False  # the weight-gradient GEMM adds straight into the gradient buffer
