@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -85,15 +85,43 @@ _PANELS = {"layout": "Layout", "search": "Search"}
 class JobArguments(NamedTuple):
     path: Path | None
     overrides: dict[str, Any]  # by field, such as "train.seq_len"
+    further_paths: Sequence[Path] = ()  # of the same run
+    searched: bool = False  # the command chooses the layout, so a launch script's own is not kept
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.path, *self.further_paths] if self.path else []
 
     def source(self) -> Path | dict[str, Any]:
-        """The file; without one, an empty job, once the flags are known to give what is required."""
+        """The job file, or the job of another tool's files; with no file, an empty job for the flags to fill."""
         if self.path:
-            return self.path
+            return self._imported(self.path)
         missing = [flag.option for flag in JOB_FLAGS if flag.field in _REQUIRED and flag.field not in self.overrides]
         if missing:
             raise InputError(f"missing {', '.join(missing)}", fix="Give these flags, or a job file.")
         return {}
+
+    def _imported(self, path: Path) -> Path | dict[str, Any]:
+        from ..importing.kinds import is_foreign
+
+        if not (self.further_paths or is_foreign(path)):
+            return path
+        from ...models.layout.layout import SWITCHES
+        from ..importing.imported import REQUIRED
+        from ..importing.run import import_run
+
+        given = self.overrides
+        if self.searched:  # the files are read as one run; pins and lists then apply to its job
+            given = {key: it[0] if isinstance(it, list) and it else it for key, it in given.items()}
+            given = {key: it for key, it in given.items() if not key.startswith("layout.")}
+        run = import_run(self.paths, given, _REQUIRED if self.searched else REQUIRED)
+        for note in run.notes:
+            print_note(note)
+        if not self.searched:
+            return run.job
+        print_note("the files' own layout and switches are searched anew; `meshplan check` compares them with the best")
+        software = {key: value for key, value in run.job.get("software", {}).items() if key not in SWITCHES}
+        return run.job | {"software": software, "layout": {}}
 
     def load(self) -> "Job":
         from ...models.inputs.jobs import load_job
@@ -109,23 +137,29 @@ class JobArguments(NamedTuple):
         return job
 
 
-def takes_job(*groups: tuple[Flag, ...]) -> Callable[[Command], Command]:
-    """Gives a command JOB, --set and these flags. They reach its first parameter as one `JobArguments`."""
+def takes_job(*groups: tuple[Flag, ...], searched: bool | None = None) -> Callable[[Command], Command]:
+    """Gives a command JOB, --set and these flags. They reach its first parameter as one `JobArguments`.
+
+    A command with the search's flags is taken to search, unless `searched` says otherwise.
+    """
     flags = [flag for group in groups for flag in group]
+    searches = SEARCH_FLAGS in groups if searched is None else searched
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def with_job(job: Path | None, settings: list[str] | None, **options: Any) -> None:
+        def with_job(job: list[Path] | None, settings: list[str] | None, **options: Any) -> None:
             given = {flag: value for flag in flags if (value := options.pop(flag.key)) not in (None, [])}
             values = {flag.field: _value(flag, value) if flag.metavar else value for flag, value in given.items()}
-            command(JobArguments(job, dict(map(_setting, settings or ())) | values), **options)
+            overrides, paths = dict(map(_setting, settings or ())) | values, job or []
+            command(JobArguments(next(iter(paths), None), overrides, paths[1:], searches), **options)
 
-        job = typer.Argument(metavar="JOB", help="A job file: YAML, JSON or TOML.", show_default=False)
+        about = "A job file (YAML, JSON or TOML), or the launch scripts, configs and logs of one run."
+        job = typer.Argument(metavar="JOB", help=about, show_default=False)
         setting = typer.Option(
             "--set", metavar="KEY=VALUE", help="Any other field, as in software.compiled=true.", rich_help_panel="Job"
         )
         parameters = [
-            _parameter("job", Path, job),
+            _parameter("job", list[Path], job),
             *map(_flag_parameter, flags),
             _parameter("settings", list[str], setting),
             *(p.replace(kind=p.KEYWORD_ONLY) for p in list(inspect.signature(command).parameters.values())[1:]),
