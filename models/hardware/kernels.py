@@ -108,7 +108,6 @@ class Collective(NamedTuple):
     # A measurement has only the fields above.
     pods: int = 1
     uplink_share: float = 1.0  # of its own NIC's rate: what each rank can count on between pods
-    release_year: int | None = None  # of the NCCL that runs it; None: today's
 
     @property
     def islands(self) -> tuple[int, ...]:

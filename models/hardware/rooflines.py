@@ -3,12 +3,12 @@
 A cost table corrects these times by measurements. What a whole training step adds is in `constants`.
 """
 
-from itertools import pairwise
-from math import ceil, hypot, log2, sqrt
+from math import ceil, hypot, sqrt
 from typing import NamedTuple
 
 from ..base.values import Precision
-from .fabric import PCIE_SWITCH_GPUS, fabric_of
+from .collectives import collective_floor_s, collective_time_s
+from .collectives import link_bytes as link_bytes
 from .gpu import Generation, Gpu
 from .kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, MixingKernel, Stream, visible_keys
 from .mixing import Rates, mixing_bytes, mixing_flops, mixing_time_s
@@ -47,15 +47,12 @@ TILE = 128
 PROLOGUE_DEPTH = 160  # a tile's set-up and write-out cost as much as this much more of k
 ATTENTION_RAMP_KEYS = 300  # likewise for a block of queries, with the masked half of its diagonal block
 
-COLLECTIVE_START_S = 12e-6
-LONGEST_CHAIN = 8  # ranks of a node that a tree all-reduce visits one after another
-
 
 def analytic_time_s(gpu: Gpu, kernel: Kernel) -> float:
     if isinstance(kernel, Stream):
         return KERNEL_START_S + _copy_time_s(gpu, kernel)
     if isinstance(kernel, Collective):
-        return _collective_time_s(gpu, kernel)
+        return collective_time_s(gpu, kernel)
     if isinstance(kernel, FusedAttention):
         return _attention_time_s(gpu, kernel)
     if isinstance(kernel, MixingKernel):
@@ -67,9 +64,7 @@ def analytic_time_s(gpu: Gpu, kernel: Kernel) -> float:
 def floor_time_s(gpu: Gpu, kernel: Kernel) -> float:
     """The datasheet roofline, which no measurement can beat."""
     if isinstance(kernel, Collective):
-        # Reduction in the switch moves each byte once, where a ring moves it twice.
-        saving = 2 if kernel.op == "all_reduce" else 1
-        return max(_wire_times_s(gpu, kernel)) / saving
+        return collective_floor_s(gpu, kernel)
     memory_s = hbm_bytes(kernel) / (gpu.hbm_gb_per_s * 1e9)
     if isinstance(kernel, Stream):
         return memory_s
@@ -111,17 +106,6 @@ def sustained_flops_per_s(gpu: Gpu, dtype: Precision) -> float:
     if dtype == "fp4" and gpu.fp4_tflops:  # by the same law, more fp4 units on the same power give less than their peak
         of_peak /= sqrt(max(gpu.fp4_tflops / (4 * gpu.bf16_tflops), 1.0))
     return _peak_flops_per_s(gpu, dtype) * of_peak * NARROW_OF_BF16_EFFICIENCY.get(dtype, 1.0)
-
-
-def link_bytes(collective: Collective) -> list[float]:
-    """What one rank sends over each link."""
-    op, size, ranks = collective.op, collective.size_bytes, collective.ranks
-    if op == "all_to_all":
-        return [size * (1 / outer - 1 / inner) for inner, outer in pairwise(collective.islands)]
-    sent = size if op in ("broadcast", "send_recv") else size * (1 - 1 / ranks) * (2 if op == "all_reduce" else 1)
-    # Rings enter an island through each of its ranks' own NICs, so one hop in every ranks / islands leaves it.
-    leaving = [1.0, *(islands / ranks if islands > 1 else 0.0 for islands in collective.islands[1:])]
-    return [sent * (inner - outer) for inner, outer in pairwise(leaving)]
 
 
 def _with_headroom(gpu: Gpu, throttled: float, unthrottled: float) -> float:
@@ -179,38 +163,3 @@ def _attention_time_s(gpu: Gpu, attention: FusedAttention) -> float:
     efficiency = of_gemm * width_efficiency * occupancy * keys / (keys + ATTENTION_RAMP_KEYS)
     math_s = flops(attention) / (sustained_flops_per_s(gpu, "bf16") * efficiency)
     return KERNEL_START_S + max(math_s, _copy_time_s(gpu, attention))
-
-
-def _wire_times_s(gpu: Gpu, collective: Collective) -> list[float]:
-    times_s = []
-    for level, size, (inner, outer) in zip(
-        fabric_of(gpu), link_bytes(collective), pairwise(collective.islands), strict=True
-    ):
-        rate = level.bytes_per_s
-        if level.topology == "mesh" and (level.island_gpus or 1) > 1:
-            # Without a switch, only the links to the group's own members carry its traffic.
-            rate *= min(max(inner / outer - 1, 1) / ((level.island_gpus or 1) - 1), 1.0)
-        times_s.append(size / rate)
-    return times_s
-
-
-def _collective_time_s(gpu: Gpu, collective: Collective) -> float:
-    if collective.ranks == 1:
-        return 0.0
-    fabric, steps = fabric_of(gpu), list(pairwise(collective.islands))
-    if collective.op == "all_reduce":  # small ones take a chain within a node and a tree above it, up and down
-        chain, *trees = (inner / outer for inner, outer in steps)
-        hops = [2 * (min(chain, LONGEST_CHAIN) - 1), *(2 * log2(leaves) for leaves in trees)]
-    elif collective.op in ("all_to_all", "send_recv"):
-        hops = [log2(inner) for inner, _ in steps]
-    else:
-        hops = [inner - outer for inner, outer in steps]
-    latency_s = sum(count * level.hop_s for count, level in zip(hops, fabric, strict=True))
-    wires_s = [time_s / level.of_peak for time_s, level in zip(_wire_times_s(gpu, collective), fabric, strict=True)]
-    if collective.op == "all_to_all" and fabric[0].topology == "pcie":
-        # A ring crosses a switch's uplink once. Here each GPU under it sends to every GPU of the node beyond it.
-        local = collective.ranks / collective.nodes
-        wires_s[0] *= max(PCIE_SWITCH_GPUS * (local - PCIE_SWITCH_GPUS) / max(local - 1, 1), 1)
-    wire_s = max(wires_s)
-    # A ring's hops are pipelined with its transfers, so the longer of the two hides much of the other.
-    return COLLECTIVE_START_S + hypot(latency_s, wire_s)
