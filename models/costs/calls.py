@@ -37,11 +37,11 @@ def step_calls(costs: StepCosts, slots: SlotTimes) -> Iterator[Calls]:
             for index, calls in section_calls(setup, section).items()
             for call in calls
         ]
-        sync = sync_work(setup, sync_of(setup, piece, axes.mesh, axes.sharding, placement, pipeline.pp > 1))
+        sync = sync_work(setup, sync_of(setup, piece, axes.mesh, axes.sharding, placement, pipeline.pp))
         each += [(copy, 1.0) for copy in sync.copies if copy.bytes]
         once: list[tuple[Kernel, float]] = []
-        for when, collective, _ in sync.transfers:
-            (each if when in ("forward", "backward") else once).append((collective, 1.0))
+        for when, collective, repeats, *_ in sync.transfers:
+            (each if when in ("forward", "backward") else once).append((collective, repeats))
         once += [(sync.optimizer, 1.0)] * bool(sync.optimizer.bytes)
         for calls, count, exchanges in sync.matrices:
             once += [*((kernel, count * repeats) for kernel, repeats in calls), *exchanges]

@@ -46,7 +46,7 @@ class PieceCosts(NamedTuple):
     cpu_adam_s: np.ndarray  # if the rank had its host to itself
     matrices_s: np.ndarray  # Muon's iterations, on the mean rank
     longest_matrix_s: np.ndarray
-    matrix_exchange_s: np.ndarray
+    awaited_sync_s: np.ndarray  # once a step, with nothing beside it: Muon's exchanges among them
 
 
 class _StepSync(NamedTuple):
@@ -56,7 +56,7 @@ class _StepSync(NamedTuple):
     cpu_adam_s: float
     matrices_s: float
     longest_matrix_s: float
-    matrix_exchange_s: float
+    awaited_sync_s: float
 
 
 class _PassSync(NamedTuple, Generic[Seconds]):
@@ -144,35 +144,39 @@ class Pricer:
         mesh, sharding = key
         placement = place(mesh, sharding, pp, self.workload.gpu.gpus_per_node)
         by_piece = [
-            self._sync_times(sync_of(self.workload.setup, piece, mesh, sharding, placement, pp > 1)) for piece in pieces
+            self._sync_times(sync_of(self.workload.setup, piece, mesh, sharding, placement, pp)) for piece in pieces
         ]
         return [*zip(*by_piece, strict=True), (placement.job.ranks, mesh.tp, mesh.cp, placement.job.link)]
 
     def _time_sync(self, sync: Sync) -> tuple[list[_PassSync[float]], list[list[float]], _StepSync]:
         """In each micro-batch, work by way and transfers by way and link; then what happens once a step."""
-        work, once_s = sync_work(self.workload.setup, sync), {"reduce": 0.0, "gather": 0.0}
+        work, once_s = sync_work(self.workload.setup, sync), {"reduce": 0.0, "gather": 0.0, "awaited": 0.0}
         sharded_s = [[0.0] * len(self.slowdowns.fabric) for _ in (DOWN, UP)]
-        for when, collective, time_s in work.transfers:
-            time_s *= self.slowdowns.link(collective.nodes)
+        for when, collective, _, time_s, copies in work.transfers:
+            time_s = time_s * self.slowdowns.link(collective.nodes) + self.slowdowns.eager_host_s(copies)
             if when in once_s:
                 once_s[when] += time_s
             else:
                 sharded_s[DOWN if when == "forward" else UP][outermost_link(collective.nodes)] += time_s
-        return self._pass_sync(work), sharded_s, self._step_sync(work, once_s["reduce"], once_s["gather"])
+        return self._pass_sync(work), sharded_s, self._step_sync(work, *once_s.values())
 
     def _pass_sync(self, work: SyncWork) -> list[_PassSync[float]]:
-        gpu, constants = self.workload.gpu, self.workload.constants
-        return [
-            _PassSync(
-                self._stream_s(copy) * constants.parameter_copy_slowdown,
-                self.slowdowns.hooks_s(work.hooked_modules, work.hooked_gradients * (way == UP)),
-                host_copy_s(gpu, max(inward_bytes, work.host.outward_bytes * (way == UP))),
-                host_copy_s(gpu, inward_bytes),
+        gpu, constants, slowdowns, passes = self.workload.gpu, self.workload.constants, self.slowdowns, []
+        for way, copy, inward_bytes in zip((DOWN, UP), work.copies, work.host.inward_bytes, strict=True):
+            own = [each for each in work.transfers if each.when == ("forward" if way == DOWN else "backward")]
+            copy_s = self._stream_s(copy) * constants.parameter_copy_slowdown
+            hooks_s = slowdowns.hooks_s(work.hooked_modules, work.hooked_gradients * (way == UP))
+            passes.append(
+                _PassSync(
+                    copy_s,
+                    hooks_s + slowdowns.host_s(0, sum(each.calls for each in own)),
+                    host_copy_s(gpu, max(inward_bytes, work.host.outward_bytes * (way == UP))),
+                    host_copy_s(gpu, inward_bytes),
+                )
             )
-            for way, copy, inward_bytes in zip((DOWN, UP), work.copies, work.host.inward_bytes, strict=True)
-        ]
+        return passes
 
-    def _step_sync(self, work: SyncWork, reduce_s: float, gather_s: float) -> _StepSync:
+    def _step_sync(self, work: SyncWork, reduce_s: float, gather_s: float, awaited_s: float) -> _StepSync:
         setup, slowdowns = self.workload.setup, self.slowdowns
         cpu_adam_s = self.workload.constants.cpu_adam_s_per_billion * work.host.parameters / 1e9
         cpu_adam_s *= setup.framework.habits.cpu_step_slowdown
@@ -184,7 +188,7 @@ class Pricer:
             exchange_s += sum(repeats * self.collective_s(exchange) for exchange, repeats in exchanges)
         optimizer_s = self._stream_s(work.optimizer) + host_copy_s(setup.gpu, sum(work.host.update_bytes))
         optimizer_s += cpu_adam_s + matrices_s + slowdowns.host * AWAITED_UPDATE_S * work.awaited_updates
-        return _StepSync(reduce_s, gather_s, optimizer_s, cpu_adam_s, matrices_s, longest_s, exchange_s)
+        return _StepSync(reduce_s, gather_s, optimizer_s, cpu_adam_s, matrices_s, longest_s, awaited_s + exchange_s)
 
     def _stream_s(self, stream: Stream) -> float:
         return self.workload.setup.benchmark_s(stream) * self.slowdowns.memory_bound if stream.bytes else 0.0

@@ -168,7 +168,8 @@ class StepCosts:
             held = pipeline.by_stage(pipeline.piece_counts.T).sum(axis=-1) > 0
             longest_s = (pieces.longest_matrix_s[:, rows, None] * held[:, None]).max(axis=0)
             update_s += np.maximum(longest_s - stage_sum(pieces.matrices_s), 0)
-            update_s += stage_sum(pieces.matrix_exchange_s) * (level >= _LEVEL["sync"])
+        if level >= _LEVEL["sync"] and pieces.awaited_sync_s.any():
+            update_s += stage_sum(pieces.awaited_sync_s)
         if stack.offload.optimizer and level == _LEVEL["all"]:
             sharing = np.minimum(self.stage_gpus[rows, None] * pipeline.pp, self.workload.gpu.host_gpus)
             update_s += (sharing - 1) * stage_sum(pieces.cpu_adam_s)

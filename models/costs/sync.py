@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from ..base.arithmetic import SCALARS
+from ..base.arithmetic import SCALARS, ceil_div
 from ..frameworks.distributed_optimizer import gathers_quantized
 from ..frameworks.state import Keeping, State
 from ..hardware.kernels import Collective, CollectiveOp, Stream
@@ -18,12 +18,9 @@ HOST_GRADIENT_BYTES = 4
 REQUANTIZE_BYTES = 64
 _UNSHARED = SyncGroups()
 
-When = Literal["forward", "backward", "reduce", "gather"]  # the first two in each micro-batch, the others once a step
-_GATHERS: dict[int, list[When]] = {
-    0: ["gather"],
-    1: ["forward"],
-    2: ["forward", "backward"],
-}  # by gathers a micro-batch
+# The first two in each micro-batch. The others once a step, and nothing runs beside those that are awaited.
+When = Literal["forward", "backward", "reduce", "gather", "awaited"]
+_GATHERS: tuple[list[When], ...] = (["gather"], ["forward"], ["forward", "backward"])  # by gathers a micro-batch
 
 
 class Sync(NamedTuple):
@@ -34,25 +31,27 @@ class Sync(NamedTuple):
     sharding: Sharding[int]
     dense: SyncGroups
     experts: SyncGroups
-    pipelined: bool
+    pp: int
     spreads: tuple[Spread, Spread] | None  # only under Muon
 
 
 def sync_of(
-    setup: Setup, piece: Piece, mesh: Mesh[int], sharding: Sharding[int], placement: Placement, pipelined: bool
+    setup: Setup, piece: Piece, mesh: Mesh[int], sharding: Sharding[int], placement: Placement, pp: int
 ) -> Sync:
     """What does not matter to the piece is left out, so that more layouts share the result."""
     plain = Piece(piece.block, borrowed=piece.borrowed)
     spreads = spreads_of(placement) if setup.stack.optimizer.name == "muon" else None
     if piece.block.routes:
-        return Sync(plain, mesh, sharding, placement.dense, placement.experts, pipelined, spreads)
-    return Sync(plain, Mesh(mesh.dp, mesh.tp, mesh.cp), sharding, placement.dense, _UNSHARED, pipelined, spreads)
+        return Sync(plain, mesh, sharding, placement.dense, placement.experts, pp, spreads)
+    return Sync(plain, Mesh(mesh.dp, mesh.tp, mesh.cp), sharding, placement.dense, _UNSHARED, pp, spreads)
 
 
 class Transfer(NamedTuple):
     when: When
     collective: Collective
-    time_s: float
+    calls: float  # less than 1 where pieces share a bucket
+    time_s: float  # of them all
+    copies: float  # that the host launches for them, one by one
 
 
 class HostWork(NamedTuple):
@@ -96,7 +95,7 @@ class _Held(NamedTuple):
 
 @per_setup
 def sync_work(setup: Setup, sync: Sync) -> SyncWork:
-    state, held = setup.state(sync.sharding.zero, sync.pipelined), _held(setup, sync)
+    state, held = setup.state(sync.sharding.zero, sync.pp > 1), _held(setup, sync)
     hooks = setup.framework.habits.hooks_modules
     awaits = setup.stack.optimizer.state_dtype == "int8" and not sync.piece.borrowed
     weights = [weight for op in setup.graph(sync.piece.block).ops for weight in op.weights] if hooks or awaits else []
@@ -136,39 +135,58 @@ def _handlings(setup: Setup, piece: Piece, zero: int, pipelined: bool) -> dict[_
 
 def _held(setup: Setup, sync: Sync) -> list[_Held]:
     held = []
-    for how, kinds in _handlings(setup, sync.piece, sync.sharding.zero, sync.pipelined).items():
+    for how, kinds in _handlings(setup, sync.piece, sync.sharding.zero, sync.pp > 1).items():
         parameters = piece_parameters(SCALARS, setup, sync.piece, sync.mesh, sync.sharding, kinds)
         held.append(_Held(how, parameters, parameters.shard if how.gathered_bytes else parameters.whole))
     return held
 
 
 def _transfers(setup: Setup, sync: Sync, state: State, held: list[_Held]) -> list[Transfer]:
+    batching = setup.framework.habits.batching(setup.stack, state, sync.mesh.dp * sync.mesh.cp)
+    alike = max(setup.model.num_layers / sync.pp, 1) if sync.piece.block.role == "layer" else 1
+    gathers: list[When] = ["awaited"] if batching.gathers_in_step else _GATHERS[state.gathers_per_micro_batch]
+    last_reduction: When = "awaited" if batching.reduces_after_backward else "reduce"
+    reduction: When = "backward" if state.reduces_per_micro_batch else last_reduction
     transfers = []
 
-    def add(when: When, group: Group, op: CollectiveOp, size_bytes: float) -> None:
+    def calls(elements: float, bucket: float | None, matrices: int) -> float:
+        """A bucket may hold many layers, up to all of the stage's."""
+        return 1.0 if bucket is None else min(max(elements / bucket, 1 / alike), max(matrices, 1))
+
+    def add(when: When, group: Group, op: CollectiveOp, size_bytes: float, calls: float) -> None:
         if group.ranks > 1 and size_bytes:
-            if group.nodes > 1 and not setup.stack.shares_nics:
-                group = Group(group.ranks, group.ranks)
-            collective = group.collective(op, size_bytes)
-            transfers.append(Transfer(when, collective, setup.benchmark_s(collective)))
+            collective, copies = group.collective(op, size_bytes / calls), calls * group.ranks * batching.lists_ranks
+            transfers.append(Transfer(when, collective, calls, calls * setup.benchmark_s(collective), copies))
 
     for routed, groups in enumerate((sync.dense, sync.experts)):
         if groups == _UNSHARED:
             continue
-        gathered_bytes = reduced_bytes = summed_bytes = 0.0
+        ranks = groups.shards.ranks
+        gathered = gathered_bytes = reduced = summed = 0.0
         for kind in held:
             dense, expert, dense_shard, expert_shard, *_ = kind.parameters
-            shard = (dense_shard, expert_shard)[routed] if sync.sharding.zero else (dense, expert)[routed]
-            gathered_bytes += kind.how.gathered_bytes * shard
-            reduced_bytes += state.reduce_bytes * shard * kind.how.trained
-            summed_bytes += state.reduce_bytes * shard * kind.how.all_reduced
-        for when in _GATHERS[state.gathers_per_micro_batch]:
-            add(when, groups.shards, "all_gather", gathered_bytes * groups.shards.ranks)
-        reduce_when: When = "backward" if state.reduces_per_micro_batch else "reduce"
-        add(reduce_when, groups.shards, "reduce_scatter", (reduced_bytes - summed_bytes) * groups.shards.ranks)
-        add(reduce_when, groups.shards, "all_reduce", summed_bytes * groups.shards.ranks)
-        add("reduce", groups.replicas, "all_reduce", reduced_bytes)
+            elements = ranks * (dense_shard, expert_shard)[routed] if sync.sharding.zero else (dense, expert)[routed]
+            gathered += elements * (kind.how.gathered_bytes > 0)
+            gathered_bytes += elements * kind.how.gathered_bytes
+            reduced += elements * kind.how.trained
+            summed += elements * (kind.how.all_reduced or (kind.how.trained and batching.all_reduces))
+        matrices = ceil_div(_matrices(setup, sync.piece)[routed], sync.mesh.ep if routed else 1)
+        for when in gathers:
+            add(
+                when, groups.shards, "all_gather", gathered_bytes, calls(gathered, batching.gathered_elements, matrices)
+            )
+        size, reductions = state.reduce_bytes, calls(reduced, batching.reduced_elements, matrices)
+        add(reduction, groups.shards, "reduce_scatter", size * (reduced - summed), reductions)
+        add(reduction, groups.shards, "all_reduce", size * summed, reductions)
+        add(last_reduction, groups.replicas, "all_reduce", size * reduced / ranks, reductions)
     return transfers
+
+
+@per_setup
+def _matrices(setup: Setup, piece: Piece) -> tuple[int, int]:
+    """Outside the experts, and of all the experts."""
+    weights = [weight for op in setup.graph(piece.block).ops for weight in op.weights if weight.matmul]
+    return sum(not each.routed for each in weights), sum(each.shape[0] for each in weights if each.routed)
 
 
 def _copies(setup: Setup, sync: Sync, state: State, held: list[_Held]) -> tuple[Stream, Stream]:

@@ -1,6 +1,11 @@
-"""What a framework does around the model's own kernels: its optimizer's passes, its hooks, and how it spreads Muon."""
+"""What a framework does around the model's own kernels: its optimizer's passes, its hooks and its collectives."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
+
+from .batching import Batching, distributed_optimizer_batching, fsdp_batching, zero_batching
+from .stack import Stack
+from .state import State
 
 # Muon orthogonalizes whole matrices, and the ranks that ZeRO shards over each take some of them.
 MuonSpread = Literal[
@@ -13,6 +18,7 @@ MuonSpread = Literal[
 class Habits(NamedTuple):
     gradient_passes: int  # reads and writes of a gradient in the optimizer's step
     muon: MuonSpread
+    batching: Callable[[Stack, State, int], Batching]  # given dp * cp
     scratch_bytes: int = 0  # moved through temporaries in that step, for each parameter
     casts_master: bool = True  # that step ends by copying the master weights into those that compute
     may_gather_quantized: bool = False  # the ranks quantize their own shards, where the recipe allows
@@ -22,9 +28,15 @@ class Habits(NamedTuple):
 
 
 # The norm and Adam read the gradient. Offloaded, PyTorch's CPU kernels take the norm, clip and step: set from one run.
-FSDP_HABITS = Habits(gradient_passes=2, muon="exchanged", casts_master=False, cpu_step_slowdown=3.0)
+FSDP_HABITS = Habits(
+    gradient_passes=2, muon="exchanged", batching=fsdp_batching, casts_master=False, cpu_step_slowdown=3.0
+)
 # Clipping also reads and writes it.
-DISTRIBUTED_OPTIMIZER_HABITS = Habits(gradient_passes=4, muon="repeated", may_gather_quantized=True)
+DISTRIBUTED_OPTIMIZER_HABITS = Habits(
+    gradient_passes=4, muon="repeated", batching=distributed_optimizer_batching, may_gather_quantized=True
+)
 # It is read for the norm, flattened, and read again. The norm writes and reads an fp64 copy; an fp32 one is written,
 # clipped in place, and read by Adam.
-ZERO_HABITS = Habits(gradient_passes=4, muon="local", scratch_bytes=2 * 8 + 4 * 4, hooks_modules=True)
+ZERO_HABITS = Habits(
+    gradient_passes=4, muon="local", batching=zero_batching, scratch_bytes=2 * 8 + 4 * 4, hooks_modules=True
+)

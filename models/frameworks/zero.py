@@ -1,6 +1,9 @@
 """What DeepSpeed's ZeRO stages store, with the defaults of its release 0.20."""
 
+from ..hardware.gpu import Gpu
+from ..jobs.job import Job
 from .base import Framework
+from .batching import ZERO_COALESCES_YEAR
 from .habits import ZERO_HABITS
 from .stack import Stack
 from .state import Buckets, Holding, State, adam_scratch_bytes, frozen_bytes, gradient_bytes, moment_bytes, with_muon
@@ -14,6 +17,12 @@ FUSED_ADAM_YEAR = 2026  # before, the Trainer handed it an AdamW that was not fu
 
 class Zero(Framework):
     habits = ZERO_HABITS
+
+    def preset(self, job: Job, gpu: Gpu) -> Stack:
+        """Until it coalesced its calls, it waited for the device before each gather."""
+        stack, software = super().preset(job, gpu), job.software
+        early = software.dp_overlap is None and software.year < ZERO_COALESCES_YEAR
+        return stack._replace(dp_overlap=False) if early else stack
 
     def state(self, stack: Stack, zero: int, pipelined: bool) -> State:
         """The optimizer has a flat copy of its shard even when that is not to be fp32."""
