@@ -8,6 +8,7 @@ from ..base.arithmetic import Arithmetic, N, Value, ceil_div
 from ..base.values import GIB
 from ..layout.axes import Axes
 from ..pipeline.shape import Piece, Pipeline
+from ..workload.reported import with_site_margin
 from ..workload.routing import dispatch_buffer_bytes
 from ..workload.workload import Workload
 from .buckets import BucketedStage
@@ -74,7 +75,7 @@ class MemoryTerms(Generic[N]):
             scratch = (tensor for op in ops if op.module == "loss" for tensor in op.scratch)
             logits = max(scratch, key=lambda tensor: tensor.bytes_per_token)
             fragments = fragments + logits.bytes_per_token * self.pieces.tokens[logits.share]
-        peak = needed = allocated + fragments + self._outside_allocator
+        peak = needed = with_site_margin(self.workload, allocated + fragments + self.outside_allocator)
         if with_cached and (pooled := stage.pooled(instants)) is not None:
             room = int(self.workload.gpu.memory_gib * GIB * CACHED_UP_TO)
             peak = self.math.maximum(needed, self.math.minimum(needed - allocated + optimizer + pooled, room))
@@ -86,7 +87,7 @@ class MemoryTerms(Generic[N]):
         return saved.on_host + sum(count * self.pieces.of[piece].lasting.host for piece, count in saved.counts.items())
 
     @cached_property
-    def _outside_allocator(self) -> Value[N]:
+    def outside_allocator(self) -> Value[N]:
         mesh, constants = self.axes.mesh, self.workload.constants
         groups = sum(self.math.where(size > 1, 1, 0) for size in (mesh.dp, mesh.tp, mesh.cp, mesh.ep, self.pipeline.pp))
         dispatch = dispatch_buffer_bytes(self.workload, self.pieces.tokens)
