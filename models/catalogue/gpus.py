@@ -13,7 +13,10 @@ from ..base.scalars import folded, is_blank, with_key_names
 from ..hardware.gpu import Gpu
 
 _VENDOR = re.compile("^(nvidia|amd|huawei)?(instinct|tesla)?")
-_OF_THE_SITE = ("gpus_per_node", "scaleout_gbps", "gpus_per_host", "host_memory_gib", "host_link_gb_per_s")
+_OF_THE_SITE = (
+    "gpus_per_node", "scaleout_gbps", "pod_gpus", "oversubscription", "gpus_per_host", "host_memory_gib",
+    "host_link_gb_per_s",
+)  # fmt: skip
 _NOT_THE_CHIP = frozenset({"name", "base", "aliases", "sources", "doubts", *_OF_THE_SITE})
 
 

@@ -26,7 +26,7 @@ def step_calls(costs: StepCosts, slots: SlotTimes) -> Iterator[Calls]:
     """Of the first of the costs' layouts, whose durations `slots` are."""
     setup, pipeline, axes = costs.workload.setup, costs.pipeline, costs.layouts[0]
     (situation,) = situations(costs.workload, pipeline, [axes])
-    placement = place(axes.mesh, axes.sharding, pipeline.pp, setup.gpu.gpus_per_node)
+    placement = place(axes.mesh, axes.sharding, pipeline.pp, costs.workload.seating)
     micro_batches = costs.slot_runs(0)
     for piece, counts in zip(pipeline.pieces, pipeline.piece_counts.T, strict=True):
         policy = setup.policy(piece, axes.micro.recompute)
@@ -55,7 +55,7 @@ def step_calls(costs: StepCosts, slots: SlotTimes) -> Iterator[Calls]:
             yield Calls([(send, 1.0)], pipeline.by_stage(sends.sum(axis=0) * micro_batches).sum(axis=-1))
     if pipeline.shares_vocabulary_across_stages:
         ends = np.isin(np.arange(pipeline.pp), (0, pipeline.pp - 1))
-        yield Calls([(vocabulary_collective(setup, axes.mesh, axes.sharding, pipeline.pp), 1.0)], ends)
+        yield Calls([(vocabulary_collective(setup, axes.mesh, axes.sharding, placement.ends), 1.0)], ends)
 
 
 def job_kernels(workload: Workload, layout: Layout) -> list[Kernel]:

@@ -206,7 +206,7 @@ class CallLister:
             self._stream("input_gradient", (3 if self.stack.saves_gathered_keys else 5) * whole)
         else:
             hops = min(group.ranks - 1, ceil_div(work.window or self.setup.seq_len, local_tokens))
-            neighbour = Group(2, min(group.nodes, 2))
+            neighbour = group.neighbours
             self._send("forward", "cp", neighbour, "send_recv", keys, hops)
             self._send("input_gradient", "cp", neighbour, "send_recv", 2 * keys, hops)  # with their gradients
             # Each step's partial output, or query gradient, is merged into a running one.
@@ -246,7 +246,7 @@ class CallLister:
         one_copy = work.bytes_per_token * self.tokens[Share.TENSOR]
         outward, homeward = _PASSES if work.kind == "dispatch" else reversed(_PASSES)
         if self.split.dispatcher == "allgather":  # every rank gets all tokens, and sums its experts' part of each
-            everyone = Group(ep.ranks * etp.ranks, max(ep.nodes, etp.nodes))
+            everyone = ep.joined(etp)
             self._send(outward, "ep", everyone, "all_gather", one_copy * everyone.ranks)
             self._send(homeward, "ep", everyone, "reduce_scatter", one_copy * everyone.ranks)
             self._stream(homeward, one_copy * everyone.ranks * (everyone.ranks > 1))  # the sums start as zeros
@@ -261,7 +261,7 @@ class CallLister:
                 self._send(phase, "ep", ep, "all_to_all", size * top_k)
                 continue
             # A token goes once to each node that has one of its experts, and from there once to each such rank.
-            between_nodes, within_node = Group(ep.nodes, ep.nodes), Group(ceil_div(ep.ranks, ep.nodes), 1)
+            between_nodes, within_node = ep.one_a_node, Group(ceil_div(ep.ranks, ep.nodes), 1)
             for group, targets in ((between_nodes, ep.nodes), (within_node, ep.ranks)):
                 self._send(phase, "ep", group, "all_to_all", size * _distinct_targets(targets, work.routes))
 

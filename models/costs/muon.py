@@ -64,6 +64,6 @@ def _matrices(setup: Setup, weight: Weight, count: int, ep: int, spread: Spread)
         case "repeated" if tensor.ranks > 1:
             exchanges = [(tensor.collective("all_gather", 4 * size), share)]
         case "exchanged" if tensor.ranks * shards.ranks > 1:
-            owners, share = Group(tensor.ranks * shards.ranks, max(tensor.nodes, shards.nodes)), share / tensor.ranks
+            owners, share = tensor.joined(shards), share / tensor.ranks
             exchanges = [(owners.collective("all_to_all", ELEMENT_BYTES * size * share), 2.0)]
     return Matrices(newton_schulz(rows, columns), share, exchanges)

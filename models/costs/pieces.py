@@ -142,7 +142,7 @@ class Pricer:
 
     def _sync_row(self, pieces: tuple[Piece, ...], pp: int, key: tuple[Mesh[int], Sharding[int]]) -> list[Any]:
         mesh, sharding = key
-        placement = place(mesh, sharding, pp, self.workload.gpu.gpus_per_node)
+        placement = place(mesh, sharding, pp, self.workload.seating)
         by_piece = [
             self._sync_times(sync_of(self.workload.setup, piece, mesh, sharding, placement, pp)) for piece in pieces
         ]

@@ -14,7 +14,7 @@ from ..base.errors import InputError
 from ..hardware.kernels import Collective
 from ..layout.axes import Axes, Mesh, MicroBatch, Sharding, axes_of
 from ..layout.layout import Layout
-from ..layout.placement import place
+from ..layout.placement import Group, pair_across_pods, place
 from ..memory.parameters import vocabulary_rows
 from ..pipeline import timeline
 from ..pipeline.shape import NO_SLOT, Pipeline
@@ -47,10 +47,10 @@ def send_collectives(setup: Setup, mesh: Mesh[int], micro: MicroBatch[int]) -> l
     return [Collective("send_recv", size, 2, nodes) for nodes in (1, 2)]
 
 
-def vocabulary_collective(setup: Setup, mesh: Mesh[int], sharding: Sharding[int], pp: int) -> Collective:
+def vocabulary_collective(setup: Setup, mesh: Mesh[int], sharding: Sharding[int], ends: Group) -> Collective:
     """The sum of the embedding's gradients over the first and last stages."""
     size = vocabulary_rows(setup, mesh.tp) * setup.model.hidden_size * setup.state(sharding.zero, True).reduce_bytes
-    return Collective("all_reduce", size, 2, min(place(mesh, sharding, pp, setup.gpu.gpus_per_node).job.nodes, 2))
+    return ends.collective("all_reduce", size)
 
 
 class LayoutPrices:
@@ -62,16 +62,20 @@ class LayoutPrices:
         self.groups = cache(lambda pp: Rows[tuple[Mesh[int], Sharding[int]]](partial(self._group_row, pp), count))
         self.sends = Rows(self._send_row, count)
 
-    def _group_row(self, pp: int, key: tuple[Mesh[int], Sharding[int]]) -> tuple[int, int, int, float]:
+    def _group_row(self, pp: int, key: tuple[Mesh[int], Sharding[int]]) -> tuple[float, ...]:
         mesh, sharding = key
-        placement = place(mesh, sharding, pp, self.workload.gpu.gpus_per_node)
-        summed_s = self.pricer.collective_s(vocabulary_collective(self.workload.setup, *key, pp)) if pp > 1 else 0.0
-        return mesh.stage_gpus, placement.domain, placement.sync_link, summed_s
+        placement = place(mesh, sharding, pp, self.workload.seating)
+        summed = vocabulary_collective(self.workload.setup, *key, placement.ends) if pp > 1 else None
+        summed_s = self.pricer.collective_s(summed) if summed else 0.0
+        return mesh.stage_gpus, placement.sync_link, summed_s, *placement.stages
 
-    def _send_row(self, key: tuple[Mesh[int], MicroBatch[int]]) -> list[list[float]]:
+    def _send_row(self, key: tuple[Mesh[int], MicroBatch[int], float]) -> list[list[float]]:
+        """By link, and then between pods, at the key's share of their uplinks."""
         pricer, constants = self.pricer, self.workload.constants
         launch_s = pricer.slowdowns.host * constants.collective_launch_s
-        sends = send_collectives(self.workload.setup, *key)
+        sends = send_collectives(self.workload.setup, *key[:2])
+        if self.workload.seating.has_narrow_uplinks:
+            sends.append(pair_across_pods(key[2]).collective("send_recv", sends[0].size_bytes))
         return [[pricer.collective_s(send) * constants.pipeline_send_slowdown + launch_s for send in sends]]
 
 
@@ -85,9 +89,10 @@ class StepCosts:
         self.flushes = self.micro_batches // np.maximum(self.flush_micro_batches, 1)
         self.pieces = prices.pricer.piece_costs(pipeline, layouts)
         groups = prices.groups(pipeline.pp).gather((axes.mesh, axes.sharding) for axes in layouts)
-        self.stage_gpus, self._domain, self.sync_link, self.vocabulary_sync_s = groups
+        self.stage_gpus, self.sync_link, self.vocabulary_sync_s, *self._stages, uplink_share = groups
         if pipeline.pp > 1:
-            (self.send_s,) = prices.sends.gather((axes.mesh, axes.micro) for axes in layouts)  # by link and layout
+            sends = zip(layouts, uplink_share.tolist(), strict=True)
+            (self.send_s,) = prices.sends.gather((axes.mesh, axes.micro, share) for axes, share in sends)
         host_s = workload.constants.step_overhead_s * prices.pricer.slowdowns.host
         self.agreement_s = host_s * (self.stage_gpus * pipeline.pp > 1)
         self.staggered = pipeline.schedule.staggers_steps and workload.framework.staggers_steps
@@ -207,19 +212,21 @@ class StepCosts:
         """Their times and links, by way, layout and slot."""
         if not take_time:
             return np.zeros(shape), np.zeros(shape, dtype=np.int64)
-        pipeline, gpus, domain = self.pipeline, self.stage_gpus[rows, None], self._domain[rows, None]
+        pipeline, (gpus, node_edges, pod_edges) = self.pipeline, (each[rows, None] for each in self._stages)
         neighbours = pipeline.neighbours[:, None, :]
         own, other = np.arange(shape[-1]) // pipeline.slots_per_stage, neighbours // pipeline.slots_per_stage
         first_rank, last_rank = np.minimum(own, other) * gpus, (np.maximum(own, other) + 1) * gpus - 1
-        link = (first_rank // domain != last_rank // domain).astype(np.int64)
-        return np.choose(link, self.send_s[:, rows, None]) * ((neighbours != NO_SLOT) & (own != other)), link
+        level = link = (first_rank // node_edges != last_rank // node_edges).astype(np.int64)
+        if self.workload.seating.has_narrow_uplinks:
+            level = link + (first_rank // pod_edges != last_rank // pod_edges)
+        return np.choose(level, self.send_s[:, rows, None]) * ((neighbours != NO_SLOT) & (own != other)), link
 
 
 def layout_costs(workload: Workload, layout: Layout) -> StepCosts:
-    return StepCosts(LayoutPrices(workload), workload.setup.pipeline_of(layout), [axes_of(layout)])
+    return StepCosts(LayoutPrices(workload.seated_as(layout)), workload.setup.pipeline_of(layout), [axes_of(layout)])
 
 
 def costs_at_sites(workload: Workload, layout: Layout, sites: Mapping[str, np.ndarray]) -> StepCosts:
     """As of one layout for each site. `sites` has the values of each site factor."""
-    prices = LayoutPrices(workload, sites)
+    prices = LayoutPrices(workload.seated_as(layout), sites)
     return StepCosts(prices, workload.setup.pipeline_of(layout), [axes_of(layout)] * prices.pricer.sites)

@@ -6,9 +6,10 @@ import numpy as np
 
 from ..costs.calls import step_calls
 from ..costs.step import StepCosts
+from ..hardware.collectives import link_bytes
 from ..hardware.fabric import HOST_LINK, fabric_of
 from ..hardware.kernels import Basis, Collective
-from ..hardware.rooflines import hbm_bytes, link_bytes
+from ..hardware.rooflines import hbm_bytes
 from ..jobs.results import Traffic
 from ..pipeline.timeline import SlotTimes
 

@@ -17,6 +17,7 @@ from ..layout.savings import Offload
 from ..pipeline.shape import Pipeline
 from .habits import Habits
 from .menu import Menu
+from .rank_order import Reordering
 from .rules import Candidate, common_rules
 from .stack import Features, Optimizer, Situation, Stack
 from .state import State
@@ -42,6 +43,7 @@ class Framework(ABC):
     keeps_vocabulary_gathered = False  # the embedding and the head form one unit, gathered for the whole pass
     scatters_sends = False  # each tp rank sends its own part of a pipeline transfer
     staggers_steps = False  # zero-bubble schedules may skip the barrier before the optimizer
+    reorders_ranks: Reordering = "never"  # so that the replicas, and not the stages, lie furthest apart
     habits: Habits
     attention_years: tuple[int, int]  # when it took up FlashAttention 2, and the vendor's kernels
 

@@ -17,6 +17,7 @@ NARROW_VALUES_YEAR = 2024  # cuDNN ran values narrower than keys, which FlashAtt
 
 class Generic(TransformerEngine):
     name = "generic"
+    reorders_ranks = "freely"
     zero_stages = (0, 1, 2, 3)
     schedules = get_args(ScheduleName)
     attention_years = (2023, 2025)

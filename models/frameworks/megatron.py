@@ -30,6 +30,7 @@ class Megatron(TransformerEngine):
     """With the limits of megatron-core 0.21, Transformer Engine 2.17 and DeepEP."""
 
     name: FrameworkName = "megatron"
+    reorders_ranks = "if_experts_match"
     zero_stages = (0, 1)
     schedules = ("1f1b", "interleaved")
     attention_years = (2023, 2024)

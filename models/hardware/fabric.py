@@ -13,7 +13,6 @@ class Level(NamedTuple):
     topology: Topology
     bytes_per_s: float  # of one GPU, in one direction
     of_peak: float  # the share of that rate that a large collective reaches
-    hop_s: float
 
 
 Fabric = tuple[Level, ...]  # a "link" is an index into this
@@ -27,13 +26,13 @@ PCIE_SWITCH_GPUS = 2  # that share one link to the processor
 
 def fabric_of(gpu: Gpu) -> Fabric:
     scaleup, scaleout = gpu.scaleup_gb_per_s * 1e9, gpu.scaleout_gbps * 1e9 / 8
-    of_peak, hop_s, scaleout_of_peak = 0.78, 1.5e-6, 0.9
+    of_peak, scaleout_of_peak = 0.78, 0.9
     if gpu.scaleup_topology == "pcie":  # a hop crosses the host, and the NIC is reached over the same link
-        of_peak, hop_s = PCIE_DUPLEX_OF_PEAK, 3e-6
+        of_peak = PCIE_DUPLEX_OF_PEAK
         scaleout_of_peak = min(scaleout_of_peak, of_peak * scaleup / scaleout)
     return (
-        Level("scaleup", gpu.gpus_per_node, gpu.scaleup_topology, scaleup, of_peak, hop_s),
-        Level("scaleout", None, "switched", scaleout, scaleout_of_peak, 6e-6),
+        Level("scaleup", gpu.gpus_per_node, gpu.scaleup_topology, scaleup, of_peak),
+        Level("scaleout", None, "switched", scaleout, scaleout_of_peak),
     )
 
 

@@ -9,7 +9,7 @@ from ..base.messages import did_you_mean, located, shown
 from ..base.scalars import add_key, folded
 from ..catalogue import load_gpu
 from ..catalogue.gpus import known_gpu
-from ..hardware.gpu import Gpu, GpusPerNode, HostMemoryGib, ScaleoutGbps
+from ..hardware.gpu import Gpu, GpusPerNode, HostMemoryGib, Oversubscription, ScaleoutGbps
 from ..jobs.job import Cluster, GpuCounts, LayoutPins, Price, Reliability, SearchSettings, Software, Train
 
 
@@ -18,6 +18,8 @@ class ClusterSection(Section):
     num_gpus: GpuCounts = ()
     gpus_per_node: GpusPerNode | None = None
     scaleout_gbps: ScaleoutGbps | None = None
+    pod_gpus: GpusPerNode | None = None
+    oversubscription: Oversubscription | None = None
     host_memory_gib: HostMemoryGib | None = None
     price_per_gpu_hour: Any = None
 
@@ -37,7 +39,7 @@ class _Priced(Section):
     price_per_gpu_hour: Price | None = None
 
 
-NETWORK_FIELDS = ("gpus_per_node", "scaleout_gbps", "host_memory_gib")
+NETWORK_FIELDS = ("gpus_per_node", "scaleout_gbps", "pod_gpus", "oversubscription", "host_memory_gib")
 
 
 def resolve_cluster(section: ClusterSection, reading: Reading) -> Cluster:

@@ -21,6 +21,7 @@ from ..files.text import PathLike
 from ..frameworks.megatron_settings import has_module
 from ..hardware.gpu import Gpu
 from ..jobs.job import Cluster, Job
+from ..layout.seating import pod_note
 from .job_file import NETWORK_FIELDS, JobFile, resolve_cluster
 
 JobSource = PathLike | Mapping[str, Any] | Job
@@ -230,7 +231,7 @@ def _job(written: JobFile, model: Architecture, cluster: Cluster, file: str | No
         )
     if 0 < model.learned_positions < train.seq_len:
         notes.append(f"seq_len: longer than the {model.learned_positions:,} positions that the model has weights for")
-    notes += _idle_settings(written, model)
+    notes += [*_idle_settings(written, model), *dict.fromkeys(filter(None, map(pod_note, cluster.gpus)))]
     return Job(
         name=written.name or (as_name(Path(file).stem) if file else model.name),
         model=model,
@@ -293,7 +294,8 @@ def _cluster_to_dict(cluster: Cluster) -> dict[str, Any]:
     network = {
         name: getattr(first, name)
         for name in NETWORK_FIELDS
-        if all(getattr(gpu, name) == getattr(first, name) for gpu in others)
+        if getattr(first, name) is not None
+        and all(getattr(gpu, name) == getattr(first, name) for gpu in others)
         and (name != "host_memory_gib" or first.host_memory_gib != (known_gpu(first.name) or first).host_memory_gib)
     }
     references = [_gpu_reference(gpu, network) for gpu in cluster.gpus]

@@ -9,6 +9,7 @@ from ..frameworks import FRAMEWORKS
 from ..hardware.table import CostTable
 from ..jobs.job import Job
 from ..jobs.results import Estimate
+from ..layout.seating import Arrangement
 from ..workload.resolve import layout_of_job
 from ..workload.setup import Setup
 from ..workload.workload import Workload
@@ -28,7 +29,8 @@ def workload_of(job: Job, gpu_index: int = 0, table: CostTable | None = None, *,
     if len(setup.memo) > MOST_SHARED_RESULTS:
         setup.memo.clear()
     price = job.cluster.prices_per_gpu_hour[gpu_index]
-    return Workload(setup, job.train, DEFAULT_CONSTANTS, VALIDATED, price, job.reliability)
+    arrangement = Arrangement(job.layout.gpus_per_rack, job.layout.idle_gpus or 0, job.layout.rank_order)
+    return Workload(setup, job.train, DEFAULT_CONSTANTS, VALIDATED, price, job.reliability, arrangement=arrangement)
 
 
 def estimate_job(job: Job, table: CostTable | None = None) -> Estimate:

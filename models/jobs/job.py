@@ -31,6 +31,7 @@ from ..base.values import (
 from ..hardware.gpu import Gpu
 from ..layout.layout import SWITCHES
 from ..layout.savings import OffloadSetting, RecomputedModules
+from ..layout.seating import RankOrder
 
 AttentionKernel = Literal["flash", "unfused"]
 BaseDtype = Literal["bf16", "fp32", "nf4"]
@@ -39,6 +40,9 @@ Degrees = Literal["pow2", "any", "auto"]
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float8": "fp8", "float32": "fp32", "nvfp4": "fp4"}
 _DTYPES = {"bfloat16": "bf16", "float32": "fp32"}
 _FRAMEWORKS = {"megatronlm": "megatron", "megatroncore": "megatron"}
+_RANK_ORDERS = {
+    "tpdppp": "tp-cp-dp-pp", "tpcpepdppp": "tp-cp-dp-pp", "tpppdp": "tp-cp-pp-dp", "tpcpepppdp": "tp-cp-pp-dp",
+}  # fmt: skip
 _NONE = dict.fromkeys(("no", "off", "false"), "none")
 _IN_SEQUENCES = "It counts sequences, not tokens: divide by seq_len."
 
@@ -134,6 +138,9 @@ class LayoutPins(Section):
     recompute_modules: RecomputedModules = ()
     offload: OffloadSetting | None = None
     pipeline_micro_batches: BatchSize | None = None
+    gpus_per_rack: GpuCount | None = None
+    idle_gpus: Annotated[int, count(0, limits.MAX_GPUS)] | None = None
+    rank_order: Annotated[RankOrder, choice(RankOrder, _RANK_ORDERS)] | None = None
     # As in `software`. A plan's layout has here what its search chose.
     tp_overlap: Flag | None = None
     dp_overlap: Flag | None = None

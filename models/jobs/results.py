@@ -6,6 +6,7 @@ from pydantic import JsonValue
 
 from ..base.values import FrameworkName, Frozen, Objective, Precision
 from ..layout.layout import Layout
+from ..layout.seating import RankOrder
 
 
 class StageEstimate(Frozen):
@@ -35,6 +36,21 @@ class CalendarTime(Frozen):
     train_days: float | None
     gpu_hours: float | None
     cost: float | None
+
+
+class Seats(Frozen):
+    """What lies where. Racks and pods are numbered from 0, in the order of the ranks."""
+
+    racks: int | None  # that hold ranks; None on servers
+    gpus_per_rack: int | None  # at work
+    idle_gpus: int  # paid for
+    pods: int
+    gpus_per_pod: int | None  # at work; None in one pod
+    rank_order: RankOrder
+    across_racks: tuple[str, ...]  # the axes that have a group in more than one
+    across_pods: tuple[str, ...]
+    stage_racks: tuple[tuple[int, int], ...]  # by stage: its first and its last; empty on servers
+    stage_pods: tuple[tuple[int, int], ...]  # empty in one pod
 
 
 class Estimate(Frozen):
@@ -74,6 +90,7 @@ class Estimate(Frozen):
     # None in plans that were stored before these were worked out.
     host_memory_gib: float | None = None  # on the fullest host
     trainable_params: int | None = None
+    placement: Seats | None = None
     expected_step_time_s: float | None = None  # the mean over the sites that are plausible
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..base.values import CpKind, CudaGraphs, Dispatcher, Frozen, LossKernel, Recompute, ScheduleName
 from .savings import Offload, RecomputedModule
+from .seating import RankOrder
 
 # The keys of `software` that a search may choose, and that a layout may therefore hold as well.
 SWITCHES = (
@@ -32,6 +33,9 @@ class Layout(Frozen):
     recompute_modules: tuple[RecomputedModule, ...] = ()  # what `selective` means; empty: the framework's own choice
     offload: Offload | None = None
     pipeline_micro_batches: int | None = None  # between flushes of the pipeline; None: all of the step's
+    gpus_per_rack: int | None = None  # that have a rank; None on servers, and within one rack
+    idle_gpus: int | None = None  # paid for, beside the ranks
+    rank_order: RankOrder | None = None  # None: tp-cp-dp-pp
     # None leaves each of these to the job's `software`.
     tp_overlap: bool | None = None
     dp_overlap: bool | None = None
@@ -46,6 +50,11 @@ class Layout(Frozen):
     def num_gpus(self) -> int:
         return self.dp * self.tp * self.pp * self.cp
 
+    @property
+    def held_gpus(self) -> int:
+        """Those that are paid for."""
+        return self.num_gpus + (self.idle_gpus or 0)
+
     def switches(self) -> dict[str, Any]:
         """Those that it holds."""
         return {name: value for name in SWITCHES if (value := getattr(self, name)) is not None}
@@ -58,6 +67,7 @@ class Layout(Frozen):
         )
         return {name: value for name, value in self if name != "offload" and name not in SWITCHES} | {
             **self.switches(),
+            "idle_gpus": self.idle_gpus or 0,
             "recompute_modules": ",".join(self.recompute_modules) or None,
             "offload_optimizer": offload.optimizer,
             "offload_weights": offload.weights,

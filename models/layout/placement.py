@@ -7,13 +7,13 @@ the pace, and all of its groups run at once.
 
 from functools import lru_cache
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..base.arithmetic import SCALARS, ceil_div
 from ..hardware.kernels import Collective, CollectiveOp, outermost_link
 from .axes import Mesh, Sharding
 from .cuts import Grid, cut_of
-from .seating import REPLICAS_OUTERMOST, Arrangement, Seating
+from .seating import REPLICAS_OUTERMOST, STAGES_OUTERMOST, Seating
 
 
 class Crossing(NamedTuple):
@@ -38,16 +38,12 @@ class Group(NamedTuple):
         """The furthest two that follow each other. Only one such hop of a group leaves each pod."""
         if self.crossing is None:
             return Group(2, min(self.nodes, 2))
-        return _pair_across_pods(self.crossing.ring_share * self.ranks / self.crossing.pods)
+        return pair_across_pods(self.crossing.ring_share * self.ranks / self.crossing.pods)
 
     @property
     def one_a_node(self) -> "Group":
         """Those with the same place in each node. The others do as they do at the same time."""
         return Group(self.nodes, self.nodes, self.crossing)
-
-    @property
-    def without_shared_nics(self) -> "Group":
-        return self._replace(nodes=self.ranks)
 
     def joined(self, other: "Group") -> "Group":
         """The group that spans both axes."""
@@ -106,15 +102,13 @@ class Placement(NamedTuple):
 
 
 @lru_cache(maxsize=65536)
-def place(mesh: Mesh[int], sharding: Sharding[int], pp: int, seating: Seating | int) -> Placement:
-    if isinstance(seating, int):  # TRANSITION
-        seating = Seating(seating, seating if seating <= 16 else 4, None, 1.0, Arrangement())
+def place(mesh: Mesh[int], sharding: Sharding[int], pp: int, seating: Seating) -> Placement:
     tp, cp, experts, stage_gpus = mesh.tp, mesh.cp, mesh.ep * mesh.etp, mesh.stage_gpus
     num_gpus, takes_turns = stage_gpus * pp, pp > 1 and seating.arrangement.rank_order == REPLICAS_OUTERMOST
     grid = Grid(stage_gpus, pp, tp * cp if takes_turns else stage_gpus)
     domain = seating.node_ranks(num_gpus, (tp, tp * cp, experts), stage_gpus)
     pod_ranks = seating.pod_ranks(num_gpus, domain)
-    pod = pod_ranks if seating.oversubscription > 1 else None  # else the uplinks hinder nothing
+    pod = pod_ranks if seating.has_narrow_uplinks else None
     counts_parts = takes_turns or seating.has_racks
 
     def group(ranks: int, stride: int) -> Group:
@@ -139,8 +133,19 @@ def place(mesh: Mesh[int], sharding: Sharding[int], pp: int, seating: Seating | 
         sync_groups(sharding.shard_size, tp),
         sync_groups(sharding.expert_shard_size(SCALARS, mesh), experts),
         stages,
-        _pair_across_pods(stages.uplink_share) if grid.run * pp > stages.pod_edges else Group(2, 1 + apart),
+        pair_across_pods(stages.uplink_share) if grid.run * pp > stages.pod_edges else Group(2, 1 + apart),
     )
+
+
+def seat_keys(mesh: Mesh[int], sharding: Sharding[int], pp: int, seating: Seating) -> dict[str, Any]:
+    """Those of a layout. Each is None where it was neither stated nor a choice."""
+    placement, (gpus_per_rack, idle_gpus, rank_order, _) = place(mesh, sharding, pp, seating), seating.arrangement
+    crosses_pods = pp > 1 and placement.pod_ranks and seating.has_narrow_uplinks
+    return {
+        "gpus_per_rack": placement.domain if seating.has_racks and (gpus_per_rack or placement.job.nodes > 1) else None,
+        "idle_gpus": idle_gpus or None,
+        "rank_order": rank_order or (STAGES_OUTERMOST if crosses_pods else None),
+    }
 
 
 def _servers(ranks: int, stride: int, domain: int) -> int:
@@ -163,7 +168,7 @@ def _crossing(grid: Grid, ranks: int, stride: int, pod: int, uplink_nics: float)
     return Crossing(cut.islands, min(uplink_nics * ring, 1.0), min(uplink_nics * exchange, 1.0))
 
 
-def _pair_across_pods(share: float) -> Group:
+def pair_across_pods(share: float) -> Group:
     return Group(2, 2, Crossing(2, min(share, 1.0), min(share, 1.0)))
 
 

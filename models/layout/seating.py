@@ -24,6 +24,9 @@ class Arrangement(NamedTuple):
     most_racks: int | None = None  # where a search may take a part of a cluster of whole racks
 
 
+UNARRANGED = Arrangement()
+
+
 class Seating(NamedTuple):
     """All of a cluster and an arrangement that decides which links a group crosses."""
 
@@ -36,6 +39,11 @@ class Seating(NamedTuple):
     @property
     def has_racks(self) -> bool:
         return self.node_gpus > self.host_gpus
+
+    @property
+    def has_narrow_uplinks(self) -> bool:
+        """Else pods hinder nothing."""
+        return self.pod_gpus is not None and self.oversubscription > 1
 
     def racks_at_most(self, ranks: int) -> int | None:
         """A count that makes whole racks is those racks. Any other is a share of a larger machine."""
@@ -65,7 +73,7 @@ class Seating(NamedTuple):
         held = ranks + self.arrangement.idle_gpus
         if self.pod_gpus is None or held <= self.pod_gpus:
             return None
-        of_racks = self.pod_gpus % self.node_gpus == 0 or self.racks_at_most(ranks) is not None
+        of_racks = self.pod_gpus % self.node_gpus == 0 or held % self.node_gpus == 0
         each = max(self.pod_gpus // (self.node_gpus if of_racks else node_ranks), 1) * node_ranks
         return each if each < ranks else None
 
@@ -82,6 +90,15 @@ def seating_of(gpu: Gpu, arrangement: Arrangement) -> Seating:
 def tiling_part(gpu: Gpu) -> int:
     """The most of a scale-up domain that powers of two tile: 64 of 72."""
     return 1 << gpu.gpus_per_node.bit_length() - 1
+
+
+def pod_note(gpu: Gpu) -> str | None:
+    """What loose or absent figures of its pods are taken as."""
+    if gpu.pod_gpus is None:
+        return "oversubscription: changes nothing without pod_gpus" if (gpu.oversubscription or 1) > 1 else None
+    if gpu.pod_gpus % gpu.gpus_per_node:
+        return f"pod_gpus: {gpu.pod_gpus:,} is not whole nodes of {gpu.gpus_per_node}; a pod holds only whole ones"
+    return None
 
 
 def idle_gpus_of(gpu: Gpu, num_gpus: int | None, gpus_per_rack: int | None, stated: int | None) -> int:

@@ -1,5 +1,6 @@
 """From a job's `layout` section to a whole layout, or a clear account of why there is none."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..base.arithmetic import SCALARS
@@ -10,6 +11,7 @@ from ..jobs.job import Job, LayoutPins
 from ..layout.axes import Axes, Mesh, MicroBatch, RecomputeMode, Sharding
 from ..layout.layout import Layout
 from ..layout.schedules import SCHEDULES
+from ..layout.seating import idle_gpus_of
 from ..pipeline.shape import Pipeline
 from .workload import Workload
 
@@ -32,7 +34,9 @@ def resolve_layout(workload: Workload, pins: LayoutPins, num_gpus: int | None) -
         return values[0] if values else default
 
     tp, pp, cp = (pinned(axis, 1) for axis in ("tp", "pp", "cp"))
-    dp = _data_parallel_size(pinned("dp", None), tp * pp * cp, num_gpus)
+    if idle := idle_gpus_of(workload.gpu, num_gpus, pins.gpus_per_rack, pins.idle_gpus):
+        workload = replace(workload, arrangement=workload.arrangement._replace(idle_gpus=idle))
+    dp = _data_parallel_size(pinned("dp", None), tp * pp * cp, num_gpus and num_gpus - idle, idle)
     schedule = pinned("schedule", "interleaved" if pinned("vpp", 1) > 1 else "1f1b")
     pipeline = checked_pipeline(workload, pins, schedule, pp, pinned("vpp", SCHEDULES[schedule].vpp or 1))
     sequence_parallel = int(pinned("sequence_parallel", workload.framework.has_sequence_parallel) and tp > 1)
@@ -92,15 +96,20 @@ def checked_pipeline(workload: Workload, pins: LayoutPins, name: ScheduleName, p
     return pipeline
 
 
-def _data_parallel_size(dp: int | None, model_gpus: int, num_gpus: int | None) -> int:
+def _data_parallel_size(dp: int | None, model_gpus: int, num_gpus: int | None, idle: int) -> int:
+    """`num_gpus` are those at work."""
+    beside = f" beside the {idle} idle" * bool(idle)
     if num_gpus is None:
         if dp is None:
             raise InputError("an estimate needs the GPU count", field="cluster.num_gpus", fix="Give it, or layout.dp.")
         return dp
     if dp is None and num_gpus % model_gpus:
-        problem = f"tp * pp * cp = {model_gpus} does not divide the {num_gpus} GPUs"
+        problem = f"tp * pp * cp = {model_gpus} does not divide the {num_gpus} GPUs{beside}"
         raise InputError(problem, field="layout", fix="Change a degree, or cluster.num_gpus.")
     if dp is not None and dp * model_gpus != num_gpus:
-        problem = f"dp * tp * pp * cp = {dp * model_gpus}, but cluster.num_gpus is {num_gpus}"
-        raise InputError(problem, field="layout.dp", fix="Leave dp out to have it worked out; ep adds no GPUs.")
+        problem = f"dp * tp * pp * cp = {dp * model_gpus}, but cluster.num_gpus is {num_gpus}{beside}"
+        fix = "Leave dp out to have it worked out; ep adds no GPUs."
+        if dp * model_gpus < num_gpus:
+            fix += f" To pay for the rest unused, state layout.idle_gpus: {num_gpus + idle - dp * model_gpus}."
+        raise InputError(problem, field="layout.dp", fix=fix)
     return num_gpus // model_gpus

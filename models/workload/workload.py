@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from ..architecture.blocks import Block
@@ -10,6 +11,7 @@ from ..architecture.counts import TRAINING_FLOPS_PER_FORWARD_FLOP, forward_flops
 from ..architecture.model import Architecture
 from ..base.arithmetic import Arithmetic, N
 from ..frameworks.base import Framework
+from ..frameworks.rank_order import reordering_rules
 from ..frameworks.rules import Candidate
 from ..frameworks.stack import Features, Situation, Stack
 from ..graph.ops import Graph
@@ -17,9 +19,10 @@ from ..hardware.gpu import Gpu
 from ..jobs.job import Reliability, Train
 from ..layout.axes import Axes, RecomputeMode, axes_of
 from ..layout.layout import Layout
-from ..layout.placement import place
+from ..layout.placement import Placement, place, seat_keys
 from ..layout.rule import Rule
 from ..layout.savings import Offload
+from ..layout.seating import REPLICAS_OUTERMOST, UNARRANGED, Arrangement, Seating, seating_of
 from ..pipeline.shape import Pipeline
 from .constants import Constants, Validated
 from .setup import Setup
@@ -34,6 +37,7 @@ class Workload:
     price_per_gpu_hour: float | None = None
     reliability: Reliability | None = None
     batch_scale: float = 1.0  # its global batch over the job's own, which a search may move
+    arrangement: Arrangement = UNARRANGED
 
     @property
     def model(self) -> Architecture:
@@ -51,6 +55,18 @@ class Workload:
     def stack(self) -> Stack:
         return self.setup.stack
 
+    @cached_property
+    def seating(self) -> Seating:
+        return seating_of(self.gpu, self.arrangement)
+
+    def seated_as(self, layout: Layout) -> "Workload":
+        arrangement = Arrangement(layout.gpus_per_rack, layout.idle_gpus or 0, layout.rank_order)
+        return self if arrangement == self.arrangement else replace(self, arrangement=arrangement)
+
+    def placement(self, layout: Layout) -> Placement:
+        axes = axes_of(layout)
+        return place(axes.mesh, axes.sharding, layout.pp, self.seated_as(layout).seating)
+
     @property
     def step_flops(self) -> float:
         """Causal model FLOPs, forward and backward, within each document. A frozen matrix has no gradient."""
@@ -65,6 +81,7 @@ class Workload:
         stack = self.stack
         values: dict[str, Any] = axes.by_name() | {"recompute": RecomputeMode(axes.micro.recompute).name}
         values |= {"recompute_modules": stack.recompute_modules, **dict(stack.switches)}
+        values |= seat_keys(axes.mesh, axes.sharding, pipeline.pp, self.seating)
         if stack.searched or stack.per_layout:
             values |= self._chosen(pipeline, axes)
         return Layout(
@@ -111,16 +128,19 @@ def _lora_flops_per_token(block: Block, graph: Graph) -> float:
 
 
 def launch_rules(math: Arithmetic[N], workload: Workload, pipeline: Pipeline, axes: Axes[N]) -> Iterator[Rule[N]]:
-    return workload.framework.rules(workload.candidate(math, pipeline, axes))
+    candidate = workload.candidate(math, pipeline, axes)
+    yield from workload.framework.rules(candidate)
+    if workload.arrangement.rank_order == REPLICAS_OUTERMOST and pipeline.pp > 1:
+        yield from reordering_rules(workload.framework.reorders_ranks, candidate)
 
 
 def situations(workload: Workload, pipeline: Pipeline, layouts: Iterable[Axes[int]]) -> Iterator[Situation]:
     pairs = {full: workload.setup.overlaps_experts(pipeline, full) for full in (False, True)}
     some_layers = any(pipeline.recompute_layers)
     batch = workload.train.global_batch_size
-    gpus_per_node = workload.gpu.gpus_per_node
+    seating = workload.seating
     for axes in layouts:
-        groups = place(axes.mesh, axes.sharding, pipeline.pp, gpus_per_node).layer
+        groups = place(axes.mesh, axes.sharding, pipeline.pp, seating).layer
         full = axes.micro.recompute == RecomputeMode.full
         paired = pairs[full] and axes.micro_batches(batch) > 1
         yield Situation(groups, axes.micro, axes.sharding.zero >= 2, full or some_layers, paired)
@@ -128,5 +148,5 @@ def situations(workload: Workload, pipeline: Pipeline, layouts: Iterable[Axes[in
 
 def features_of(workload: Workload, layout: Layout) -> Features:
     """The features that the layout is priced with, and that its export must therefore turn on."""
-    (situation,) = situations(workload, workload.setup.pipeline_of(layout), [axes_of(layout)])
+    (situation,) = situations(workload.seated_as(layout), workload.setup.pipeline_of(layout), [axes_of(layout)])
     return workload.setup.features(situation)

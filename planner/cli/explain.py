@@ -8,6 +8,7 @@ from ...models.jobs.results import Estimate, StageEstimate
 from ...models.layout.axes import axes_of
 from .common import number, percent, print_facts, print_heading, print_table, print_text
 from .plan_table import cluster_text, offload_text, plan_row, settings_text
+from .seats import seat_facts
 
 BAR_WIDTH = 30
 _TIME_PARTS = {
@@ -51,6 +52,7 @@ def _layout_facts(estimate: Estimate) -> list[tuple[str, str]]:
         recompute += f"; whole layers by stage: {', '.join(map(str, layout.recompute_layers))}"
     return [
         ("Layout", degrees + (", sequence parallel" if layout.sequence_parallel else "")),
+        *seat_facts(estimate),
         ("ZeRO", f"stage {layout.zero}" + (f" over {layout.shard_size:,} ranks" if layout.zero else "")),
         ("Micro-batches", pipeline),
         ("Recompute", recompute),

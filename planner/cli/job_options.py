@@ -39,6 +39,8 @@ JOB_FLAGS = (
     Flag("cluster.num_gpus", "N", "How many GPUs."),
     Flag("cluster.gpus_per_node", "N", "GPUs in a scale-up (NVLink) domain."),
     Flag("cluster.scaleout_gbps", "GBPS", "Network gigabits a second per GPU."),
+    Flag("cluster.pod_gpus", "N", "GPUs under one non-blocking block of the network."),
+    Flag("cluster.oversubscription", "RATIO", "Between pods: 3 leaves a third of the bandwidth."),
     Flag("cluster.price_per_gpu_hour", "[GPU=]PRICE", "Gives the cost. Such as 2.5, or h100=2.5 for each GPU."),
     Flag("train.seq_len", "N", "Tokens a sequence."),
     Flag("train.global_batch_size", "N", "Sequences an optimizer step."),

@@ -6,8 +6,10 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from ...models.base.arithmetic import ceil_div
 from ...models.base.errors import InputError
 from .common import Launch
+from .seats import SEATS_FILE, HostOrder
 
 SETTINGS_FILE = "your_settings.sh"
 DEFAULT_PORT = 29500
@@ -36,19 +38,39 @@ _SBATCH = """\
 #!/usr/bin/env bash
 #SBATCH --job-name=meshplan
 #SBATCH --nodes={hosts}
+{segment}\
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node={gpus_per_host}
 #SBATCH --exclusive
 # Submit it from this folder, with your site's options: sbatch --partition NAME --time 15 launch.sbatch
 set -euo pipefail
+{start}\
+"""
+_IN_ANY_ORDER = """\
 MASTER_ADDR="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)"
 export MASTER_ADDR
 unset NODE_RANK  # each host takes its own from Slurm
 srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" bash "$SLURM_SUBMIT_DIR/launch.sh"
 """
+_IN_NETWORK_ORDER = """\
+# Ranks follow the network, as in {seats_file}. Where Slurm knows no topology, they follow the hosts' names.
+export HOSTS_FILE="$SLURM_SUBMIT_DIR/hosts-$SLURM_JOB_ID"
+# shellcheck disable=SC2016
+srun bash -c 'echo "${{SLURM_TOPOLOGY_ADDR:-$SLURMD_NODENAME}} $SLURMD_NODENAME"' | sort -V >"$HOSTS_FILE.topology"
+awk 'NR <= {hosts} {{print $2}}' "$HOSTS_FILE.topology" >"$HOSTS_FILE"
+MASTER_ADDR="$(sed -n 1p "$HOSTS_FILE")"
+export MASTER_ADDR
+# shellcheck disable=SC2016
+srun --nodes={hosts} --ntasks={hosts} --nodelist="$HOSTS_FILE" \\
+    --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" bash -ec '
+    line="$(grep -nxF -- "$SLURMD_NODENAME" "$HOSTS_FILE")"
+    NODE_RANK="$((${{line%%:*}} - 1))" exec bash "$SLURM_SUBMIT_DIR/launch.sh"'
+"""
 
 
-def launch_scripts(launch: Launch, environment: Mapping[str, str], hosts: int, gpus_per_host: int) -> dict[str, str]:
+def launch_scripts(
+    launch: Launch, environment: Mapping[str, str], hosts: int, gpus_per_host: int, order: HostOrder | None = None
+) -> dict[str, str]:
     variables = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in environment.items())
     settings = "".join(
         f"\n# {setting.meaning}\nexport {setting.name}=${{{setting.name}:-{shlex.quote(setting.default)}}}\n"
@@ -67,8 +89,16 @@ def launch_scripts(launch: Launch, environment: Mapping[str, str], hosts: int, g
             port=DEFAULT_PORT,
             command=launch.command.rstrip(),
         ),
-        "launch.sbatch": _SBATCH.format(hosts=hosts, gpus_per_host=gpus_per_host),
-    }
+        "launch.sbatch": _sbatch(hosts, gpus_per_host, order),
+    } | ({SEATS_FILE: order.table} if order else {})
+
+
+def _sbatch(hosts: int, gpus_per_host: int, order: HostOrder | None) -> str:
+    start = _IN_NETWORK_ORDER.format(hosts=hosts, seats_file=SEATS_FILE) if order else _IN_ANY_ORDER
+    segment = ""
+    if order and order.rack_hosts:  # Slurm hands out whole segments only
+        segment, hosts = f"#SBATCH --segment={order.rack_hosts}\n", ceil_div(hosts, order.rack_hosts) * order.rack_hosts
+    return _SBATCH.format(hosts=hosts, segment=segment, gpus_per_host=gpus_per_host, start=start)
 
 
 def save_folder(files: Mapping[str, str], folder: Path) -> list[Path]:

@@ -18,6 +18,7 @@ from .. import api
 from . import accelerate, deepspeed, megatron, torchtitan, trace
 from .common import Target, allocator_environment, nodes
 from .folder import launch_scripts, save_folder, zipped
+from .seats import host_order, rack_environment, seat_notes
 
 
 class Export(Frozen):
@@ -73,7 +74,10 @@ def export_layout(workload: Workload, layout: Layout, to: Target | None, *, stor
     writer = WRITERS[to]
     warnings = list(_warnings(workload, layout, to, stored)) if writer.framework else []
     text, notes, variables = writer.module.write(workload, layout)
-    environment = allocator_environment(workload) | dict(variables) if writer.framework else {}
+    environment = {}
+    if writer.framework:
+        environment = allocator_environment(workload) | rack_environment(workload, layout) | dict(variables)
+        notes = [*notes, *seat_notes(workload, layout)]
     if environment:
         notes = [*notes, f"Set on every rank: {' '.join(map('='.join, environment.items()))}"]
     return Export(to=to, file_name=writer.file_name, text=text, notes=(*warnings, *notes), environment=environment)
@@ -85,7 +89,8 @@ def launch_folder(workload: Workload, layout: Layout, to: Target | None, *, stor
     files = {export.file_name: export.text}
     if writer.framework:
         launch = writer.module.launch(workload, layout)
-        files |= {**launch.files, **launch_scripts(launch, export.environment, *nodes(workload, layout))}
+        scripts = launch_scripts(launch, export.environment, *nodes(workload, layout), host_order(workload, layout))
+        files |= {**launch.files, **scripts}
     return LaunchFolder(to=export.to, files=files, notes=export.notes)
 
 

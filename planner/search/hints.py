@@ -76,7 +76,7 @@ class Hinter(NamedTuple):
         fewer = sorted(factor << (count // factor).bit_length() - 1 for factor in PLAIN_ODD_FACTORS if factor < count)
         if job.search.use_all_gpus and odd_factor(count) not in PLAIN_ODD_FACTORS:
             found = self._tried(job, {"cluster.num_gpus": fewer[-2:]})
-            yield found and ({"cluster.num_gpus": found[1].layout.num_gpus}, found[1])
+            yield found and ({"cluster.num_gpus": found[1].layout.held_gpus}, found[1])
         if not job.search.batch_tolerance:
             found = self._tried(job, {"search.batch_tolerance": NEARBY_BATCH})
             yield found and ({"train.global_batch_size": found[1].workload.train.global_batch_size}, found[1])
@@ -85,10 +85,11 @@ class Hinter(NamedTuple):
         """With the plan's pipeline, and one that interleaves, which the experts' overlap needs."""
         layout, workload, pins = best.layout, best.workload, self.job.layout
         kept: dict[str, Any] = {axis: getattr(layout, axis) for axis in ("dp", "tp", "pp", "cp", "ep", "etp")}
+        kept |= layout.model_dump(include={"gpus_per_rack", "idle_gpus", "rank_order"})
         if not (pins.vpp or pins.schedule or pins.stage_layers):
             kept["vpp"] = (layout.vpp, 2 if layout.pp > 1 and workload.model.experts else layout.vpp)
         cluster = Cluster(
-            gpus=(workload.gpu,), num_gpus=(layout.num_gpus,), prices_per_gpu_hour=(workload.price_per_gpu_hour,)
+            gpus=(workload.gpu,), num_gpus=(layout.held_gpus,), prices_per_gpu_hour=(workload.price_per_gpu_hour,)
         )
         return self.job.model_copy(update={"cluster": cluster, "layout": LayoutPins.model_validate(dict(pins) | kept)})
 

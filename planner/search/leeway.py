@@ -3,10 +3,16 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from .seats import seatings, with_rank_orders
 from .space import SERVER_GPUS, Space, divisors
 
 
 def with_leeway(space: Space) -> list[Space]:
+    """Each way to seat the ranks, at each batch. The job's own comes first."""
+    return [ordered for seated in seatings(space) for wider in _by_batch(seated) for ordered in with_rank_orders(wider)]
+
+
+def _by_batch(space: Space) -> list[Space]:
     """One space for each global batch, the job's own first. Counts that the pins suit in no way are left out."""
     settings, train = space.settings, space.workload.train
     if settings.use_all_gpus and not settings.batch_tolerance:
