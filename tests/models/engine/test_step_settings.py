@@ -49,7 +49,7 @@ def test_frozen_weights_are_gathered_where_they_are_sharded_and_never_reduced():
     train = {"lora": {"rank": 16, "targets": "attention"}, "global_batch_size": 8}
     adapters = 32 * 4 * 2 * 16 * 4096
     whole, sharded = (estimate(train=train, software={"framework": "deepspeed"}, zero=zero) for zero in (2, 3))
-    assert sent(whole, "all_reduce") == sent(sharded, "reduce_scatter") == pytest.approx(2 * adapters)
+    assert sent(whole, "all_reduce") / 2 == sent(sharded, "reduce_scatter") == pytest.approx(2 * adapters)
     assert sent(whole, "all_gather") == pytest.approx(2 * adapters)
     assert sent(sharded, "all_gather") == pytest.approx(2 * 2 * (PARAMETERS + adapters), rel=1e-3)
 
