@@ -1,11 +1,11 @@
 """The measurements in an nccl-tests log."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from math import isclose
 from operator import attrgetter
 from pathlib import Path
-from typing import NoReturn
 
 from ....models.base.errors import InputError
 from ....models.base.fields import as_name
@@ -16,10 +16,12 @@ from ....models.hardware.gpu import Gpu
 from ....models.hardware.measurements import COLLECTIVE_OPS
 from ....storage.measurements import Measurement
 from .imports import Import
+from .nccl_json import parse_nccl_json
 from .nccl_log import NcclTest, Row, parse_nccl_log
 
 DTYPES = {"float": "fp32", "double": "fp64", "half": "fp16", "bfloat16": "bf16"}
 SPIKE = 3  # a row this many times slower than its in-place twin, or than a larger message, met a disturbance
+_JSON = re.compile(r'\s*\{\s*"')
 _SIZE = attrgetter("size_bytes")
 
 
@@ -37,15 +39,17 @@ def read_nccl_logs(
     imports = []
     for path, tests in zip(paths, logs, strict=True):
         with located(file=str(path)):
-            ops = [_op(test.name) if test.name else next(given, None) or _ask(test, ranks) for test in tests]
+            ops = [_op(test.name) if test.name else next(given, None) or _only_op(test, ranks) for test in tests]
             imports.append(_read(tests, ops, path, gpu, ranks, nodes))
+        if not collectives and (found := [op for op, test in zip(ops, tests, strict=True) if op and not test.name]):
+            imports[-1].notes.append(f"{path} names no collective; its figures fit only {', '.join(found)}")
     return imports
 
 
 def _tests_in(path: Path) -> list[NcclTest]:
     text = read_text(path)
     with located(file=str(path)):
-        if tests := parse_nccl_log(text):
+        if tests := parse_nccl_json(text) if _JSON.match(text) else parse_nccl_log(text):
             return tests
         raise InputError("it holds no rows of nccl-tests results", fix="Give what all_reduce_perf or its like printed.")
 
@@ -113,9 +117,14 @@ def _ops_of_unnamed(tests: list[NcclTest], collectives: Sequence[str]) -> list[s
     return asked * unnamed if len(asked) == 1 else asked
 
 
-def _ask(test: NcclTest, ranks: int | None) -> NoReturn:
-    fitting = " or ".join(_fitting_ops(test, ranks or len(test.group)))
-    hint = f" Its bus bandwidth fits {fitting}." if fitting else ""
+def _only_op(test: NcclTest, ranks: int | None) -> str:
+    """The one collective that an unnamed test's figures allow."""
+    fitting = _fitting_ops(test, ranks or len(test.group))
+    if test.from_root and "broadcast" in fitting:
+        return "broadcast"
+    if len(fitting) == 1 and (ranks or len(test.members) > max(test.members, default=0)):
+        return fitting[0]
+    hint = f" Its bus bandwidth fits {' or '.join(fitting)}." if fitting else ""
     raise InputError("the log does not name its collective", fix=f"Say which it is with --collective.{hint}")
 
 

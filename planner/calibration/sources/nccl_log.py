@@ -18,9 +18,12 @@ _RANK = re.compile(
     r"Rank +(?P<rank>\d{1,9})(?: +Group +(?P<group>\d+))? +Pid +\d+(?: +on +(?P<host>\S+))?"
     r" +device +(?P<index>\d+)(?: +\[[^\]]*\])? *(?P<device>.*)"
 )
+_HEADER = re.compile(r"\btime +algbw +busbw\b.*")
 _ROW = re.compile(r"\s*(\d{1,18})\s+\d+\s+([a-z]\w*)\s")
 _NUMBER = re.compile(r"\d{1,15}(?:\.\d+)?(?:e[+-]\d\d?)?")
 _ROOT = re.compile(r"-1|\d{1,4}")  # a time under 10,000 always has decimals
+_FROM_ROOT = re.compile(r"\snone\s+\d{1,4}\s")
+_TIMESTAMP = re.compile(r"\d[:-]\d")
 _VERSION = re.compile(r"NCCL version (\S+)|nccl-library=(\d+)")
 
 
@@ -49,6 +52,7 @@ class NcclTest:
     rows: list[Row] = field(default_factory=list)
     cut_rows: int = 0
     ended: bool = False
+    from_root: bool = False  # its rows name a root, and no reduction
 
     @property
     def group(self) -> list[Member]:
@@ -67,6 +71,7 @@ class NcclTest:
 def parse_nccl_log(text: str) -> list[NcclTest]:
     """The tests that have data rows, in order."""
     tests, name = [NcclTest()], None
+    columns: list[str] = []  # the latest header's names, from the first time on
     running = 0  # programs that have printed their banner, and not yet their last line
     for line in _lines(text):
         test = tests[-1]
@@ -77,9 +82,10 @@ def parse_nccl_log(text: str) -> list[NcclTest]:
                 tests.append(test := NcclTest(name, members=test.members))
             if not test.rows and test.name is None:
                 test.name, name = name, None
-            row = _row(line)
+            row = _row(line, columns)
             test.rows += [row] if row else []
             test.cut_rows += row is None
+            test.from_root = bool(_FROM_ROOT.search(line))
         elif re.match(r"\W*nThread", line):
             running += 1
             tests.append(NcclTest(name, version=None if test.rows else test.version))
@@ -96,17 +102,28 @@ def parse_nccl_log(text: str) -> list[NcclTest]:
                 raise _interleaved()
             test.ended, running = True, max(running - 1, 0)
         elif re.search(r"\bcputime\b", line):
-            raise InputError("it reports the host's time, not the GPUs'", fix="Run the test again without -C 1.")
-        elif named := _NAME.search(line):
+            raise host_timed()
+        elif header := _HEADER.search(line):
+            columns = header[0].split()
+        elif named := program_name(line):
             if "concluded" not in line:
-                name = named[1]
+                name = named
             elif test.rows:
-                test.name = test.name or named[1]
+                test.name = test.name or named
         elif version := _VERSION.search(line):
             if test.ended:
                 tests.append(test := NcclTest())
             test.version = version[1] or version[2]
     return [test for test in tests if test.rows]
+
+
+def program_name(text: str) -> str | None:
+    """all_reduce, for a line that names all_reduce_perf."""
+    return named[1] if (named := _NAME.search(text)) else None
+
+
+def host_timed() -> InputError:
+    return InputError("it reports the host's time, not the GPUs'", fix="Run the test again without -C 1.")
 
 
 def _lines(text: str) -> list[str]:
@@ -124,8 +141,9 @@ def _lines(text: str) -> list[str]:
     return [*lines, unfinished]
 
 
-def _row(line: str) -> Row | None:
-    """size, count, type, [redop], [root], then time, algbw, busbw and [errors]: out of place, then in place."""
+def _row(line: str, columns: list[str]) -> Row | None:
+    """size, count, type, [redop], [root], then twice, out of place and in place: time, algbw, busbw, [errors], and
+    with -I 1 some figures of single iterations."""
     size, _, element, *cells = line.split()
     if cells and cells[0].isalpha():
         del cells[0]
@@ -133,10 +151,22 @@ def _row(line: str) -> Row | None:
         del cells[0]
     if len(cells) < 3 or not all(_NUMBER.fullmatch(cell) for cell in cells[:3]):
         return None
-    in_place = cells[4] if len(cells) >= 7 and _NUMBER.fullmatch(cells[4]) else None
-    wrong = any(cell.isdigit() and cell.strip("0") for cell in cells[3:8:4]) if len(cells) != 6 else False
     time_us, algorithm, bus = map(float, cells[:3])
+    width = columns.index("time", 1) if "time" in columns[1:] else _first_half_width(cells)
+    in_place = cells[width] if len(cells) >= width + 3 and _NUMBER.fullmatch(cells[width]) else None
+    wrong = width > 3 and any(map(_counts_errors, cells[3 : 2 * width : width]))
     return Row(int(size), element, time_us, algorithm, bus, float(in_place) if in_place else None, wrong)
+
+
+def _first_half_width(cells: list[str]) -> int:
+    """Where the header is lost. A timestamp may follow the two halves, and a short row may lack the second."""
+    figures = sum(not _TIMESTAMP.search(cell) for cell in cells)
+    return figures // 2 if figures >= 6 and figures % 2 == 0 else 4
+
+
+def _counts_errors(cell: str) -> bool:
+    """A count is printed as 17 or 2.09715e+06. Old releases print the largest rounding error there, as 2e-07."""
+    return bool(_NUMBER.fullmatch(cell)) and float(cell) >= 1
 
 
 def _interleaved() -> InputError:

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -85,8 +86,10 @@ def test_the_launch_command_names_the_collective(read, nccl_text):
 
 
 def test_the_collective_is_asked_for_and_checked(read, nccl_text):
-    with pytest.raises(InputError, match=r"log\.txt.*--collective.*fits all_reduce"):
-        read(nccl_text(style="new"))
+    assert readings(read(nccl_text(style="new"))) == readings(read(nccl_text()))  # nothing else has its bus bandwidth
+    assert read(nccl_text("broadcast", style="new").replace("sum      -1", "none 0")).measurements[0].op == "broadcast"
+    with pytest.raises(InputError, match=r"log\.txt.*--collective.*fits all_gather or"):
+        read(nccl_text("all_gather", style="new"))
     with pytest.raises(InputError, match="not that of all_gather over 8 ranks"):
         read(nccl_text(style="new"), "all_gather")
     with pytest.raises(InputError, match="says that it holds all_reduce"):
@@ -112,6 +115,40 @@ def test_wrong_and_disturbed_rows_are_set_aside(read, nccl_text):
     text = nccl_text(sizes=[1024, 2048, 4096, 8192]).replace("30.01", "990.0", 1)
     text = re.sub(r"(?m)^( +4096 .*) 0$", r"\1 17", text)
     assert [(it.set_aside or "").partition(":")[0] for it in read(text).measurements] == ["noisy", "", "wrong", ""]
+
+
+@pytest.mark.parametrize("has_header", [True, False])
+@pytest.mark.parametrize("extra", [{}, {"i_min": "1.50", "i_max": "90.1", "i_p99": "88.0", "i_cv%": "3"}])
+def test_each_column_is_found_whatever_stands_between(read, nccl_text, has_header, extra):
+    names, more = " ".join(["time algbw busbw #wrong", *extra]), " ".join(extra.values())
+    lines = [nccl_text().partition("#  size")[0], f"# size count type redop root {names} {names}" * has_header]
+    for power, in_place_us, errors in [(20, 100, "0"), (21, 20, "0"), (22, 100, "2.09715e+06")]:
+        rates = f"{2**power / 1e5:.2f} {1.75 * 2**power / 1e5:.2f}"
+        lines.append(f"{2**power} 1 float sum -1 100.0 {rates} 0 {more} {in_place_us}.0 {rates} {errors} {more}")
+    found = read("\n".join(lines)).measurements
+    assert [(it.time_us, (it.set_aside or "")[:5]) for it in found] == [(100, ""), (100, "noisy"), (100, "wrong")]
+
+
+def test_the_json_of_a_test_reads_as_what_it_printed(read, nccl_text):
+    text, results = nccl_text(ranks=16, nodes=2), []
+    for cells in (line.split() for line in text.splitlines() if "float" in line):
+        halves = [
+            dict(zip(("time", "alg_bw", "bus_bw", "nwrong"), map(float, it), strict=True))
+            for it in (cells[5:9], cells[9:])
+        ]
+        results.append({"size": int(cells[0]), "type": "float", "out_of_place": halves[0], "in_place": halves[1]})
+    devices = [
+        {"rank": n, "group": 0, "hostname": f"gpu{n // 8}", "device_info": "NVIDIA H100 80GB HBM3"} for n in range(16)
+    ]
+    report = {
+        "args": ["build/all_reduce_perf"],
+        "nccl_version": 22707,
+        "config": {"devices": devices},
+        "results": results,
+    }
+    assert readings(read(json.dumps(report))) == readings(read(text))
+    with pytest.raises(InputError, match="unfinished"):
+        read(json.dumps(report)[:-50])
 
 
 @pytest.mark.parametrize("text", ["", "hello\n", "0 0 float sum -1 30.0 0.00 0.00\n"])
