@@ -1,6 +1,7 @@
 """Measured training runs, from JSON lines or CSV."""
 
 import os
+import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import dropwhile
@@ -40,6 +41,10 @@ Prose = Annotated[str, BeforeValidator(lambda value: value if isinstance(value, 
 _MISSPELLING_CUTOFF = 0.8
 _NOT_MEASURED = frozenset({"-", "n/a", "na", "#n/a", "nan", "null"})
 _FREE_KEYS = frozenset({"details"})  # the publisher's own; never read
+_TOTALS = re.compile(r"(grand |sub ?)?(totals?|sum|average|avg|mean|median|min(imum)?|max(imum)?|count)\b", re.I)
+_UNIT = re.compile(r"[(\[]? ?(?:in )?(?:([^\W\d][^\d()\[\]]{0,19}?)|[-#%]) ?[)\]]?")  # words, with no digit
+_WITH_UNITS = ("step_time_s", "compute_time_s", "peak_allocated_gib", "peak_reserved_gib", "seq_len")
+_UNIT_NAMES = {"s": ("seconds", "second", "secs", "sec", "s", "s/step", "s/it", "s/iter"), "gib": ("gib", "gibibytes")}
 
 
 class Measured(Section):
@@ -75,18 +80,22 @@ def read_runs(path: PathLike) -> list[MeasuredRun]:
     """A run without an `id` is named after its line, and one without a `source` after the file."""
     file, text = os.fspath(path), read_text(path)
     runs: dict[str, MeasuredRun] = {}
+    skipped: list[str] = []
     with located(file=file):
-        for place, record, decimal_mark in _records(text, file):
+        for place, record, decimal_mark in _records(text, file, skipped):
             with located(file=f"{file}, {place}"):
                 run = _run(record, place, Path(file), Reading(decimal_mark=decimal_mark))
                 if runs.setdefault(run.id, run) is not run:
                     raise InputError(f"{shown(run.id)} is an earlier run's too", field="id", fix="Give each its own.")
         if not runs:
             raise InputError("there are no runs in this file")
-    return list(runs.values())
+    first, *others = runs.values()
+    noted = first.job.model_copy(update={"notes": (*first.job.notes, *skipped)})
+    return [first.model_copy(update={"job": noted}), *others]
 
 
-def _records(text: str, file: str) -> Iterator[tuple[str, object, DecimalMark]]:
+def _records(text: str, file: str, skipped: list[str]) -> Iterator[tuple[str, object, DecimalMark]]:
+    """Adds a note to `skipped` for each row that is not a run."""
     _, first_line = next(json_lines(text), (0, "{"))
     if first_line.startswith("[") and Path(file).suffix.lower() not in (".csv", ".tsv"):
         yield from ((f"run {number}", record, None) for number, record in enumerate(parse_json(text), start=1))
@@ -98,7 +107,27 @@ def _records(text: str, file: str) -> Iterator[tuple[str, object, DecimalMark]]:
     else:
         table = parse_table(text, lambda column: _column_path(column) is not None)
         for row in table.rows:
-            yield f"line {row.line}", row.cells, table.decimal_mark
+            with located(file=f"{file}, line {row.line}"):
+                kind = _kind_of_other_row(row.cells)
+            if kind:
+                skipped.append(f"line {row.line} is a row of {kind}, and was left out")
+            else:
+                yield f"line {row.line}", row.cells, table.decimal_mark
+
+
+def _kind_of_other_row(cells: dict[str, str]) -> str | None:
+    """What a spreadsheet's row holds, if not a run."""
+    fields = {path: cell for column, cell in cells.items() if (path := _column_path(column))}
+    units = {path[-1]: _UNIT.fullmatch(cell) for path, cell in fields.items() if cell.lower() not in _NOT_MEASURED}
+    if all(units.values()) and any(unit and unit[1] for name, unit in units.items() if name in _WITH_UNITS):
+        for name, unit in units.items():
+            expected = name.rpartition("_")[2]
+            if unit and unit[1] and expected in _UNIT_NAMES and unit[1].lower() not in _UNIT_NAMES[expected]:
+                problem = f"its unit is given as {shown(unit[1])}"
+                raise InputError(problem, field=name, fix=f"Convert the column to {_UNIT_NAMES[expected][0]}.")
+        return "units"
+    is_run = ("job",) in fields or {"model", "gpu"} <= {name for path in fields for name in path}
+    return "totals" if not is_run and any(map(_TOTALS.match, cells.values())) else None
 
 
 def _is_title(numbered_line: tuple[int, str]) -> bool:

@@ -33,6 +33,8 @@ FORMS = {
     "loose.csv": HEADER.title().replace("_", " ").replace(",", " , ") + ROWS.replace("true,,", " Yes , n/a, -"),
     "dotted.csv": CSV.replace("seq_len", "job.train.seq_len").replace("tp", "layout.tp").replace("oom", "measured.oom"),
     "units.csv": CSV.replace("step_time_s", "Step time (s)").replace("_gib", " [GiB]"),
+    "totals.csv": CSV + "Total,,,,16,,,,,1.234,61.5\n,,Average:,,,,,,,1.234,\n",
+    "units row.csv": HEADER + ",,,,GPUs,tokens,sequences,-,yes/no,[s],(GiB)\n" + ROWS,
     "margin.csv": "".join(f",{line},\n" for line in CSV.splitlines()),
 }
 
@@ -82,6 +84,8 @@ def test_the_example_loads():
         ("a.csv", CSV.replace("\nb,", "\né,"), "line 3: id: 'é' is an earlier run's too"),
         ("a.csv", CSV.replace("true", ""), "line 3: measured: nothing was measured"),
         ("a.csv", CSV.replace("é", '"é'), "a quote that opens on line 2 is never closed"),
+        ("a.csv", HEADER + ",,,,,,,,,ms,GiB\n" + ROWS, "line 2: step_time_s: its unit is given as 'ms'"),
+        ("a.csv", CSV + "c,,,,8,4096,64,4,,1.5,\n", "line 4: model: missing"),
         ("a.csv", ROWS, "no header"),
         ("a.csv", HEADER, "no runs"),
         ("a.jsonl", LINES[:-20], "line 2: not valid JSON"),
