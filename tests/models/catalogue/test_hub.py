@@ -16,9 +16,11 @@ ANSWERS = {
     "/acme/tiny/resolve/v3/config.json": (404, "RevisionNotFound"),
     "/acme/gated/resolve/main/config.json": (403, "GatedRepo"),
     "/acme/gguf/resolve/main/config.json": (404, "EntryNotFound"),
+    **{f"/acme/{status}/resolve/main/config.json": (status, "Other") for status in (403, 429, 503)},
 }
 CLIENT = """
-import sys
+import sys, time
+time.sleep = lambda seconds: None  # between the client's retries
 from meshplan.models.catalogue import load_model
 from meshplan.models.base.errors import InputError
 
@@ -79,7 +81,7 @@ def test_only_the_config_is_fetched_and_it_is_kept_for_offline_use(hub, tmp_path
 
 def test_each_failure_has_its_own_message(hub, tmp_path):
     causes = {"acme/gated": "is gated", "acme/gone": "nor on the Hub", "acme/gguf": "has no config.json"}
-    causes["acme/tiny@v3"] = "revision"
+    causes |= {"acme/tiny@v3": "revision", "acme/403": "forbidden", "acme/429": "rate limit", "acme/503": "unavailable"}
     for cause, message in zip(causes.values(), load(hub, tmp_path, *causes), strict=True):
         assert cause in message
 
