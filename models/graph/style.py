@@ -28,6 +28,7 @@ class Style(NamedTuple):
     remembers_scales: bool = False  # from earlier steps, whatever the recipe: the release has no other way
     reads_fp8_either_way: bool = False  # a matmul needs no transposed copy of an operand that has one scale
     fused_elementwise: bool = False  # rotary embeddings, activations, softmax and dropout, one kernel each
+    eager_activation: bool = False  # the MLP's, even so
     fused_norm: bool = False
     norms_in_linears: bool = False  # a norm that only one matmul reads is part of that module, and none of its own
     fused_projections: bool = False  # one GEMM for query, key and value, and one for gate and up

@@ -84,7 +84,7 @@ class Mlp(Part):
         share, elements = (Share.EXPERT, routes.top_k * self.width) if routes else (Share.TENSOR, self.width)
         unit = style.element_bytes * elements
         output, scratch = matmul_input(build, elements, share), (Tensor(inputs * unit, share),)
-        if style.fused_elementwise:
+        if style.fused_elementwise and not style.eager_activation:
             work = Elementwise((inputs + 1) * unit, (2 * inputs + 1) * unit, share, "swiglu")
             return Op(module, work, saved=(output,), scratch=scratch)
         eager = _EAGER[self.activation]
