@@ -64,6 +64,12 @@ def search_again(search_id: int, db: Database = None, *, progress: Progress | No
         return _search(load_search_job(database, search_id), database, progress, replaces_search_id=search_id)
 
 
+def search_for_task(task_id: int, job: Job, db: Database, *, progress: Progress) -> None:
+    """The service's task ends in the transaction that stores its search, so no crash can part the two."""
+    with opened(db) as database:
+        _search(job, database, progress, task_id=task_id)
+
+
 def load_plan(plan_id: int, db: Database = None) -> tuple[Job, StoredPlan]:
     """A stored plan, and the job whose estimate it is."""
     from ..storage import plans, searches
@@ -138,7 +144,13 @@ def _tables_for(job: Job, db: Database) -> tuple[dict[str, CostTable], tuple[str
 
 
 def _search(
-    job: Job, database: Store, progress: Progress | None, *, save: bool = True, replaces_search_id: int | None = None
+    job: Job,
+    database: Store,
+    progress: Progress | None,
+    *,
+    save: bool = True,
+    replaces_search_id: int | None = None,
+    task_id: int | None = None,
 ) -> SearchResult:
     from ..storage.searches import save_search
     from ..storage.settings import latest_rank_weights
@@ -160,6 +172,7 @@ def _search(
             cost_table_ids={gpu: table.cost_table_id for gpu, table in tables.items()},
             rank_weights_id=tuned.rank_weights_id if tuned else None,
             replaces_search_id=replaces_search_id,
+            task_id=task_id,
         )
     except StoreError as error:
         raise UnstoredSearchError(f"the search was not stored: {error}", result) from error

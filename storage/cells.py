@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Row, and_, delete, insert, or_, select
@@ -10,11 +10,10 @@ from sqlalchemy import Row, and_, delete, insert, or_, select
 from ..models.inputs.jobs import job_to_dict
 from ..models.jobs.job import Job
 from ..models.jobs.results import Plan, SearchResult
+from .rows import batches
 from .schema import plan_details, plan_records, search_records, sweep_cells
-from .searches import save_search
+from .searches import find_searches, save_search
 from .store import Store
-
-KEYS_A_QUERY = 500
 
 
 class StoredCell(NamedTuple):
@@ -32,9 +31,20 @@ def finished_keys(store: Store, keys: Sequence[str]) -> set[str]:
     with store.reading() as connection:
         return {
             key
-            for batch in _batches(keys)
+            for batch in batches(keys)
             for key in connection.scalars(searched.where(sweep_cells.c.cell_key.in_(batch)))
         }
+
+
+def adopt_searches(store: Store, cells: Mapping[str, tuple[Job, int | None]]) -> set[str]:
+    """Gives cells the searches that `replan` or `search` stored for their job and table. Returns those cells' keys."""
+    wanted = [(job, {job.cluster.gpus[0].name: table_id}) for job, table_id in cells.values()]
+    found = {key: search_id for key, search_id in zip(cells, find_searches(store, wanted), strict=True) if search_id}
+    for batch in batches(list(found)):
+        with store.writing() as connection:
+            connection.execute(delete(sweep_cells).where(sweep_cells.c.cell_key.in_(batch)))
+            connection.execute(insert(sweep_cells), [{"cell_key": key, "search_id": found[key]} for key in batch])
+    return set(found)
 
 
 def save_cell(
@@ -43,7 +53,7 @@ def save_cell(
     """Stores a search, or why it failed, in one transaction. False, storing nothing, if the cell has a search."""
     gpu = job.cluster.gpus[0].name
     with store.writing() as connection:
-        if finished_keys(store, [key]):
+        if finished_keys(store, [key]) or adopt_searches(store, {key: (job, cost_table_id)}):
             return False
         row: dict[str, object] = {"cell_key": key}
         if isinstance(outcome, str):
@@ -69,7 +79,7 @@ def load_cells(store: Store, keys: Sequence[str]) -> Iterator[tuple[str, StoredC
         .outerjoin(plan_details, plan_details.c.plan_id == plans.plan_id)
         .order_by(plans.rank)
     )
-    for batch in _batches(keys):
+    for batch in batches(keys):
         rows_of = defaultdict(list)
         with store.reading() as connection:
             for row in connection.execute(query.where(cells.cell_key.in_(batch))):
@@ -83,7 +93,3 @@ def _cell(rows: Sequence[Row[Any]]) -> StoredCell:
     reasons = [row.error] if row.search_id is None else json.loads(row.reasons_json)
     plans = [Plan.model_validate_json(each.estimate_json) if each.estimate_json else None for each in rows]
     return StoredCell(row.status or "failed", row.search_id, reasons, plans[0], plans[-1], row.recommended_because)
-
-
-def _batches(keys: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (keys[first : first + KEYS_A_QUERY] for first in range(0, len(keys), KEYS_A_QUERY))

@@ -5,6 +5,7 @@ import sqlite3
 from ..models.base.errors import InputError, MeshplanError
 
 ELSEWHERE = "choose another database with --db or MESHPLAN_DB"
+LOCKED = "another program keeps the database locked. End its transaction, then try again."
 _NO_SPACE = f"Nothing was changed. Free some space, or {ELSEWHERE}."
 _NO_ACCESS = f"Check the permissions of the file and of its folder, or {ELSEWHERE}."
 _SQLITE_FAULTS = {
@@ -12,7 +13,7 @@ _SQLITE_FAULTS = {
     sqlite3.SQLITE_IOERR: f"the disk failed a read or a write; it may be full or over quota. {_NO_SPACE}",
     sqlite3.SQLITE_READONLY: f"the database or its folder is read-only. {_NO_ACCESS}",
     sqlite3.SQLITE_CANTOPEN: f"cannot open or create the database; its folder may be read-only. {_NO_ACCESS}",
-    sqlite3.SQLITE_BUSY: "another program keeps the database locked. End its transaction, then try again.",
+    sqlite3.SQLITE_BUSY: LOCKED,
     sqlite3.SQLITE_CORRUPT: f"the database is damaged. Restore a backup, or {ELSEWHERE}.",
 }
 

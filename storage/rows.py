@@ -1,5 +1,6 @@
-"""Looking a row up by an id that a user typed."""
+"""Looking rows up: by an id that a user typed, or by many keys."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnClause, Row, select
@@ -8,6 +9,7 @@ from .errors import NotFoundError
 from .store import Store
 
 LARGEST_ID = 2**31 - 1  # the drivers raise on an integer that overflows its column
+KEYS_A_QUERY = 500
 
 
 def find_row(store: Store, id_column: ColumnClause[Any], row_id: int, noun: str, fix: str | None = None) -> Row[Any]:
@@ -17,3 +19,7 @@ def find_row(store: Store, id_column: ColumnClause[Any], row_id: int, noun: str,
             if row := connection.execute(select(id_column.table).where(id_column == row_id)).first():
                 return row
     raise NotFoundError(f"there is no {noun} {row_id} in the database", field=id_column.name, fix=fix)
+
+
+def batches(keys: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (keys[first : first + KEYS_A_QUERY] for first in range(0, len(keys), KEYS_A_QUERY))

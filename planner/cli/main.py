@@ -25,6 +25,7 @@ COMMANDS = {
     "Wider questions": {
         "sweep": "Search many models, GPUs, counts and settings; resumable.",
         "size": "The fewest GPUs that fit, or that finish by a deadline.",
+        "allocate": "Share a fleet among jobs: each one's GPU type, size and start day.",
         "tune": "Fit the order in which searches simulate layouts.",
     },
     "Stored results": {

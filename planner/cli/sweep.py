@@ -1,20 +1,11 @@
 """`meshplan sweep`."""
 
-import os
-import signal
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
 from dataclasses import asdict
-from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from ...models.base.errors import InputError, MeshplanError
 from ...storage.location import locate
 from .common import (
     EXIT_FAILED,
@@ -22,31 +13,21 @@ from .common import (
     JsonOption,
     print_json,
     print_note,
-    progress_bar,
+    print_warning,
     refuse_two_formats,
     write,
 )
 from .job_options import JOB_FLAGS, LAYOUT_FLAGS, SEARCH_FLAGS, JobArguments, takes_job
+from .sweeping import SchedulerOption, WorkersOption, check_outputs, run_sweep, write_file
 
-if TYPE_CHECKING:
-    from ..sweeps.run import Sweep
-
-EXIT_INTERRUPTED = 130
-MOST_WORKERS = 4096
-LOG_INTERVAL_S = 10
 STDOUT = Path("-")
 
 
 @takes_job(JOB_FLAGS, LAYOUT_FLAGS, SEARCH_FLAGS)
 def command(
     arguments: JobArguments,
-    workers: Annotated[
-        int | None,
-        typer.Option(min=1, max=MOST_WORKERS, metavar="N", help="Searches at once. Default: one for each core."),
-    ] = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler, as in tcp://HOST:8786.")
-    ] = None,
+    workers: WorkersOption = None,
+    scheduler: SchedulerOption = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an HTML report with the plots.")] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write each cell's best plan; - is stdout.")] = None,
     as_json: JsonOption = False,
@@ -59,113 +40,37 @@ def command(
     """
     from ...models.inputs.jobs import load_sweep
     from ...storage.store import open_store
-    from ..sweeps.run import Sweep
+    from ..sweeps.run import Sweep, stale_warning
     from ..sweeps.summary import scaling_rows, summarise
     from .sweep_output.terminal import cells_csv, print_summary, warn_of_failures
 
     refuse_two_formats(csv == STDOUT, as_json)
-    _check_outputs({"--report": report, "--csv": None if csv == STDOUT else csv}, [arguments.path, locate(db)])
+    check_outputs({"--report": report, "--csv": None if csv == STDOUT else csv}, [arguments.path, locate(db)])
     jobs = load_sweep(arguments.source(), overrides=arguments.overrides)
     for note in dict.fromkeys(note for job in jobs for note in job.notes):
         print_note(note)
     with open_store(db) as store:
         sweep = Sweep(jobs, store)
         if sweep.waiting:
-            _run(sweep, workers, scheduler)
-        summary = summarise(sweep.jobs, store)
+            run_sweep(sweep, workers, scheduler)
+        summary, warnings = summarise(sweep.jobs, store), list(stale_warning(store, sweep.table_ids))
 
     if report:
         from .sweep_output.report import report_html
 
-        _write_file(report, report_html(" / ".join(dict.fromkeys(job.name for job in jobs)), summary))
+        write_file(report, report_html(" / ".join(dict.fromkeys(job.name for job in jobs)), summary))
     if csv and csv != STDOUT:
-        _write_file(csv, cells_csv(summary))
+        write_file(csv, cells_csv(summary))
     if as_json:
-        print_json(asdict(sweep.counts) | {"cells": summary.rows, "scaling": scaling_rows(summary)})
+        print_json(
+            asdict(sweep.counts) | {"cells": summary.rows, "scaling": scaling_rows(summary), "warnings": warnings}
+        )
     elif csv == STDOUT:
         write(cells_csv(summary))
     else:
         print_summary(sweep.counts, summary)
     warn_of_failures(summary)
+    for warning in warnings:
+        print_warning(warning)
     if sweep.faults or sweep.counts.failed == sweep.counts.total:
         raise typer.Exit(EXIT_FAILED)
-
-
-def _run(sweep: "Sweep", workers: int | None, scheduler: str | None) -> None:
-    from ..sweeps import dask_cluster, local
-
-    counts, waiting, stop = sweep.counts, len(sweep.waiting), threading.Event()
-    if scheduler is None:
-        workers = min(workers or local.default_workers(), waiting)
-        finished = local.run_locally(sweep.tasks(), workers, stop)
-    else:
-        finished = dask_cluster.run_on_dask(sweep.tasks(), dask_cluster.connect(scheduler), workers, stop, print_note)
-    where = "on Dask" if scheduler else f"{workers} at a time"
-    print_note(f"{counts.done_before:,} of {counts.total:,} searches are stored; running {waiting:,}, {where}")
-    with _ctrl_c_sets(stop), closing(finished), _progress(waiting) as progress:
-        sweep.store(finished, progress)
-    if stop.is_set():
-        stored = counts.done_before + counts.done_now
-        print_note(f"stopped with {stored:,} of {counts.total:,} searches stored; run the sweep again to resume")
-        raise typer.Exit(EXIT_INTERRUPTED)
-
-
-@contextmanager
-def _ctrl_c_sets(stop: threading.Event) -> Iterator[None]:
-    """So that a finished search is not lost in the middle of its transaction. A second Ctrl-C does not wait."""
-
-    def first_ctrl_c(*_: object) -> None:
-        stop.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    handler = signal.signal(signal.SIGINT, first_ctrl_c)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-
-
-@contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal; in a batch job's log, a line now and then."""
-    started = logged = time.monotonic()
-
-    def log(done: int) -> None:
-        nonlocal logged
-        if time.monotonic() - logged >= LOG_INTERVAL_S and done < total:
-            logged = time.monotonic()
-            left = timedelta(seconds=round((logged - started) / done * (total - done)))
-            print_note(f"{done:,} of {total:,} searches run; about {left} left")
-
-    with progress_bar() as update:
-        update("searches", 0, total)
-        yield (lambda done: update("searches", done, total)) if sys.stderr.isatty() else log
-
-
-def _check_outputs(outputs: dict[str, Path | None], inputs: Sequence[Path | str | None]) -> None:
-    """Before hours of work, not after."""
-    taken = {os.path.realpath(path) for path in inputs if isinstance(path, Path)}
-    for flag, path in outputs.items():
-        if path is None:
-            continue
-        if os.path.realpath(path) in taken:
-            raise InputError(f"{path} is the job, the database or the other output", field=flag, fix="Name another.")
-        taken.add(os.path.realpath(path))
-        if not _can_write(path):
-            raise InputError(f"cannot write {path}", field=flag, fix="Name a file in a folder that you may write in.")
-
-
-def _can_write(path: Path) -> bool:
-    try:
-        if path.exists():
-            return not path.is_dir() and os.access(path, os.W_OK)
-        return path.parent.is_dir() and os.access(path.parent, os.W_OK)
-    except OSError:
-        return False
-
-
-def _write_file(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise MeshplanError(f"cannot write {path} ({error.strerror}). The searches are stored: run again.") from error

@@ -6,6 +6,8 @@ from typing import Annotated, Any, TypeVar
 import anyio
 from fastapi import Depends, Request
 
+from ...storage import engines
+from ...storage.errors import LOCKED, StoreError
 from ...storage.store import open_store
 from ...storage.tasks import interrupt_tasks
 from .settings import Settings
@@ -26,6 +28,7 @@ class Context:
         self.pool = WorkerPool(settings.workers, settings.queue_size, warm_up)
         self.tasks = Tasks(self.store, self.pool)
         self._engine_threads = anyio.CapacityLimiter(ENGINE_THREADS)
+        self._writer_thread = anyio.CapacityLimiter(1)
 
     def start(self) -> None:
         interrupt_tasks(self.store)
@@ -40,6 +43,12 @@ class Context:
     async def compute(self, function: Callable[..., T], *args: Any) -> T:
         """For work of milliseconds. Searches go to `pool`."""
         return await anyio.to_thread.run_sync(function, *args, limiter=self._engine_threads)
+
+    async def write(self, function: Callable[..., T], *args: Any) -> T:
+        """Requests wait for their turn without a thread, so a locked database leaves all threads to the readers."""
+        with anyio.move_on_after(engines.LOCK_WAIT_S):  # this ends the wait for a turn, never a turn that has begun
+            return await anyio.to_thread.run_sync(function, *args, limiter=self._writer_thread)
+        raise StoreError(f"{self.store.label}: {LOCKED}")
 
 
 async def _context(request: Request) -> Context:

@@ -93,4 +93,4 @@ def _check_connected(client: Any) -> None:
 
 
 def _lost() -> MeshplanError:
-    return MeshplanError("lost the Dask scheduler. What had finished is stored: run the sweep again to resume.")
+    return MeshplanError("lost the Dask scheduler. What had finished is stored: run it again to resume.")

@@ -1,22 +1,17 @@
 """A sweep's summary as one HTML file, with no script and nothing to fetch."""
 
-from importlib.resources import files
-
-from mako.template import Template
-
-from .... import __version__
 from ...sweeps.summary import PAYING_EFFICIENCY, Comparison, Point, Series, Summary
 from ..common import number
 from . import plots, wording
 from .plots import BOTTOM, LEFT, RIGHT, TOP, Mark, Plot, log_axis, share_axis
+from .templates import render
 
 
 def report_html(name: str, summary: Summary) -> str:
-    source = files(__package__).joinpath("report.html.mako").read_text(encoding="utf-8")
-    template = Template(source, default_filters=["str", "h"], strict_undefined=True)  # `h` escapes every value
-    return template.render(
+    return render(
+        "report.html.mako",
+        command="sweep",
         name=name,
-        version=__version__,
         summary=summary,
         wording=wording,
         frame=plots,

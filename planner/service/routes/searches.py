@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Response
+from fastapi.concurrency import run_in_threadpool
 
 from ..context import ContextDep
 from ..errors import documented
@@ -15,9 +16,9 @@ SearchId = Annotated[str, Path(description="What starting the search returned, o
 
 
 @router.post("", status_code=202, responses=documented(413, 429), response_model_exclude_none=True)
-def start_search(body: JobBody, context: ContextDep, response: Response) -> SearchWithoutResult:
+async def start_search(body: JobBody, context: ContextDep, response: Response) -> SearchWithoutResult:
     """Queues a search. Its plans are stored when it ends."""
-    started = context.tasks.start(job_of(body, response))
+    started = await context.write(context.tasks.start, await context.compute(job_of, body, response))
     response.headers["Location"] = f"/v1/searches/{started.id}"
     return started
 
@@ -29,7 +30,7 @@ def get_search(id: SearchId, context: ContextDep) -> FinishedSearch | SearchWith
 
 
 @router.delete("/{id}", responses=documented(404))
-def cancel_search(id: SearchId, context: ContextDep) -> FinishedSearch | SearchWithoutResult:
+async def cancel_search(id: SearchId, context: ContextDep) -> FinishedSearch | SearchWithoutResult:
     """Stops a search that is queued or running. One that has ended stays as it is; nothing is deleted."""
-    context.tasks.cancel(id)
-    return context.tasks.status(id)
+    await context.write(context.tasks.cancel, id)
+    return await run_in_threadpool(context.tasks.status, id)
