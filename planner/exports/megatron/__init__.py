@@ -15,7 +15,7 @@ from .limits import differences, refuse_unbuildable
 from .model_flags import model_flags
 from .notes import lora_note, plan_notes
 from .plan_flags import plan_flags
-from .saving_flags import FSDP_STRATEGIES
+from .table import FSDP_STRATEGIES
 from .words import command_line
 
 _SETTINGS = (

@@ -6,9 +6,10 @@ from itertools import accumulate, pairwise
 from ....models.architecture.model import Architecture, Layer
 from ....models.architecture.numerics import Numerics
 from ....models.layers.compressed_attention import CompressedAttention
+from .table import flags_of
 from .words import Flag, layer_pattern
 
-_RECURRENT_SYMBOLS = {"mamba2": "M", "gated_delta": "G", "kimi_delta": "K", None: ""}
+RECURRENT_SYMBOLS = {"mamba2": "M", "gated_delta": "G", "kimi_delta": "K", None: ""}
 COMPRESSED_SYMBOLS = {0: "W", 4: "C", 128: "H"}  # by ratio
 INDEXER_LOSS_COEFFICIENT = 0.001  # no config states one, and at 0 Megatron freezes the indexer
 _INTERLEAVED_INDEXERS = ("glm_moe_dsa",)  # families. DeepSeek's rotates the two halves of a head
@@ -17,7 +18,7 @@ _INTERLEAVED_INDEXERS = ("glm_moe_dsa",)  # families. DeepSeek's rotates the two
 def symbols(model: Architecture, layer: Layer) -> str:
     """To HybridModel, a mixer and a feed-forward are a layer each."""
     if not (attention := model.attention_of(layer)):
-        mixer = _RECURRENT_SYMBOLS[layer.mixer]
+        mixer = RECURRENT_SYMBOLS[layer.mixer]
     elif attention.compressed:
         mixer = COMPRESSED_SYMBOLS.get(attention.compressed.ratio, "W")
     else:
@@ -44,26 +45,21 @@ def index_sharing(model: Architecture) -> tuple[int, int] | None:
 
 def mixer_flags(model: Architecture, numerics: Numerics, hybrid: bool) -> Iterator[Flag]:
     if mamba := model.mamba2:
-        yield from (("--mamba-num-heads", mamba.heads), ("--mamba-head-dim", mamba.head_dim))
-        yield from (("--mamba-state-dim", mamba.state_size), ("--mamba-num-groups", mamba.groups))
+        yield from flags_of("mamba2", mamba)
     if delta := model.gated_delta:
         if not hybrid:
             yield "--experimental-attention-variant", "gdn"
             yield "--linear-attention-freq", layer_pattern(layer.mixer == "gated_delta" for layer in model.layers)
-        yield from (("--linear-num-key-heads", delta.key_heads), ("--linear-num-value-heads", delta.value_heads))
-        yield from (("--linear-key-head-dim", delta.key_dim), ("--linear-value-head-dim", delta.value_dim))
-        yield "--linear-conv-kernel-dim", delta.conv_kernel
+        yield from flags_of("gated_delta", delta)
     if compressed := model.attention.compressed:
         yield from _compressed(model, compressed, numerics)
     elif model.attention.indexer and model.attention.latent:
         yield from _indexed(model)
     if indexer := next((attention.indexer for attention in model.attentions if attention.indexer), None):
-        yield from (("--dsa-indexer-n-heads", indexer.heads), ("--dsa-indexer-head-dim", indexer.head_dim))
-        yield "--dsa-indexer-topk", indexer.top_k
+        yield from flags_of("indexer", indexer)
         yield from (("--dsa-indexer-loss-coeff", INDEXER_LOSS_COEFFICIENT), ("--dsa-indexer-use-sparse-loss",))
     if streams := model.hyper_connections:
-        yield from (("--enable-mhc-connections",), ("--mhc-num-residual-streams", streams.streams))
-        yield from (("--mhc-sinkhorn-iterations", streams.sinkhorn_iterations), ("--use-fused-mhc",))
+        yield from (("--enable-mhc-connections",), *flags_of("hyper_connections", streams), ("--use-fused-mhc",))
 
 
 def _indexed(model: Architecture) -> Iterator[Flag]:
@@ -77,10 +73,9 @@ def _indexed(model: Architecture) -> Iterator[Flag]:
 
 def _compressed(model: Architecture, compressed: CompressedAttention, numerics: Numerics) -> Iterator[Flag]:
     yield from (("--multi-latent-attention",), ("--qk-layernorm",))
-    yield from (("--q-lora-rank", compressed.query_rank), ("--qk-pos-emb-head-dim", compressed.rope_dim))
+    yield from flags_of("latent", compressed, "query_rank", "rope_dim")
     yield "--v-head-dim", model.attention.head_dim
-    yield "--output-projection-groups", compressed.output_groups
-    yield "--output-projection-lora-rank", compressed.output_rank
+    yield from flags_of("compressed", compressed)
     yield "--csa-window-size", max(layer.window or 0 for layer in model.layers)
     if rope := numerics.compressed_rope:
         yield "--csa-compress-rotary-base", rope.base

@@ -8,6 +8,7 @@ from ....models.architecture.numerics import Numerics, RopeScaling, Router
 from ....models.frameworks.megatron_layers import hash_layers, needs_hybrid_model
 from ....models.layers.moe import Experts
 from .mixer_flags import mixer_flags, symbols
+from .table import flags_for, flags_of
 from .words import Flag, layer_pattern
 
 
@@ -16,25 +17,18 @@ def model_flags(model: Architecture, numerics: Numerics, seq_len: int, padded_vo
     yield "--num-layers", sum(len(symbols(model, layer)) for layer in model.layers) if hybrid else model.num_layers
     if hybrid:
         yield "--spec", "megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"
-    yield "--hidden-size", model.hidden_size
-    yield "--ffn-hidden-size", model.mlp_size
-    yield "--vocab-size", model.vocab_size
+    yield from flags_of("model", model, "hidden_size", "mlp_size", "vocab_size")
     yield "--padded-vocab-size", padded_vocab_size  # or the tokenizer's size would count
     yield from _positions(model, numerics)
     yield "--max-position-embeddings", model.learned_positions or max(model.max_positions or 0, seq_len)
     yield "--normalization", "LayerNorm" if model.norm == "layer" else "RMSNorm"
-    yield "--norm-epsilon", numerics.norm_epsilon
-    if numerics.zero_centered_norm:
-        yield ("--apply-layernorm-1p",)
+    yield from flags_of("numerics", numerics, "norm_epsilon", "zero_centered_norm")
     yield from _activation(model, numerics)
-    if not model.attention.output_bias:  # one switch gives every linear layer a bias
-        yield ("--disable-bias-linear",)
+    yield from flags_of("attention", model.attention, "output_bias")  # one switch gives every linear layer a bias
     if not model.tied_embeddings:
         yield ("--untie-embeddings-and-output-weights",)
-    yield "--init-method-std", numerics.init_std
-    yield "--hidden-dropout", numerics.residual_dropout
-    if model.mtp_layers:
-        yield "--mtp-num-layers", model.mtp_layers
+    yield from flags_of("numerics", numerics, "init_std", "residual_dropout")
+    yield from flags_for("model.mtp_layers", model.mtp_layers or None)
     yield from _attention(model, numerics)
     yield from mixer_flags(model, numerics, hybrid)
     if model.experts and numerics.router:
@@ -45,15 +39,13 @@ def model_flags(model: Architecture, numerics: Numerics, seq_len: int, padded_vo
 def _activation(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
     if model.activation == "clamped_silu":
         yield from (("--quick-geglu",), ("--glu-linear-offset", 1.0))
-        yield "--activation-func-clamp-value", numerics.swiglu_limit
     elif model.gated_mlp:
         yield ("--swiglu",)
-        if numerics.swiglu_limit:
-            yield "--activation-func-clamp-value", numerics.swiglu_limit
     elif model.activation == "relu2":
         yield ("--squared-relu",)
     elif model.activation == "gelu":  # the fused kernel is the tanh approximation
         yield ("--no-bias-gelu-fusion",)
+    yield from flags_of("numerics", numerics, "swiglu_limit")
 
 
 def _positions(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
@@ -101,21 +93,17 @@ def _yarn(yarn: RopeScaling, latent: bool) -> Iterator[Flag]:
 
 def _attention(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
     attention = model.attention
-    yield "--num-attention-heads", attention.num_heads
+    yield from flags_of("attention", attention, "num_heads")
     yield "--kv-channels", attention.value_dim
-    yield "--attention-dropout", numerics.attention_dropout
+    yield from flags_of("numerics", numerics, "attention_dropout")
     if attention.compressed:
         return
-    if attention.output_gate:
-        yield ("--attention-output-gate",)
+    yield from flags_of("attention", attention, "output_gate")
     if latent := attention.latent:
         yield ("--multi-latent-attention",)
-        if latent.query_rank:
-            yield "--q-lora-rank", latent.query_rank
-        yield "--kv-lora-rank", latent.kv_rank
+        yield from flags_of("latent", latent, "query_rank", "kv_rank")
         yield "--qk-head-dim", attention.head_dim - latent.rope_dim
-        yield "--qk-pos-emb-head-dim", latent.rope_dim
-        yield "--v-head-dim", latent.value_dim
+        yield from flags_of("latent", latent, "rope_dim", "value_dim")
     elif attention.num_kv_heads != attention.num_heads:
         yield from (("--group-query-attention",), ("--num-query-groups", attention.num_kv_heads))
     if attention.latent or attention.qk_norm == "head":  # under MLA, it adds the norms of the two latents
@@ -126,8 +114,7 @@ def _attention(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
         yield ("--add-qkv-bias",)
     if attention.sinks:
         yield "--softmax-type", "learnable"
-    if numerics.fp32_attention_scores:
-        yield ("--attention-softmax-in-fp32",)
+    yield from flags_of("numerics", numerics, "fp32_attention_scores")
     if windows := [layer.window for layer in model.layers if layer.window]:
         yield "--window-size", f"{max(windows) - 1},0"  # keys to the left and right of the query's own
         if len(windows) < model.num_layers:
@@ -135,22 +122,17 @@ def _attention(model: Architecture, numerics: Numerics) -> Iterator[Flag]:
 
 
 def _experts(model: Architecture, experts: Experts) -> Iterator[Flag]:
-    yield "--num-experts", experts.count
-    yield "--moe-router-topk", experts.top_k
-    yield "--moe-ffn-hidden-size", experts.mlp_size
+    yield from flags_of("experts", experts, "count", "top_k", "mlp_size")
     if not needs_hybrid_model(model):
         is_moe = [layer.moe for layer in model.layers]
         yield "--moe-layer-freq", 1 if all(is_moe) else layer_pattern(is_moe)
-    if experts.latent_size:
-        yield "--moe-latent-size", experts.latent_size
+    yield from flags_of("experts", experts, "latent_size")
     if hashed := hash_layers(model):
         yield "--moe-num-hash-layers", hashed
     if experts.top_groups < experts.groups:
-        yield from (("--moe-router-num-groups", experts.groups), ("--moe-router-group-topk", experts.top_groups))
-    if experts.shared_mlp_size:
-        yield "--moe-shared-expert-intermediate-size", experts.shared_mlp_size
-    if experts.shared_gate:
-        yield ("--moe-shared-expert-gate",)
+        yield from flags_of("experts", experts, "groups", "top_groups")
+    yield from flags_for("experts.shared_mlp_size", experts.shared_mlp_size or None)
+    yield from flags_of("experts", experts, "shared_gate")
     if experts.bias:  # the grouped experts refuse that fusion when they have biases
         yield ("--no-bias-dropout-fusion",)
 
@@ -160,21 +142,18 @@ def scores_sum_to_one(router: Router) -> bool:
 
 
 def _router(router: Router) -> Iterator[Flag]:
-    yield "--moe-router-score-function", router.score
+    yield from flags_of("router", router, "score")
     if router.score == "softmax" and not scores_sum_to_one(router):
         yield ("--moe-router-pre-softmax",)
     if router.scale != 1:
-        yield "--moe-router-topk-scaling-factor", router.scale
-    if router.balancing_bias and router.score != "softmax":
-        yield ("--moe-router-enable-expert-bias",)
-    if router.weights_inputs:
-        yield ("--moe-apply-probs-on-input",)
+        yield from flags_of("router", router, "scale")
+    yield from flags_for("router.balancing_bias", router.balancing_bias and router.score != "softmax")
+    yield from flags_of("router", router, "weights_inputs")
     if router.fp32_logits:
         yield "--moe-router-dtype", "fp32"
-    if router.jitter:
-        yield "--moe-input-jitter-eps", router.jitter
+    yield from flags_for("router.jitter", router.jitter or None)
     if router.aux_loss_coefficient:
         yield "--moe-router-load-balancing-type", "seq_aux_loss" if router.aux_loss_per_sequence else "aux_loss"
-        yield "--moe-aux-loss-coeff", router.aux_loss_coefficient
+        yield from flags_of("router", router, "aux_loss_coefficient")
     else:
         yield "--moe-router-load-balancing-type", "none"

@@ -9,18 +9,17 @@ from ....models.frameworks.stack import Features
 from ....models.layout.layout import Layout
 from ....models.workload.workload import Workload
 from .mixer_flags import hybrid_pattern
-from .saving_flags import FSDP_STRATEGIES, saving_flags
+from .saving_flags import saving_flags
+from .table import FSDP_STRATEGIES, flags_for, flags_of
 from .words import Flag
 
 LOSS_KERNELS = {"compiled": "native", "fused": "te"}
 RANK_CAPACITY_FACTOR = 1.5  # as in Megatron-Bridge's DeepSeek recipes. A step that overflows it is run again.
-# Megatron's help says `allgather`, but it hands the word to Transformer Engine, which knows only this spelling.
-CP_COMM_TYPES = {"ring": "p2p", "all_to_all": "a2a", "all_gather": "all_gather"}
 
 
 def plan_flags(workload: Workload, layout: Layout, features: Features) -> Iterator[Flag]:
     yield from _batch(workload, layout)
-    yield from _degrees(layout)
+    yield from flags_of("layout", layout, "tp", "pp", "cp", "ep", "etp", "sequence_parallel")
     yield from _stages(workload.model, layout)
     yield from _sharding(workload, layout)
     yield from saving_flags(workload, layout)
@@ -29,28 +28,16 @@ def plan_flags(workload: Workload, layout: Layout, features: Features) -> Iterat
     yield from _cuda_graphs(workload, layout, features)
     yield from _overlap(workload, layout, features)
     if workload.stack.style.fused_loss:
-        yield from (
-            ("--cross-entropy-loss-fusion",),
-            ("--cross-entropy-fusion-impl", LOSS_KERNELS[workload.stack.style.loss]),
-        )
+        yield from flags_for("software.fused_loss", True)
+        yield from flags_for("software.loss_kernel", LOSS_KERNELS[workload.stack.style.loss])
 
 
 def _batch(workload: Workload, layout: Layout) -> Iterator[Flag]:
-    yield "--seq-length", workload.train.seq_len
-    yield "--micro-batch-size", layout.micro_batch_size
-    yield "--global-batch-size", workload.train.global_batch_size
+    yield from flags_of("train", workload.train, "seq_len")
+    yield from flags_of("layout", layout, "micro_batch_size")
+    yield from flags_of("train", workload.train, "global_batch_size")
     if steps := workload.train.total_steps:
         yield "--train-iters", steps
-
-
-def _degrees(layout: Layout) -> Iterator[Flag]:
-    yield "--tensor-model-parallel-size", layout.tp
-    yield "--pipeline-model-parallel-size", layout.pp
-    yield "--context-parallel-size", layout.cp
-    yield "--expert-model-parallel-size", layout.ep
-    yield "--expert-tensor-parallel-size", layout.etp  # Megatron's default is tp
-    if layout.sequence_parallel:
-        yield ("--sequence-parallel",)
 
 
 def _stages(model: Architecture, layout: Layout) -> Iterator[Flag]:
@@ -60,7 +47,7 @@ def _stages(model: Architecture, layout: Layout) -> Iterator[Flag]:
         chunks = [f"t*{layers}" if layers else "" for layers in layout.stage_layers]
         yield "--pipeline-model-parallel-layout", f"E{'|'.join(chunks)}{'m' * model.mtp_layers}L"
     elif layout.vpp > 1:  # a layout string implies this count, and Megatron refuses both at once
-        yield "--num-virtual-stages-per-pipeline-rank", layout.vpp
+        yield from flags_of("layout", layout, "vpp")
 
 
 def _sharding(workload: Workload, layout: Layout) -> Iterator[Flag]:
@@ -90,9 +77,9 @@ def _attention(workload: Workload, features: Features) -> Iterator[Flag]:
         yield ("--no-create-attention-mask-in-dataloader",)
     else:
         yield "--attention-backend", "unfused"
-    kinds = [CP_COMM_TYPES[features.cp_kind(block)] for block in workload.setup.blocks.layers]
-    if set(kinds) != {"p2p"}:
-        yield "--cp-comm-type", *(kinds if len(set(kinds)) > 1 else kinds[:1])
+    kinds = [features.cp_kind(block) for block in workload.setup.blocks.layers]
+    if set(kinds) != {"ring"}:
+        yield from flags_for("software.cp_kind", *(kinds if len(set(kinds)) > 1 else kinds[:1]))
 
 
 def _dispatch(workload: Workload, features: Features) -> Iterator[Flag]:
@@ -125,14 +112,14 @@ def _cuda_graphs(workload: Workload, layout: Layout, features: Features) -> Iter
         waits_for_host = workload.stack.routing == "capacity" and features.dispatcher == "alltoall"
         if "moe_router" in modules and not waits_for_host:
             modules.append("moe_preprocess")
-        yield from (("--cuda-graph-impl", "transformer_engine"), ("--te-rng-tracker",))
+        yield from (*flags_for("software.cuda_graphs", "partial"), ("--te-rng-tracker",))
         yield "--cuda-graph-modules", *modules
 
 
 def _whole_step_graph(workload: Workload) -> Iterator[Flag]:
     """Nothing in the step may wait for the host: not the check for NaNs, and not the experts' row counts."""
     stack, model = workload.stack, workload.model
-    yield from (("--cuda-graph-impl", "full_iteration"), ("--te-rng-tracker",))
+    yield from (*flags_for("software.cuda_graphs", "full"), ("--te-rng-tracker",))
     yield ("--no-check-for-nan-in-loss-and-grad",)
     if offloaded_modules(stack, model):
         yield "--fine-grained-offloading-max-inflight-offloads", 1
@@ -144,14 +131,11 @@ def _whole_step_graph(workload: Workload) -> Iterator[Flag]:
 
 
 def _overlap(workload: Workload, layout: Layout, features: Features) -> Iterator[Flag]:
-    if workload.stack.dp_overlap:
-        yield ("--overlap-grad-reduce",)
-        if layout.zero:
-            yield ("--overlap-param-gather",)
-    if features.tp_overlap:
-        yield ("--tp-comm-overlap",)
+    yield from flags_of("software", workload.stack, "dp_overlap")
+    if workload.stack.dp_overlap and layout.zero:
+        yield ("--overlap-param-gather",)
+    yield from flags_of("software", features, "tp_overlap", "ep_overlap")
     if features.ep_overlap:
-        yield ("--overlap-moe-expert-parallel-comm",)
         # A graph of a layer delays only those gradients that a GEMM adds straight into the gradient buffer.
         by_autograd = workload.model.attention.qkv_bias or layout.zero in FSDP_STRATEGIES
         if not (features.cuda_graphs == "partial" and by_autograd):

@@ -14,9 +14,8 @@ from ....models.frameworks.stack import Stack
 from ....models.layout.layout import Layout
 from ....models.workload.workload import Workload
 from .mixer_flags import symbols
+from .table import FSDP_STRATEGIES, flags_for, flags_of
 from .words import Flag
-
-FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
 
 
 def saving_flags(workload: Workload, layout: Layout) -> Iterator[Flag]:
@@ -27,7 +26,7 @@ def saving_flags(workload: Workload, layout: Layout) -> Iterator[Flag]:
     if layers := offloaded_layers(workload.stack, workload.model):
         yield "--cpu-offloading-num-layers", layers
     if modules := offloaded_modules(workload.stack, workload.model):
-        yield from (("--fine-grained-activation-offloading",), ("--offload-modules", *modules))
+        yield from (("--fine-grained-activation-offloading",), *flags_for("layout.offload.activations", *modules))
 
 
 def _recompute(workload: Workload, layout: Layout) -> Iterator[Flag]:
@@ -38,7 +37,7 @@ def _recompute(workload: Workload, layout: Layout) -> Iterator[Flag]:
     elif any(layout.recompute_layers):
         yield from _full_recompute("block", each * _block_size(layout))
     elif layout.recompute == "selective" and (modules := recomputed_modules(workload.stack, workload.model)):
-        yield from (("--recompute-granularity", "selective"), ("--recompute-modules", *modules))
+        yield from (("--recompute-granularity", "selective"), *flags_for("layout.recompute_modules", *modules))
 
 
 def _full_recompute(method: str, layers: int) -> list[Flag]:
@@ -57,7 +56,7 @@ def _precision(stack: Stack, zero: int) -> Iterator[Flag]:
         yield (f"--{style.unquantized}",)
     if style.precision == "fp8":  # blockwise and microscaled gradients have range enough in e4m3
         yield "--fp8-format", "hybrid" if style.fp8_recipe in ("tensorwise", "delayed") else "e4m3"
-        yield "--fp8-recipe", style.fp8_recipe
+        yield from flags_of("software", style, "fp8_recipe")
     elif style.precision == "fp4":
         yield from (("--fp4-format", "e2m1"), ("--fp4-recipe", "nvfp4"))
     if gathers_quantized(stack, zero):
@@ -78,14 +77,15 @@ def _gradients(stack: Stack, zero: int) -> Iterator[Flag]:
 def _optimizer(stack: Stack, zero: int) -> Iterator[Flag]:
     optimizer = stack.optimizer
     if optimizer.name != "adam":
-        yield "--optimizer", optimizer.name
+        yield from flags_for("train.optimizer", optimizer.name)
         if zero == 1:  # the default pads every bucket to dp times its largest matrix
             yield "--layer-wise-param-layout", "compact"
     if optimizer.state_dtype != "fp32":
         yield ("--use-precision-aware-optimizer",)
-        yield from (("--exp-avg-dtype", optimizer.state_dtype), ("--exp-avg-sq-dtype", optimizer.state_dtype))
+        for flag, dtype in flags_for("train.optimizer_state_dtype", optimizer.state_dtype):
+            yield from ((flag, dtype), ("--exp-avg-sq-dtype", dtype))
     if not optimizer.master_weights and stack.style.precision != "fp32":
         yield "--megatron-fsdp-main-params-dtype", stack.style.unquantized
     if share := stack.offload.optimizer:
-        yield from (("--optimizer-cpu-offload",), ("--optimizer-offload-fraction", share))
+        yield from (("--optimizer-cpu-offload",), *flags_for("layout.offload.optimizer", share))
         yield from (("--use-precision-aware-optimizer",), ("--overlap-cpu-optimizer-d2h-h2d",))
