@@ -11,10 +11,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numba import intp, njit, uintp
+from numba import intp, uintp
 
 from ..base.values import ScheduleName
 from ..layout.schedules import BACKWARD, CHUNK_LIMIT, FORWARD, PAIRED_FORWARD, SCHEDULES, WEIGHT_GRADIENT, Position
+from .compiled import compiled
 from .shape import DOWN, NO_SLOT, UP, Pipeline
 
 KIND_BITS = PAIRED_FORWARD - CHUNK_LIMIT
@@ -137,7 +138,7 @@ def _orders(schedule: ScheduleName, pp: int, vpp: int, count: int, round_size: i
     return np.frombuffer(b"".join(orders), dtype=np.int16), np.cumsum([0, *map(len, orders)])
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled
 def _run(
     steps: np.ndarray, offsets: np.ndarray, neighbours: np.ndarray, counts: np.ndarray, blocking_sends: bool,
     events: np.ndarray,
