@@ -1,6 +1,8 @@
 """Hugging Face Accelerate's launch config for FSDP2, as at 1.16."""
 
+import json
 from collections.abc import Iterator
+from enum import StrEnum
 from typing import Any
 
 import yaml
@@ -8,29 +10,54 @@ import yaml
 from ...models.layout.layout import Layout
 from ...models.workload.workload import Workload, features_of
 from .common import Launch, Written, fsdp_degrees, micro_batches, nodes
-from .hugging_face import model_notes, script_launch, script_notes
+from .hugging_face import model_notes, nested, script_launch, script_notes, script_plan
 
 FILE_NAME = "accelerate.yaml"
+PLAN_COMMENT = "# For `meshplan import`, the script's part of the plan: "
+ROTATIONS = {"ring": "alltoall", "all_gather": "allgather"}  # by cp_kind
+
+
+class Key(StrEnum):
+    """Those that carry a plan. `meshplan import` reads the same."""
+
+    HOSTS = "num_machines"
+    RANKS = "num_processes"
+    PRECISION = "mixed_precision"
+    COMPILER = "dynamo_config.dynamo_backend"
+    COMPILES_LAYERS = "dynamo_config.dynamo_use_regional_compilation"
+    ENGINE = "distributed_type"
+    FSDP_VERSION = "fsdp_config.fsdp_version"
+    WRAPS = "fsdp_config.fsdp_auto_wrap_policy"
+    RESHARDS = "fsdp_config.fsdp_reshard_after_forward"
+    CHECKPOINTS = "fsdp_config.fsdp_activation_checkpointing"
+    OFFLOADS = "fsdp_config.fsdp_offload_params"
+    REPLICATE = "parallelism_config.parallelism_config_dp_replicate_size"
+    SHARD = "parallelism_config.parallelism_config_dp_shard_size"
+    TP = "parallelism_config.parallelism_config_tp_size"
+    CP = "parallelism_config.parallelism_config_cp_size"
+    ROTATION = "parallelism_config.parallelism_config_cp_comm_strategy"
+    FP8_BACKEND = "fp8_config.backend"
 
 
 def write(workload: Workload, layout: Layout) -> Written:
-    precision = workload.train.precision
-    config: dict[str, Any] = {
+    precision, compiled = workload.train.precision, workload.stack.compiled
+    values = {
         "compute_environment": "LOCAL_MACHINE",
-        "num_machines": nodes(workload, layout)[0],
-        "num_processes": layout.num_gpus,
+        Key.HOSTS: nodes(workload, layout)[0],
+        Key.RANKS: layout.num_gpus,
         "machine_rank": 0,
         "rdzv_backend": "static",
-        "mixed_precision": "no" if precision == "fp32" else precision,
-        "dynamo_config": _dynamo(workload),
+        Key.PRECISION: "no" if precision == "fp32" else precision,
+        Key.COMPILER: "INDUCTOR" if compiled else "NO",
+        Key.COMPILES_LAYERS: compiled or None,
         **_parallelism(workload, layout),
+        Key.FP8_BACKEND: "AO" if precision == "fp8" else None,
     }
-    if precision == "fp8":
-        config["fp8_config"] = {"backend": "AO"}
     notes = list(_notes(workload, layout))
     comments = "".join(f"# {note}\n" for note in notes)
+    plan = f"{PLAN_COMMENT}{json.dumps(script_plan(workload, layout))}\n"
     # The model's notes may quote the user's text, so they stay out of the file.
-    return Written(comments + yaml.safe_dump(config, sort_keys=False), [*notes, *model_notes(workload)])
+    return Written(comments + yaml.safe_dump(nested(values), sort_keys=False) + plan, [*notes, *model_notes(workload)])
 
 
 def launch(workload: Workload, layout: Layout) -> Launch:
@@ -39,35 +66,25 @@ def launch(workload: Workload, layout: Layout) -> Launch:
     return script_launch(workload, layout, command, "train_accelerate.py", "splitting.py", "optimizers.py")
 
 
-def _dynamo(workload: Workload) -> dict[str, Any]:
-    if not workload.stack.compiled:
-        return {"dynamo_backend": "NO"}
-    return {"dynamo_backend": "INDUCTOR", "dynamo_use_regional_compilation": True}
-
-
 def _parallelism(workload: Workload, layout: Layout) -> dict[str, Any]:
     (replicate, shard), precision = fsdp_degrees(layout), workload.train.precision
-    rotation = "alltoall" if features_of(workload, layout).full_cp_kind == "ring" else "allgather"
+    rotation = ROTATIONS.get(features_of(workload, layout).full_cp_kind, ROTATIONS["all_gather"])
     if shard * layout.cp == 1:  # Accelerate refuses FSDP2 with nothing to shard over
-        return {"distributed_type": "MULTI_GPU" if layout.num_gpus > 1 else "NO"}
+        return {Key.ENGINE: "MULTI_GPU" if layout.num_gpus > 1 else "NO"}
     return {
-        "distributed_type": "FSDP",
-        "fsdp_config": {
-            "fsdp_version": 2,
-            "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
-            "fsdp_reshard_after_forward": layout.zero == 3,
-            "fsdp_activation_checkpointing": layout.recompute == "full",
-            "fsdp_offload_params": bool(workload.stack.offload.weights),
-            "fsdp_cpu_ram_efficient_loading": precision != "fp8",  # accelerate refuses it with torchao
-            "fsdp_state_dict_type": "SHARDED_STATE_DICT",
-        },
-        "parallelism_config": {
-            "parallelism_config_dp_replicate_size": replicate,
-            "parallelism_config_dp_shard_size": shard,
-            "parallelism_config_tp_size": layout.tp,
-            "parallelism_config_cp_size": layout.cp,
-            **({"parallelism_config_cp_comm_strategy": rotation} if layout.cp > 1 else {}),
-        },
+        Key.ENGINE: "FSDP",
+        Key.FSDP_VERSION: 2,
+        Key.WRAPS: "TRANSFORMER_BASED_WRAP",
+        Key.RESHARDS: layout.zero == 3,
+        Key.CHECKPOINTS: layout.recompute == "full",
+        Key.OFFLOADS: bool(workload.stack.offload.weights),
+        "fsdp_config.fsdp_cpu_ram_efficient_loading": precision != "fp8",  # accelerate refuses it with torchao
+        "fsdp_config.fsdp_state_dict_type": "SHARDED_STATE_DICT",
+        Key.REPLICATE: replicate,
+        Key.SHARD: shard,
+        Key.TP: layout.tp,
+        Key.CP: layout.cp,
+        Key.ROTATION: rotation if layout.cp > 1 else None,
     }
 
 

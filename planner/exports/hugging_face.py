@@ -2,11 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import reduce
 from importlib.resources import files
 from typing import Any
 
 from ...models.base.errors import InputError
+from ...models.base.values import CURRENT_YEAR
 from ...models.catalogue.huggingface.writer import transformers_config, transformers_notes
 from ...models.frameworks.model_code_rules import attention_implementation
 from ...models.layout.layout import Layout
@@ -14,6 +16,27 @@ from ...models.workload.lora import ALIASES, named_matrices
 from ...models.workload.workload import Workload, features_of
 from .common import Launch, Setting, micro_batches
 
+MODEL_FILE, PLAN_FILE = "config.json", "plan.json"
+# The entries of plan.json that are a job's keys as they stand. `meshplan import` reads them back.
+PLAN_KEYS = {
+    "seq_len": "train.seq_len",
+    "document_len": "train.mean_document_len",
+    "precision": "train.precision",
+    "optimizer": "train.optimizer",
+    "optimizer_state_dtype": "train.optimizer_state_dtype",
+    "master_weights": "train.master_weights",
+    "micro_batch_size": "layout.micro_batch_size",
+    "zero": "layout.zero",
+    "tp": "layout.tp",
+    "cp": "layout.cp",
+    "fp8_recipe": "software.fp8_recipe",
+    "cp_kind": "software.cp_kind",
+    "fused_loss": "software.fused_loss",
+    "compiled": "software.compiled",
+    "dp_overlap": "software.dp_overlap",
+    "routing": "software.routing",
+    "year": "software.year",
+}
 SHARED_SCRIPTS = ("training.py", "batches.py", "fused_loss.py", "adapters.py")
 SCAN_PACKAGES = {"gated_delta": ("fla",), "kimi_delta": ("fla",), "mamba2": ("mamba_ssm", "causal_conv1d")}
 DISTRIBUTIONS = {"fla": "fla-core", "mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"}  # as pip names them
@@ -23,6 +46,16 @@ SETTINGS = (
     Setting("DATA_PATH", "", "A UTF-8 text file with one document to a line. Empty: random tokens."),
     Setting("TOKENIZER", "", "With DATA_PATH: the tokenizer's folder, or its name on the Hugging Face Hub."),
 )
+
+
+def nested(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """From dotted keys. None leaves a key out."""
+    config: dict[str, Any] = {}
+    for key, value in values.items():
+        if value is not None:
+            *sections, name = key.split(".")
+            reduce(lambda level, section: level.setdefault(section, {}), sections, config)[name] = value
+    return config
 
 
 def model_notes(workload: Workload) -> Iterator[str]:
@@ -55,40 +88,40 @@ def script_launch(workload: Workload, layout: Layout, command: str, script: str,
     """`script` becomes train.py."""
     scripts = files(__package__) / "hugging_face_scripts"
     texts = {
-        "config.json": json.dumps(_model_config(workload), indent=2) + "\n",
-        "plan.json": json.dumps(_plan(workload, layout), indent=2) + "\n",
+        MODEL_FILE: json.dumps(_model_config(workload), indent=2) + "\n",
+        PLAN_FILE: json.dumps(script_plan(workload, layout), indent=2) + "\n",
         "train.py": (scripts / script).read_text(encoding="utf-8"),
         **{name: (scripts / name).read_text(encoding="utf-8") for name in (*SHARED_SCRIPTS, *helpers)},
     }
     return Launch(texts, f"exec {command}", SETTINGS)
 
 
-def _plan(workload: Workload, layout: Layout) -> dict[str, Any]:
-    model, stack = workload.model, workload.stack
+def script_plan(workload: Workload, layout: Layout) -> dict[str, Any]:
+    model, stack, precision = workload.model, workload.stack, workload.train.precision
+    job = {
+        **{f"train.{name}": value for name, value in workload.train},
+        **{f"layout.{name}": value for name, value in layout},
+        "software.fp8_recipe": stack.style.fp8_recipe if precision == "fp8" else None,
+        "software.cp_kind": features_of(workload, layout).full_cp_kind if layout.cp > 1 else None,
+        "software.fused_loss": stack.style.fused_loss,
+        "software.compiled": stack.compiled,
+        "software.dp_overlap": stack.dp_overlap,
+        "software.routing": stack.routing if model.experts else None,
+        "software.year": CURRENT_YEAR - stack.age_years if stack.age_years else None,
+    }
     return {
-        "seq_len": workload.train.seq_len,
-        "document_len": stack.mean_document_len,
-        "micro_batch_size": layout.micro_batch_size,
+        **{name: job[key] for name, key in PLAN_KEYS.items()},
         "micro_batches": micro_batches(workload, layout),
-        "precision": workload.train.precision,
-        "fp8_recipe": stack.style.fp8_recipe if workload.train.precision == "fp8" else None,
         "ranks": layout.num_gpus,
-        "zero": layout.zero,
         "shard_size": layout.shard_size,
-        "tp": layout.tp,
-        "cp": layout.cp,
-        "cp_kind": features_of(workload, layout).full_cp_kind if layout.cp > 1 else None,
         "recomputed_layers": model.num_layers if layout.recompute == "full" else sum(layout.recompute_layers),
+        "recomputes_all": layout.recompute == "full",
         "offloaded_layers": _offloaded_layers(workload),
+        "offloaded_share": stack.offload.activations,
         "offloads_state": bool(stack.offload.optimizer),
         "attention": attention_implementation(model, stack),
         "scan_packages": _scan_packages(workload),
         "fused_scans": stack.style.fused_scan,
-        "fused_loss": stack.style.fused_loss,
-        "compiled": stack.compiled,
-        "optimizer": stack.optimizer.name,
-        "optimizer_state_dtype": stack.optimizer.state_dtype,
-        "master_weights": stack.optimizer.master_weights,
         "lora": stack.lora and stack.lora.model_dump() | {"targets": _adapted_matrices(workload)},
     }
 

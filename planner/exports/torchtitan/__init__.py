@@ -18,17 +18,10 @@ from ....models.workload.workload import Workload, features_of
 from ..common import Launch, Setting, Written, fsdp_degrees, micro_batches, refuse_model, torchrun
 from .blocks import PACKAGES, family_of, rope_block, trains_router_bias
 from .missing import refuse_missing_features
-from .settings import QUANTIZERS, dispatch_of, dtypes_of, lora_modules, most_documents, settings_notes
+from .settings import assumptions, dispatch_of, dtypes_of, lora_modules, most_documents, settings_notes
+from .words import QUANTIZERS, REMAT_CONFIGS, SCHEDULES, Parallelism, Training
 
 FILE_NAME = "meshplan_recipe.py"
-SCHEDULES = {
-    "1f1b": "1F1B",
-    "gpipe": "GPipe",
-    "interleaved": "Interleaved1F1B",
-    "zbv": "ZBVZeroBubble",
-    "dualpipev": "DualPipeV",
-}
-REMAT_CONFIGS = {"none": None, "selective": "DefaultActivationRematConfig", "full": "FullActivationRematConfig"}
 # torchtitan activates these for `varlen` attention, and stops if one is missing. Other GPUs use PyTorch's own.
 FLASH_ATTENTION = {"hopper": "FlashAttention 3", "blackwell": "FlashAttention 4"}
 
@@ -60,6 +53,9 @@ def write(workload: Workload, layout: Layout) -> Written:
     replicate, shard = fsdp_degrees(layout)
     step_micro_batches = micro_batches(workload, layout)
     text = _template().render(
+        Parallelism=Parallelism,
+        Training=Training,
+        assumed=assumptions(workload),
         model=model,
         numerics=numerics,
         rope=rope_block(model, rope),
@@ -90,6 +86,7 @@ def write(workload: Workload, layout: Layout) -> Written:
         steps=workload.train.total_steps,
         remat=REMAT_CONFIGS[layout.recompute],
         async_tp=features_of(workload, layout).tp_overlap,
+        graphs=features_of(workload, layout).cuda_graphs == "full",
     )
     return Written(text, [*notes, *numerics_notes(model)])  # those quote the user's config, so stay out of the code
 

@@ -111,27 +111,30 @@ MAX_DOCUMENTS_PER_MICROBATCH = ${most_documents}
 MUON_MATRICES = r"layers\.(?!.*(conv|attn_sink)).*\.weight$"
 % endif
 
+# Not used in training. `meshplan import` reads from it what the settings below do not say.
+${assumed}
+
 logger = logging.getLogger(__name__)
 
 
 def parallelism_config() -> ParallelismConfig:
     return ParallelismConfig(
-        data_parallel_replicate_degree=${replicate},
-        data_parallel_shard_degree=${shard},
-        fsdp_reshard_after_forward="${reshard}",
+        ${Parallelism.REPLICATE}=${replicate},
+        ${Parallelism.SHARD}=${shard},
+        ${Parallelism.RESHARD}="${reshard}",
         fsdp_defer_gradient_reduction=False,
-        tensor_parallel_degree=${layout.tp},
-        enable_sequence_parallel=${layout.sequence_parallel},
-        context_parallel_degree=${layout.cp},
+        ${Parallelism.TP}=${layout.tp},
+        ${Parallelism.SEQUENCE_PARALLEL}=${layout.sequence_parallel},
+        ${Parallelism.CP}=${layout.cp},
 % if layout.cp > 1:
         context_parallel_load_balancer=${"None" if ulysses else "HeadTailCPLoadBalancer.Config()"},
 % endif
-        expert_parallel_degree=${layout.ep},
-        pipeline_parallel_degree=${layout.pp},
+        ${Parallelism.EP}=${layout.ep},
+        ${Parallelism.PP}=${layout.pp},
 % if layout.pp > 1:
-        pipeline_parallel_schedule="${schedule}",
-        num_pp_microbatches=${micro_batches},
-        pipeline_parallel_module_fqns_per_model_part=[
+        ${Parallelism.SCHEDULE}="${schedule}",
+        ${Parallelism.MICRO_BATCHES}=${micro_batches},
+        ${Parallelism.CHUNKS}=[
 % for first, end in chunks:
 <%
     names = ["tok_embeddings"] * loop.first + [f"layers.{index}" for index in range(first, end)]
@@ -146,19 +149,19 @@ def parallelism_config() -> ParallelismConfig:
 
 def training_config() -> TrainingConfig:
     return TrainingConfig(
-        max_context_length=${train.seq_len},
-        num_tokens_per_microbatch_per_dp_rank=${layout.micro_batch_size * train.seq_len},
-        num_tokens_per_train_step=${train.global_batch_size * train.seq_len},
+        ${Training.SEQ_LEN}=${train.seq_len},
+        ${Training.MICRO_BATCH_TOKENS}=${layout.micro_batch_size * train.seq_len},
+        ${Training.STEP_TOKENS}=${train.global_batch_size * train.seq_len},
 % if steps:
-        steps=${steps},
+        ${Training.STEPS}=${steps},
 % endif
-        dtype="${dtypes.shards}",
-        mixed_precision_param="${dtypes.compute}",
-        mixed_precision_reduce="${dtypes.reduce}",
+        ${Training.SHARDS_DTYPE}="${dtypes.shards}",
+        ${Training.COMPUTE_DTYPE}="${dtypes.compute}",
+        ${Training.REDUCED_DTYPE}="${dtypes.reduce}",
 % if offloads:
-        enable_cpu_offload=True,
+        ${Training.OFFLOADS}=True,
 % endif
-        disable_cuda_graphs=${stack.cuda_graphs != "full"},
+        ${Training.NO_GRAPHS}=${not graphs},
     )
 
 

@@ -1,34 +1,23 @@
 """The job's settings, in torchtitan's terms. Launch rules refuse those that it lacks."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import suppress
+from pprint import pformat
+from typing import Any, NamedTuple
 
+from ....models.base.errors import InputError
+from ....models.base.values import CURRENT_YEAR
+from ....models.catalogue import builtin_models
+from ....models.catalogue.huggingface.writer import transformers_config
 from ....models.frameworks.state import gradient_bytes
 from ....models.frameworks.torchtitan_settings import BLOCK_WIDTHS, PREALLOCATING_DISPATCHERS
 from ....models.layout.layout import Layout
 from ....models.workload.workload import Workload
+from .words import ASSUMED, DISPATCHERS, FUSED_QKV, MATRICES, QUANTIZERS
 
 DTYPES = {2: "bfloat16", 4: "float32"}  # by bytes
-DISPATCHERS = {"deepep": "DeepEPTokenDispatcher", "hybridep": "HybridEPTokenDispatcher"}
 DISPATCHER_PACKAGES = {"deepep": "DeepEP 2", "hybridep": "DeepEP's hybrid-ep branch"}
-QUANTIZERS = {"fp8": "MXFP8", "fp4": "NVFP4"}
 USUAL_DOCUMENT_TOKENS = 512
-# torchtitan's names for the graph's matrices.
-_MATRICES = {
-    "q_proj": ("wq",),
-    "k_proj": ("wk",),
-    "v_proj": ("wv",),
-    "o_proj": ("wo",),
-    "q_a_proj": ("wq_a",),
-    "q_b_proj": ("wq_b",),
-    "kv_a_proj_with_mqa": ("wkv_a",),
-    "kv_b_proj": ("wkv_b",),
-    "in_proj_qkv": ("in_proj_q", "in_proj_k", "in_proj_v"),
-    "gate_proj": ("w13",),
-    "up_proj": ("w13",),
-    "down_proj": ("w2",),
-}
-_FUSED_QKV = dict.fromkeys(("q_proj", "k_proj", "v_proj"), ("wqkv",))
 
 
 class Dtypes(NamedTuple):
@@ -75,7 +64,7 @@ def lora_modules(workload: Workload) -> list[str]:
     blocks = {*setup.blocks.layers, setup.blocks.head, *[setup.blocks.mtp] * bool(workload.model.mtp_layers)}
     weights = {weight.name for block in blocks for op in setup.graph(block).ops for weight in op.weights}
     adapted = (name.removesuffix(".lora_A") for name in weights if name.endswith(".lora_A"))
-    names = _MATRICES if attention.latent or attention.output_gate else _MATRICES | _FUSED_QKV
+    names = MATRICES if attention.latent or attention.output_gate else MATRICES | FUSED_QKV
     return sorted({module for name in adapted for module in names.get(name, (name,))})
 
 
@@ -84,6 +73,23 @@ def most_documents(workload: Workload, layout: Layout) -> int:
     mean = workload.train.mean_document_len
     shortest = min(USUAL_DOCUMENT_TOKENS, max(mean // 2, 1)) if mean else USUAL_DOCUMENT_TOKENS
     return max(16, layout.micro_batch_size, layout.micro_batch_size * workload.train.seq_len // shortest)
+
+
+def assumptions(workload: Workload) -> str:
+    """As a line of Python. The model is a built-in one's name, or a config that holds no text of the user's."""
+    model, stack = workload.model, workload.stack
+    assumed: dict[str, Any] = {
+        "model": model.name if model in builtin_models() else None,
+        "train.mean_document_len": stack.mean_document_len,
+        "train.lora.base_dtype": stack.lora and stack.lora.base_dtype,
+        "software.year": CURRENT_YEAR - stack.age_years if stack.age_years else None,
+        "software.routing": stack.routing if model.experts else None,
+        "software.dp_overlap": None if stack.dp_overlap else False,
+    }
+    with suppress(InputError):
+        assumed["model"] = assumed["model"] or transformers_config(model)
+    stated = {key: value for key, value in assumed.items() if value is not None}
+    return f"{ASSUMED} = {pformat(stated, width=100, compact=True, sort_dicts=False)}"
 
 
 def settings_notes(workload: Workload, layout: Layout) -> Iterator[str]:
