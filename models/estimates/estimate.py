@@ -14,13 +14,15 @@ from ..pipeline.shape import Pipeline
 from ..workload.workload import Workload, launch_rules
 from .breakdown import breakdown
 from .reliability import workload_goodput
+from .seats import seat_warnings, seats_of
 from .sites import forecast
 from .traffic import step_totals
 from .validity import outside_validation
 
 
 def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
-    train, gpu = workload.train, workload.gpu
+    workload = workload.seated_as(layout)
+    train, gpu, seats = workload.train, workload.gpu, seats_of(workload, layout)
     costs, axes = layout_costs(workload, layout), axes_of(layout)
     pipeline = costs.pipeline
     broken = [rule for rule in launch_rules(SCALARS, workload, pipeline, axes) if not rule.holds]
@@ -31,6 +33,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
     peak_memory_gib = max(stage.peak_memory_gib for stage in stages)
     host_gib = fullest_host_bytes(SCALARS, gpu, axes.mesh, [round(stage.offloaded_gib * GIB) for stage in stages]) / GIB
     overflow = host_warning(gpu, host_gib)
+    cautions = [overflow, *seat_warnings(gpu, layout, seats)]
 
     tokens = train.global_batch_size * train.seq_len
     model_flops = workload.step_flops
@@ -39,7 +42,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
     return Estimate(
         model=workload.model.name,
         gpu=gpu.name,
-        num_gpus=layout.num_gpus,
+        num_gpus=layout.held_gpus,
         framework=workload.framework.name,
         precision=train.precision,
         seq_len=train.seq_len,
@@ -47,7 +50,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
         layout=layout,
         fits=peak_memory_gib <= gpu.memory_gib and not overflow,
         launchable=not broken,
-        warnings=(*(f"{rule.name}: {rule.refusal(axes)}" for rule in broken), *filter(None, [overflow])),
+        warnings=(*(f"{rule.name}: {rule.refusal(axes)}" for rule in broken), *filter(None, cautions)),
         peak_allocated_gib=max(stage.peak_allocated_gib for stage in stages),
         peak_memory_gib=peak_memory_gib,
         capacity_gib=gpu.memory_gib,
@@ -62,7 +65,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
         memory_bound_share=times.memory_bound_share,
         model_flops=model_flops,
         tokens_per_s=tokens / step_s,
-        mfu=model_flops_utilisation(model_flops / step_s / layout.num_gpus, workload),
+        mfu=model_flops_utilisation(model_flops / step_s / layout.held_gpus, workload),
         train_days=train_days,
         gpu_hours=gpu_hours,
         cost=cost,
@@ -72,6 +75,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
         stages=stages,
         host_memory_gib=host_gib,
         expected_step_time_s=likely.expected_s,
+        placement=seats,
         trainable_params=model_parameters(workload.setup, TRAINED),
     )
 
@@ -115,7 +119,7 @@ def _run_totals(
     """Days, GPU-hours and cost."""
     if train_s is None:
         return None, None, None
-    gpu_hours, price = train_s * layout.num_gpus / SECONDS_PER_HOUR, workload.price_per_gpu_hour
+    gpu_hours, price = train_s * layout.held_gpus / SECONDS_PER_HOUR, workload.price_per_gpu_hour
     return train_s / SECONDS_PER_DAY, gpu_hours, None if price is None else gpu_hours * price
 
 

@@ -28,6 +28,7 @@ def objective_value(objective: Objective, workload: Workload, step_s: np.ndarray
         step_s = step_s / np.array([goodput[count] for count in num_gpus.tolist()])
     if objective == "time":
         return step_s
+    num_gpus = num_gpus + workload.arrangement.idle_gpus
     if objective == "cost":
         return step_s * num_gpus * checked_price(workload)
     return step_s * num_gpus * (step_s if objective == "balanced" else 1)

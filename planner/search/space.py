@@ -154,7 +154,12 @@ class Space:
         yield Rule("timeline_limit", holds, needs, holds_at_smaller_micro_batches=False)
 
     def _degrees(self, most: int, odd_factors: bool) -> list[int]:
-        return [value for value in self._count_divisors if value <= most and (odd_factors or is_power_of_two(value))]
+        """Unless only powers of two are wanted, those that tile a rack are among them."""
+        gpu = self.workload.gpu
+        tiles = gpu.has_racks and self.settings.degrees != "pow2"
+        rack = (self.workload.arrangement.gpus_per_rack or gpu.gpus_per_node) if tiles else 1
+        values = (value for value in self._count_divisors if value <= most)
+        return [value for value in values if odd_factors or is_power_of_two(value) or rack % value == 0]
 
     @cached_property
     def _count_divisors(self) -> Sequence[int]:
