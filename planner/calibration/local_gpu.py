@@ -119,10 +119,11 @@ def kernels_of_job(job: Job, db: api.Database) -> list[Kernel]:
     """Those of the job's own layout; where it pins none, or several, those of its best plans."""
     from ...models.costs.calls import job_kernels
     from ...models.inputs.workloads import workload_of
+    from ...models.layout.layout import SWITCHES
     from ...models.workload.resolve import layout_of_job
 
     pins, cluster = [values for _, values in job.layout if values], job.cluster
-    single = {"stage_layers", "recompute_layers", "recompute_modules", "offload", "pipeline_micro_batches"}
+    single = {"stage_layers", "recompute_layers", "recompute_modules", "offload", "pipeline_micro_batches", *SWITCHES}
     choices = [
         cluster.gpus,
         cluster.num_gpus,
