@@ -1,5 +1,6 @@
 """Database faults, in words that say what to do."""
 
+import os
 import sqlite3
 
 from ..models.base.errors import InputError, MeshplanError
@@ -22,6 +23,10 @@ class StoreError(MeshplanError):
     """The database could not be read or written."""
 
 
+class NoSpaceError(StoreError):
+    """The disk is full, or refused a write as it does over a quota."""
+
+
 class NotFoundError(InputError):
     """No stored record has this id."""
 
@@ -40,7 +45,10 @@ def explain_fault(label: str, cause: BaseException | None) -> MeshplanError:
     code = sqlite_code(cause)
     if code == sqlite3.SQLITE_NOTADB:
         return not_our_database(label, "this file is not a database")
-    return StoreError(f"{label}: {_SQLITE_FAULTS.get(code) or first_line(cause)}")
+    if code == sqlite3.SQLITE_BUSY and os.access(f"{label}.lock", os.F_OK):
+        return StoreError(f"{label}: {LOCKED} If none is running on any machine, remove the folder {label}.lock.")
+    kind = NoSpaceError if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR) else StoreError
+    return kind(f"{label}: {_SQLITE_FAULTS.get(code) or first_line(cause)}")
 
 
 def first_line(cause: BaseException | None) -> str:

@@ -54,6 +54,17 @@ def load_measurements(store: Store, ids: Collection[int]) -> dict[int, Measureme
     return {row.measurement_id: _measurement(row) for row in rows}
 
 
+def stored_ids(store: Store, measurements: Sequence[Measurement]) -> list[int | None]:
+    """The id of each. None: it is not stored."""
+    fingerprints = [_fingerprint(measurement) for measurement in measurements]
+    with store.reading() as connection:
+        ids = {
+            row.fingerprint: row.measurement_id
+            for row in _rows(connection, measurement_records.c.fingerprint, fingerprints)
+        }
+    return [ids.get(key) for key in fingerprints]
+
+
 def _fingerprint(measurement: Measurement) -> str:
     """Of the content alone, so that a renamed or re-encoded file is still the same file."""
     when = measurement.measured_at and measurement.measured_at.timestamp()

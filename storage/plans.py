@@ -65,7 +65,7 @@ def _explaining(job: Job, result: SearchResult, plan: Plan) -> dict[str, Any]:
     """The columns that are no field of the plan or of its job's settings."""
     index = [gpu.name for gpu in job.cluster.gpus].index(plan.gpu)
     expected, recommended = expected_outlook(plan), plan is recommended_plan(result)
-    failures = plan.with_failures
+    failures, seats = plan.with_failures, plan.placement
     return {
         "price_per_gpu_hour": job.cluster.prices_per_gpu_hour[index],
         "step_time_low_s": plan.step_time_interval_s[0],
@@ -78,6 +78,10 @@ def _explaining(job: Job, result: SearchResult, plan: Plan) -> dict[str, Any]:
         "recommended": recommended,
         "recommended_because": result.recommended_because if recommended else None,
         "datasheet_only": datasheet_only(job.cluster.gpus[index], plan.cost_table_id),
+        "racks": seats and seats.racks,
+        "pods": seats and seats.pods,
+        "across_racks": ",".join(seats.across_racks if seats else ()) or None,
+        "across_pods": ",".join(seats.across_pods if seats else ()) or None,
     }
 
 

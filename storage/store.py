@@ -12,8 +12,8 @@ from sqlalchemy import Connection, inspect
 from sqlalchemy.exc import DBAPIError
 
 from .. import __version__
-from .engines import begin, is_read_only, label_of, make_engine, use_write_ahead_log
-from .errors import ELSEWHERE, StoreError, explain_fault, not_our_database
+from .engines import begin, is_complete, is_read_only, label_of, leave_write_ahead_log, make_engine, use_write_ahead_log
+from .errors import ELSEWHERE, NoSpaceError, StoreError, explain_fault, not_our_database
 from .location import Location, is_absent, locate
 from .schema import REVISION, search_records
 
@@ -21,10 +21,12 @@ from .schema import REVISION, search_records
 class Store:
     """Threads may share one. Each process opens its own, from `location`."""
 
-    def __init__(self, location: Location, *, in_memory: bool = False):
+    def __init__(self, location: Location, *, in_memory: bool = False, no_space: NoSpaceError | None = None):
+        """With `no_space`, the file is only read, and every write fails with that error."""
         self.location = location
         self.label = label_of(location)
-        self.engine = make_engine(None if in_memory else location)
+        self.engine = make_engine(None if in_memory else location, sealed=bool(no_space))
+        self.no_space = no_space
         self._thread = threading.local()
         # The last connection to close folds SQLite's log into the file, which can then be copied alone.
         weakref.finalize(self, self.engine.dispose)
@@ -35,6 +37,8 @@ class Store:
 
     def writing(self) -> AbstractContextManager[Connection]:
         """All or nothing, one writer at a time. Inside another `writing()`, it joins that."""
+        if self.no_space:
+            raise self.no_space
         return self._transaction(write=True)
 
     @contextmanager
@@ -77,10 +81,21 @@ def open_store(db: str | os.PathLike[str] | None = None, *, create: bool = True)
     in_memory = not create and is_absent(location)
     if isinstance(location, Path) and not in_memory:
         _prepare_path(location)
-    store = Store(location, in_memory=in_memory)
+        leave_write_ahead_log(location, search_records.name)
+    try:
+        read_only = isinstance(location, Path) and not in_memory and is_read_only(location)
+        return _up_to_date(Store(location, in_memory=in_memory), read_only=read_only)
+    except NoSpaceError as error:
+        # Even a reader needs room for SQLite's shared memory, unless the file is sealed.
+        if not (isinstance(location, Path) and location.exists() and location.stat().st_size and is_complete(location)):
+            raise
+        return _up_to_date(Store(location, no_space=error), read_only=True)
+
+
+def _up_to_date(store: Store, *, read_only: bool) -> Store:
     try:
         if _is_behind(store):
-            if isinstance(location, Path) and not in_memory and is_read_only(location):
+            if read_only:
                 return _migrated_copy(store)
             _migrate(store)
     except BaseException:
@@ -132,6 +147,7 @@ def _migrated_copy(store: Store) -> Store:
     _migrate(copy)
     with copy.connect() as connection:
         connection.exec_driver_sql("PRAGMA query_only = ON")
+    copy.no_space = store.no_space
     return copy
 
 
@@ -139,7 +155,7 @@ def _migrate(store: Store) -> None:
     from .migrations import upgrade
 
     with store.connect() as connection:
-        use_write_ahead_log(connection)
+        use_write_ahead_log(connection, store.location)
     with store.writing() as connection:
         if _is_behind(store):  # another process may have been first
             upgrade(connection)

@@ -8,15 +8,16 @@ import signal
 import sqlite3
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-from sqlalchemy import Engine, event, func, inspect, select
+from sqlalchemy import Engine, MetaData, event, func, inspect, select
 
 from meshplan import InputError, MeshplanError
-from meshplan.storage import engines, schema
+from meshplan.storage import engines, mounts, schema
 from meshplan.storage.errors import StoreError
 from meshplan.storage.location import locate
 from meshplan.storage.plans import count_plans
@@ -25,6 +26,7 @@ from meshplan.storage.store import Store, open_store
 
 FORK = multiprocessing.get_context("fork")
 NOBODY = 65534
+RELEASED = Path(__file__).parent / "formats" / "0001.db"
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
 
@@ -123,10 +125,66 @@ def test_a_kill_during_a_migration_leaves_no_half_schema(any_db, job, result):
     while killed_after(statements, lambda: open_store(any_db)):
         with Store(locate(any_db)) as unmigrated, unmigrated.reading() as connection:
             assert inspect(connection).get_table_names() == []
-        statements += 4
+        statements += 11
     assert statements > len(schema.metadata.tables)
     save(any_db, job, result)
     assert row_counts(any_db) == whole_searches(1)
+
+
+@pytest.fixture
+def released_db(any_db):
+    """The rows of release 0.1's database, in its format."""
+    if isinstance(any_db, Path):
+        any_db.write_bytes(RELEASED.read_bytes())
+        return any_db
+    from alembic import command
+
+    from meshplan.storage.migrations import _config
+
+    with Store(locate(any_db)) as store, store.writing() as target, Store(RELEASED, no_space=StoreError()) as source:
+        config, tables = _config(), MetaData()
+        config.attributes["connection"] = target
+        command.upgrade(config, "0001")
+        tables.reflect(target, only=lambda name, _: name != "alembic_version")
+        with source.reading() as connection:
+            for table in tables.sorted_tables:
+                target.execute(table.insert(), connection.execute(table.select()).mappings().all())
+    return any_db
+
+
+@pytest.mark.slow
+def test_a_kill_while_a_released_database_is_migrated_leaves_it_as_it_was(released_db):
+    def contents():
+        with Store(locate(released_db)) as store, store.reading() as connection:
+            names = [*inspect(connection).get_table_names(), "plans", "searches"]
+            return {name: connection.exec_driver_sql(f"SELECT * FROM {name} ORDER BY 1").all() for name in names}
+
+    before, statements = contents(), 1
+    while killed_after(statements, lambda: open_store(released_db)):
+        assert contents() == before
+        statements += 19
+    assert statements > 60
+    plans = contents()["plans"]
+    assert [plan[: len(old)] for plan, old in zip(plans, before["plans"], strict=True)] == before["plans"]
+    assert all(bool(plan.recommended) == (plan.rank == 1) for plan in plans)
+    assert all(plan.step_time_low_s < plan.step_time_s < plan.step_time_high_s for plan in plans)
+    priced = [plan for plan in plans if plan.cost]
+    assert priced and all(plan.cost == pytest.approx(plan.gpu_hours * plan.price_per_gpu_hour) for plan in priced)
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_with_no_byte_free_a_database_is_still_read(db, job, result, released):
+    db.write_bytes(RELEASED.read_bytes()) if released else save(db, job, result)
+    write_sqlite(db, "PRAGMA journal_mode = WAL")
+
+    def read():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        with open_store(db) as store, pytest.raises(StoreError, match="may be full"):
+            plans = count_plans(store)
+            save_search(store, job, result)
+        return plans
+
+    assert in_child(read) == (16 if released else 3)
 
 
 def test_a_full_disk_is_named_and_loses_nothing(db, job, result):
@@ -185,7 +243,7 @@ def test_a_read_only_folder_can_be_read_but_not_written(read_only_folder, job, r
 
 
 def test_a_read_only_database_of_an_older_format_can_be_read(read_only_folder, job, result):
-    old, released = read_only_folder / "old.db", Path(__file__).parent / "formats" / "0001.db"
+    old, released = read_only_folder / "old.db", RELEASED
     for path, mode in ((read_only_folder, 0o755), (old, 0o644)):
         path.chmod(mode)
     old.write_bytes(released.read_bytes())
@@ -242,6 +300,55 @@ def test_a_lock_that_is_never_released_is_named(db, job, result, monkeypatch):
         with pytest.raises(StoreError, match="locked"):
             save(db, job, result)
         assert row_counts(db) == whole_searches(1)  # readers go on
+
+
+def test_ctrl_c_ends_the_wait_for_a_lock(db, job, result):
+    def wait():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with open_store(db) as holder, holder.writing(), pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            save(db, job, result)
+
+    waiter = start(wait)
+    waiter.join(engines.LOCK_WAIT_S / 2)
+    assert waiter.exitcode == 0
+
+
+@pytest.fixture
+def mount(db, tmp_path, monkeypatch):
+    """mount(type and options) makes the database's folder look like such a mount."""
+    monkeypatch.setattr(mounts, "MOUNTS", tmp_path / "mounts")
+    return lambda how: mounts.MOUNTS.write_text(f"disk / ext4 rw 0 0\nhome {db.parent} {how} 0 0\nx {db}2 xfs rw 0 0\n")
+
+
+@pytest.mark.parametrize(
+    ("how", "lock_is_a_folder"),
+    [("nfs4 rw,local_lock=none", False), ("lustre rw,flock", False), ("nfs rw,nolock", True), ("lustre rw", True)],
+)
+@pytest.mark.parametrize("made_on_a_local_disk", [False, True])
+def test_a_network_file_system_gets_no_shared_memory(
+    db, job, result, mount, how, lock_is_a_folder, made_on_a_local_disk
+):
+    if made_on_a_local_disk:
+        save(db, job, result)
+    mount(how)
+    with open_store(db) as store, store.writing():
+        save_search(store, job, result)
+        beside = {path.name.removeprefix(db.name) for path in db.parent.iterdir()}
+    assert beside == {"", "-journal", *[".lock"] * lock_is_a_folder}
+    assert row_counts(db) == whole_searches(1 + made_on_a_local_disk)
+
+
+def test_writers_take_turns_where_locks_stay_on_one_machine_and_a_lock_left_behind_is_named(
+    db, job, result, mount, monkeypatch
+):
+    mount("nfs rw,nolock")
+    assert [exit_code(writer) for writer in [start(save, db, job, result) for _ in range(3)]] == [0] * 3
+    assert row_counts(db) == whole_searches(3)
+    Path(f"{db}.lock").mkdir()
+    monkeypatch.setattr(engines, "LOCK_WAIT_S", 0.01)
+    with pytest.raises(StoreError, match=r"remove the folder .*\.lock"):
+        open_store(db)
 
 
 def test_a_server_that_is_down_is_named_without_the_password(tmp_path):

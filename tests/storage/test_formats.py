@@ -94,7 +94,7 @@ def test_searches_tasks_and_tuned_weights_are_read(written, db):
             assert (search.job.name, search.result.status) == (row["name"], row["status"])
             assert meshplan.load_job(json.loads(row["job_json"])).model == search.job.model
         for row in written("SELECT * FROM search_tasks"):
-            assert load_task(store, row["task_id"]) == (row["state"], row["search_id"], row["error"])
+            assert load_task(store, row["task_id"])[:3] == (row["state"], row["search_id"], row["error"])
         weights = written("SELECT weights_json FROM rank_weight_records")[-1]["weights_json"]
         assert latest_rank_weights(store).weights == json.loads(weights)
 

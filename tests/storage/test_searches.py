@@ -7,6 +7,7 @@ from meshplan.storage.plans import PlanFilter, count_plans, list_plans, load_pla
 from meshplan.storage.queries import run_query
 from meshplan.storage.searches import load_search, save_search, stale_search_ids
 from meshplan.storage.settings import active_cost_table_ids, latest_rank_weights, save_rank_weights
+from meshplan.storage.tasks import TaskOutcome, create_task, end_task, interrupt_tasks, load_task
 
 H100 = "H100_80G_SXM"
 
@@ -113,6 +114,28 @@ def test_a_new_table_for_a_gpu_that_won_no_plan_still_calls_for_one_replan(store
     assert stale_search_ids(store) == [old.search_id]
     save_search(store, job, result, cost_table_ids={loser: table_id}, replaces_search_id=old.search_id)
     assert stale_search_ids(store) == []
+
+
+def test_a_job_that_has_a_fresh_search_is_not_replanned_or_stored_again(store, job, result, activate):
+    old = save_search(store, job, result)
+    tables = {H100: activate(H100)}
+    first, second = (
+        save_search(store, job, result, cost_table_ids=tables, replaces_search_id=old.search_id) for _ in range(2)
+    )
+    assert first == second
+    activate(H100, 0)
+    assert stale_search_ids(store) == []
+    activate(H100)
+    assert stale_search_ids(store) == [first.search_id]
+    assert query(store, "SELECT count(*) FROM searches") == [(2,)]
+
+
+def test_a_task_ends_with_the_transaction_that_stores_its_search(store, job, result):
+    task_id = create_task(store, job)
+    saved = save_search(store, job, result, task_id=task_id)
+    interrupt_tasks(store)  # the next server's start
+    end_task(store, task_id, TaskOutcome("cancelled"))
+    assert load_task(store, task_id) == TaskOutcome("done", saved.search_id)
 
 
 def test_the_latest_rank_weights_win(store):

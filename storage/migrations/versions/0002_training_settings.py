@@ -85,6 +85,9 @@ def _extend_plans() -> None:
         Column("recommended_because", Text),
         Column("datasheet_only", Boolean),
         *(Column(name, Boolean) for name in SWITCHES),
+        *(Column(name, Integer) for name in ("gpus_per_rack", "racks", "pods")),
+        Column("idle_gpus", Integer, nullable=False, server_default=text("0")),
+        *(Column(name, Text) for name in ("rank_order", "across_racks", "across_pods")),
     ]
     for column in columns:
         op.add_column("plan_records", column)
