@@ -5,7 +5,7 @@ are, until the site's own measurements move and narrow them.
 """
 
 from functools import cache
-from math import erf, exp, log, sqrt
+from math import exp, log, sqrt
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -19,7 +19,8 @@ from ..workload.workload import Workload
 DRAWS = 16
 LIKELY_SHARE = 0.8
 SEARCHED_FACTORS = np.geomspace(1 / 4, 32, 15)  # of one cause alone, when a measured time is to be explained
-_BISECTIONS = 14
+_TAILS = np.array([1 - LIKELY_SHARE, 1 + LIKELY_SHARE]) / 2
+_BISECTIONS = 12
 _CANDIDATE_DESIGNS = 64
 
 
@@ -74,14 +75,22 @@ def step_times_at(
 
 
 def forecast(workload: Workload, layout: Layout) -> Forecast:
-    return forecast_of(step_times_at(workload, layout, draw_sites(site_belief(workload))), run_spread(workload))
-
-
-def forecast_of(times_s: np.ndarray, spread: float) -> Forecast:
-    """Of equally likely times, each blurred by `spread` in its logarithm."""
-    logs, tail = np.log(times_s).tolist(), (1 - LIKELY_SHARE) / 2
-    low_s, high_s = (exp(_quantile(logs, spread, share)) for share in (tail, 1 - tail))
+    times_s = step_times_at(workload, layout, draw_sites(site_belief(workload)))
+    low_s, high_s = np.exp(likely_range(np.log(times_s), run_spread(workload))).tolist()
     return Forecast(float(times_s.mean()), (low_s, high_s))
+
+
+def likely_range(logs: np.ndarray, spread: float | np.ndarray) -> np.ndarray:
+    """Its two ends take the place of the last axis, whose values are equally likely and each blurred by `spread`.
+
+    The blur is logistic, since the model's own errors have longer tails than a normal's.
+    """
+    logs, scale = logs[..., None, :], np.asarray(spread)[..., None, None] * sqrt(3) / np.pi
+    low, high = logs.min(axis=-1, keepdims=True) - 3 * scale, logs.max(axis=-1, keepdims=True) + 3 * scale
+    at, step, sums = (low + high) / 2, (high - low) / 4, (2 * _TAILS[:, None] - 1) * logs.shape[-1]
+    for _ in range(_BISECTIONS):
+        at, step = at + np.copysign(step, sums - np.tanh((at - logs) / (2 * scale)).sum(-1, keepdims=True)), step / 2
+    return at[..., 0]
 
 
 def explanations(workload: Workload, layout: Layout, measured_s: float) -> list[Explanation]:
@@ -94,15 +103,6 @@ def explanations(workload: Workload, layout: Layout, measured_s: float) -> list[
             step = float(np.interp(log(measured_s), np.maximum.accumulate(logs), steps))
             found.append(Explanation(name, exp(step), abs(step) / sqrt(variance)))
     return sorted(found, key=lambda each: each.deviations)
-
-
-def _quantile(centres: list[float], spread: float, share: float) -> float:
-    low, high = min(centres) - 3 * spread, max(centres) + 3 * spread
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        below = sum(1 + erf((middle - centre) / (spread * sqrt(2))) for centre in centres) / (2 * len(centres))
-        low, high = (middle, high) if below < share else (low, middle)
-    return (low + high) / 2
 
 
 @cache

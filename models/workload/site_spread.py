@@ -16,7 +16,7 @@ FACTOR_WORDS = {
     "scaleout": "the network between nodes",
 }
 # Software that is older than its job says has fewer fused kernels, so more memory traffic and more launches.
-_AGED = np.array([name in ("memory_bound", "launch") for name in SITE_FACTORS])
+AGED = np.array([name in ("memory_bound", "launch") for name in SITE_FACTORS])
 
 
 @dataclass(frozen=True)
@@ -32,4 +32,4 @@ class SiteSpread:
 
     def covariance(self) -> np.ndarray:
         own = np.diag([self.own[name] ** 2 for name in SITE_FACTORS])
-        return own + self.shared**2 + self.software_age**2 * np.outer(_AGED, _AGED)
+        return own + self.shared**2 + self.software_age**2 * np.outer(AGED, AGED)

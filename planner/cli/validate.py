@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ..validation.score import Prediction, Scores
 
 WORST_MISSES_SHOWN = 5
+LIKELY_FIELDS = ("expected_step_time_s", "step_time_interval_s")
 
 
 def command(
@@ -40,14 +41,14 @@ def command(
     """Score predictions against measured runs. Your own runs are predicted with the database's cost tables."""
     from ...models.inputs.runs import read_runs
     from ..api import active_tables
-    from ..validation import BUILTIN_RUNS_PATH
+    from ..validation import builtin_runs
     from ..validation.score import QUANTITIES, by_source, predict, score
 
     if plot:
         from ..validation.plot import draw, image_format
 
         image_format(plot)
-    measured = read_runs(runs or BUILTIN_RUNS_PATH)
+    measured = read_runs(runs) if runs else builtin_runs()
     if runs:
         for note in dict.fromkeys(note for run in measured for note in run.job.notes):
             print_note(note)
@@ -67,7 +68,7 @@ def command(
     rows = [
         {
             **each.run.model_dump(include={"id", "source", "credit", "measured"}),
-            "predicted": {name: getattr(each, name) for name in (*QUANTITIES, "fits")},
+            "predicted": {name: getattr(each, name) for name in (*QUANTITIES, *LIKELY_FIELDS, "fits")},
             "error": each.refusal,
         }
         for each in predictions
@@ -86,7 +87,7 @@ def _print_scores(overall: "Scores", sources: dict[str, "Scores"], predictions: 
         "time_mean": "step\ntime",
         "compute_mean": "compute\ntime",
         "memory_mean": "\nmemory",
-        "regret_mean": "first\npick",
+        "regret_of_sources": "first\npick",
         "said_fits_but_oom": "said fits,\nran out",
         "said_oom_but_ran": "said no,\nran",
     }
@@ -96,9 +97,10 @@ def _print_scores(overall: "Scores", sources: dict[str, "Scores"], predictions: 
         for source, scores in (*sources.items(), ("all sources", overall))
     ]
     print_table(["\nsource", "\nruns", *columns.values()], rows)
-    print_text("First pick: how much slower than the best of a measured sweep the predicted best is.")
+    print_text("First pick: how much slower than the best of a measured sweep the recommended one ran.")
     print_heading("\nStep time")
-    print_facts([("median error", _shown(overall.time_median, "%")), ("MoE error", _shown(overall.time_moe_mean, "%"))])
+    facts = {"median error": "time_median", "MoE error": "time_moe_mean", "within the likely range": "interval_holds"}
+    print_facts([(label, _shown(getattr(overall, name), "%")) for label, name in facts.items()])
     if misses := worst_misses(predictions, WORST_MISSES_SHOWN):
         print_heading("\nWorst misses")
         rows = [

@@ -10,6 +10,7 @@ from ...models.base.values import Frozen
 from ...models.hardware.table import CostTable
 from ...models.inputs.runs import MeasuredRun
 from ...models.inputs.workloads import estimate_job
+from ...models.jobs.results import Estimate
 
 Quantity = Literal["step_time_s", "compute_time_s", "peak_allocated_gib"]
 QUANTITIES: tuple[Quantity, ...] = ("step_time_s", "compute_time_s", "peak_allocated_gib")
@@ -25,6 +26,8 @@ class Prediction(NamedTuple):
     peak_allocated_gib: float | None = None
     fits: bool | None = None
     refusal: str | None = None
+    expected_step_time_s: float | None = None
+    step_time_interval_s: tuple[float, float] | None = None
 
     def error(self, quantity: Quantity) -> float | None:
         """Signed, in percent; None where the run did not measure it."""
@@ -42,10 +45,13 @@ class Scores(Frozen):
     time_moe_mean: float | None
     compute_mean: float | None
     memory_mean: float | None
-    regret_mean: float | None  # how much slower the predicted best of a sweep really ran than its best
+    regret_mean: float | None  # how much slower than its sweep's best the run of least expected time was
     regret_worst: float | None
     said_fits_but_oom: float | None
     said_oom_but_ran: float | None
+    regret_of_sources: float | None
+    interval_holds: float | None  # the share of measured step times within the likely range
+    interval_width: float | None  # the median of its upper end over its lower: a ratio
 
 
 def predict(
@@ -61,14 +67,22 @@ def predict(
         except InputError as error:
             predictions.append(Prediction(run, refusal=str(error)))
         else:
-            times_s = found.step_time_s, found.compute_time_s
-            predictions.append(Prediction(run, *times_s, found.peak_allocated_gib, found.fits))
+            predictions.append(prediction_of(run, found))
     return predictions
+
+
+def prediction_of(run: MeasuredRun, found: Estimate) -> Prediction:
+    times_s = found.step_time_s, found.compute_time_s
+    likely = found.expected_step_time_s, found.step_time_interval_s
+    return Prediction(run, *times_s, found.peak_allocated_gib, found.fits, None, *likely)
 
 
 def score(predictions: Sequence[Prediction]) -> Scores:
     step_errors = [abs(error) for each in predictions if (error := each.error("step_time_s")) is not None]
-    regrets = _first_pick_regrets(predictions)
+    regrets_by_source = [_first_pick_regrets(own) for own in by_source(predictions).values()]
+    regrets = [regret for own in regrets_by_source for regret in own]
+    timed = [each for each in predictions if each.run.measured.step_time_s]
+    widths = [ends[1] / ends[0] for each in timed if (ends := each.step_time_interval_s)]
 
     def wrong_verdicts(oom: bool) -> float | None:
         return _mean([100.0 * (each.fits is not (not oom)) for each in predictions if each.run.measured.oom == oom])
@@ -85,6 +99,9 @@ def score(predictions: Sequence[Prediction]) -> Scores:
         regret_worst=max(regrets, default=None),
         said_fits_but_oom=wrong_verdicts(oom=True),
         said_oom_but_ran=wrong_verdicts(oom=False),
+        regret_of_sources=_mean([fmean(own) for own in regrets_by_source if own]),
+        interval_holds=_mean([100 * fmean(map(_within_interval, own)) for own in by_source(timed).values()]),
+        interval_width=median(widths) if widths else None,
     )
 
 
@@ -117,11 +134,17 @@ def _mean_of_sources(predictions: Iterable[Prediction], quantity: Quantity) -> f
     return _mean([fmean(errors) for errors in sources if errors])
 
 
+def _within_interval(each: Prediction) -> bool:
+    low_s, high_s = each.step_time_interval_s or (0.0, 0.0)
+    return low_s <= (each.run.measured.step_time_s or -1.0) <= high_s
+
+
 def _first_pick_regrets(predictions: Iterable[Prediction]) -> list[float]:
     sweeps = defaultdict(list)
     for each in predictions:
         if each.run.group and each.run.measured.step_time_s:
-            sweeps[each.run.group].append((each.step_time_s or float("inf"), each.run.measured.step_time_s))
+            predicted_s = each.expected_step_time_s or each.step_time_s or float("inf")
+            sweeps[each.run.group].append((predicted_s, each.run.measured.step_time_s))
     regrets = []
     for times_s in sweeps.values():
         if len(times_s) >= SMALLEST_SWEEP:
