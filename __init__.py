@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .models.base.errors import InputError, MeshplanError
     from .models.inputs.jobs import load_job
+    from .models.jobs.fleet import Allocation
     from .models.jobs.job import Job
     from .models.jobs.results import Estimate, Plan, SearchResult
     from .models.layout.layout import Layout
+    from .planner.allocation.run import allocate
     from .planner.api import estimate, search
     from .planner.exports.run import export_plan, write_plan_folder
 
 __version__ = "0.2.0"
 __all__ = [
+    "Allocation",
     "Estimate",
     "InputError",
     "Job",
@@ -26,6 +29,7 @@ __all__ = [
     "MeshplanError",
     "Plan",
     "SearchResult",
+    "allocate",
     "estimate",
     "export_plan",
     "load_job",
@@ -35,6 +39,7 @@ __all__ = [
 
 # Imported on first use: `import meshplan` stays instant, and the kernels run where only torch is installed.
 _MODULES = {
+    "Allocation": "models.jobs.fleet",
     "Estimate": "models.jobs.results",
     "InputError": "models.base.errors",
     "Job": "models.jobs.job",
@@ -42,6 +47,7 @@ _MODULES = {
     "MeshplanError": "models.base.errors",
     "Plan": "models.jobs.results",
     "SearchResult": "models.jobs.results",
+    "allocate": "planner.allocation.run",
     "estimate": "planner.api",
     "load_job": "models.inputs.jobs",
     "search": "planner.api",
