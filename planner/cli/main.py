@@ -21,6 +21,7 @@ COMMANDS = {
     "Plan": {
         "search": "Rank the layouts that fit, and store the best.",
         "estimate": "Memory, time and cost of one layout.",
+        "check": "Will a launch script fit, is its log's speed normal, and what to change.",
     },
     "Wider questions": {
         "sweep": "Search many models, GPUs, counts and settings; resumable.",
