@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .planner.allocation.run import allocate
     from .planner.api import estimate, search
     from .planner.exports.run import export_plan, write_plan_folder
+    from .planner.importing.run import import_run
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "allocate",
     "estimate",
     "export_plan",
+    "import_run",
     "load_job",
     "search",
     "write_plan_folder",
@@ -49,6 +51,7 @@ _MODULES = {
     "SearchResult": "models.jobs.results",
     "allocate": "planner.allocation.run",
     "estimate": "planner.api",
+    "import_run": "planner.importing.run",
     "load_job": "models.inputs.jobs",
     "search": "planner.api",
     "export_plan": "planner.exports.run",

@@ -21,6 +21,7 @@ COMMANDS = {
     "Plan": {
         "search": "Rank the layouts that fit, and store the best.",
         "estimate": "Memory, time and cost of one layout.",
+        "import": "The job of a run, from its launch scripts, configs and logs.",
         "check": "Will a launch script fit, is its log's speed normal, and what to change.",
     },
     "Wider questions": {
@@ -52,6 +53,7 @@ COMMANDS = {
         "gpus": "List the built-in GPUs.",
     },
 }
+_FILES = {"import": "import_run"}  # where the name is a keyword
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
@@ -81,7 +83,9 @@ def build_app(loaded: Sequence[str]) -> typer.Typer:
     app.callback()(_program)
     for panel, summaries in COMMANDS.items():
         for name, summary in summaries.items():
-            command = import_module(f".{name}", __package__).command if name in loaded else _not_loaded
+            command = (
+                import_module(f".{_FILES.get(name, name)}", __package__).command if name in loaded else _not_loaded
+            )
             if isinstance(command, typer.Typer):
                 app.add_typer(command, name=name, short_help=summary, rich_help_panel=panel)
             else:

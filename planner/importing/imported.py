@@ -60,6 +60,16 @@ class ImportedRun:
         job = load_job(self.job, allow_files=self.allow_files)
         return job.model_copy(update={"notes": (*self.notes, *job.notes)})
 
+    def to_yaml(self) -> str:
+        """A job file, with lists of plain values on one line."""
+        import yaml
+
+        class Dumper(yaml.SafeDumper):
+            def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> Any:
+                return super().represent_sequence(tag, sequence, not any(isinstance(it, dict) for it in sequence))
+
+        return yaml.dump(self.job, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "job": self.job,

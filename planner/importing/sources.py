@@ -37,6 +37,15 @@ def unknown(name: str, flags: Iterable[str] = ()) -> str:
     return f"{UNKNOWN_OPENS}{_OR.join((name, *flags))}{UNKNOWN_CLOSES}"
 
 
+def undecided(name: str) -> str:
+    """A value that depends on this variable or command. Unlike a variable that is not set, it takes no default."""
+    return unknown(name, [""])
+
+
+def is_unset(word: str) -> bool:
+    return is_all_unknown(word) and word.count(UNKNOWN_OPENS) == 1 and _OR not in word
+
+
 def unknown_names(word: str) -> list[str]:
     return [name for name, _ in _UNKNOWN.findall(word)]
 
@@ -66,7 +75,7 @@ class Files:
     fetched: set[str] = field(default_factory=set)  # the names of those that were asked for
 
     def find(self, path: str, folder: Path | None) -> Source | None:
-        """`path` may start with an unknown folder. One that is unknown altogether finds only what a script wrote."""
+        """`path` may start with an unknown folder."""
         name = PurePosixPath(path).name
         for source in reversed(self.given):
             if PurePosixPath(source.name).name == name:

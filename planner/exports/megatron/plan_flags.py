@@ -7,6 +7,7 @@ from ....models.frameworks.megatron_layers import is_sparse, needs_hybrid_model
 from ....models.frameworks.megatron_settings import FLEX_DISPATCHERS, graphed_modules, offloaded_modules
 from ....models.frameworks.stack import Features
 from ....models.layout.layout import Layout
+from ....models.layout.seating import REPLICAS_OUTERMOST
 from ....models.workload.workload import Workload
 from .mixer_flags import hybrid_pattern
 from .saving_flags import saving_flags
@@ -19,7 +20,7 @@ RANK_CAPACITY_FACTOR = 1.5  # as in Megatron-Bridge's DeepSeek recipes. A step t
 
 def plan_flags(workload: Workload, layout: Layout, features: Features) -> Iterator[Flag]:
     yield from _batch(workload, layout)
-    yield from flags_of("layout", layout, "tp", "pp", "cp", "ep", "etp", "sequence_parallel")
+    yield from _degrees(workload.model, layout)
     yield from _stages(workload.model, layout)
     yield from _sharding(workload, layout)
     yield from saving_flags(workload, layout)
@@ -38,6 +39,15 @@ def _batch(workload: Workload, layout: Layout) -> Iterator[Flag]:
     yield from flags_of("train", workload.train, "global_batch_size")
     if steps := workload.train.total_steps:
         yield "--train-iters", steps
+
+
+def _degrees(model: Architecture, layout: Layout) -> Iterator[Flag]:
+    reordered = layout.rank_order == REPLICAS_OUTERMOST
+    yield from flags_of("layout", layout, "tp", "pp", "cp", "ep")
+    # That order needs as many replicas of the experts as of the rest, even where there are no experts.
+    yield from flags_for("layout.etp", layout.tp * layout.cp if reordered and not model.experts else layout.etp)
+    yield from flags_of("layout", layout, "sequence_parallel")
+    yield from flags_for("layout.rank_order", reordered)
 
 
 def _stages(model: Architecture, layout: Layout) -> Iterator[Flag]:

@@ -55,6 +55,7 @@ _LAYOUT = (
     Argument("--decoder-last-pipeline-num-layers", int, also=("--num-layers-in-last-pipeline-stage",)),
     Argument("--account-for-embedding-in-pipeline-split", False),
     Argument("--account-for-loss-in-pipeline-split", False),
+    Argument("--use-tp-pp-dp-mapping", False, "layout.rank_order"),
     Argument("--use-distributed-optimizer", False),
     Argument("--num-distributed-optimizer-instances", 1),
     Argument("--use-megatron-fsdp", False, also=("--use-custom-fsdp",)),

@@ -4,6 +4,7 @@ import re
 
 from ....models.base.limits import MAX_TOTAL_TOKENS
 from ....models.base.messages import located
+from ....models.layout.seating import REPLICAS_OUTERMOST
 from ...exports.megatron.table import BY_KEY, FSDP_STRATEGIES
 from ..findings import ACCUMULATION, Basis, Known
 from .arguments import Arguments
@@ -17,6 +18,7 @@ _SPLITS = (
     *("decoder_last_pipeline_num_layers", "account_for_embedding_in_pipeline_split"),
     "account_for_loss_in_pipeline_split",
 )
+_ORDER = BY_KEY["layout.rank_order"].name
 _VIRTUAL = ("num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage")
 
 
@@ -43,6 +45,7 @@ def read_plan(args: Arguments, deepspeed_config: str) -> None:
     args.tell_later("layout.vpp", lambda known: _chunks_a_stage(args, known), *_VIRTUAL, *_SPLITS[:2])
     args.found.later("layout.schedule", _schedule, args.source(_VIRTUAL[0]), Basis.DEFAULT)
     args.tell_later("layout.stage_layers", lambda known: _stage_layers(args, known), *_SPLITS)
+    args.tell("layout.rank_order", lambda: REPLICAS_OUTERMOST if args[_ORDER] else None, _ORDER)
     sharding = ("use_distributed_optimizer", "use_megatron_fsdp", "use_torch_fsdp2", "zero_stage", "deepspeed_config")
     args.tell("layout.zero", lambda: _zero(args, deepspeed_config), *sharding)
     if args.get("num_distributed_optimizer_instances") != 1:

@@ -1,0 +1,108 @@
+"""From launch scripts to the findings of the training command that they start."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
+
+from ...models.base.errors import InputError
+from ...models.base.messages import located, printable
+from . import megatron
+from .findings import Basis, Findings
+from .shell.interpreter import Interpreter, Started
+from .shell.variables import Variables
+from .sources import Command, Files, Source, is_unknown, spelt
+from .world import read_world
+
+_NOT_TRAINING = re.compile(r"convert|preprocess|tokeniz|server|generat|export|merge|download|hf2|2hf")
+# Variables whose defaults are not worth a note.
+_INCIDENTAL = re.compile(
+    r"MASTER|PORT|RANK|ADDR|HOST|WANDB|NCCL|DIR|PATH|FILE|ROOT|HOME|LOG|SAVE|LOAD$|CKPT|TOKEN$|KEY|SECRET|PASS|CACHE|^LR"
+    r"|NAME$|SEED|OMP_|^USER|WARMUP|INTERVAL|LEARNING|^@$"
+)
+_NAMES_A_NOTE = 12
+
+
+def read_scripts(sources: list[Source], files: Files, given: Mapping[str, str]) -> list[Findings]:
+    """A script that another one starts is read through that one. One that only sets variables sets them for all."""
+    shells = [_walked(source, files, Variables(dict(given), set(given))) for source in sources]
+    alone = [shell for shell in shells if shell.source.name not in files.fetched] or shells[:1]
+    if settings := [shell for shell in alone if not any(map(_may_train, shell.started))]:
+        values = {name: value for shell in settings for name, value in shell.variables.values.items()} | dict(given)
+        launches = [shell.source for shell in alone if shell not in settings]
+        alone = [_walked(source, files, Variables(dict(values), set(values))) for source in launches] or alone
+    return [found for shell in alone for found in _findings(shell, files)]
+
+
+def _walked(source: Source, files: Files, variables: Variables) -> Interpreter:
+    shell = Interpreter(source, files, variables)
+    with located(file=source.name):
+        shell.read()
+    return shell
+
+
+def _may_train(started: Started) -> bool:
+    return bool(started.launchers) or sum(word.startswith("-") or "=" in word for word in started.command.words) > 0
+
+
+def _findings(shell: Interpreter, files: Files) -> list[Findings]:
+    programs = [each for each in shell.started if not each.command.words[0].startswith("--")]
+    loose = [each.command for each in shell.started if each not in programs]
+    if loose and not any(map(_may_train, programs)):  # flags alone, as an export has them
+        programs.append(Started(loose[0]._replace(words=("", *(word for each in loose for word in each.words))), ()))
+        loose = []
+    runs = _training_runs(programs, files)
+    started, found = next(runs, None) or _nothing_started(shell)
+    script = Findings(shell.source.name, "")
+    read_world(started.launchers, started.command.environment, script)
+    for key, (value, file) in shell.hints.items():
+        found.append(Findings(file, ""))
+        found[-1].state(key, value, f"#MESHPLAN {key}", Basis.OVERRIDE)
+    notes = [*shell.flaws, *_assumptions(shell)]
+    if next(runs, None):
+        notes.append("it starts several different runs, and the first was read")
+    if loose:
+        notes.append(f"{loose[0].words[0]} and what follows reach no program: the line before lacks its backslash")
+    notes += [f"it sources {path}, which was not found: give that file too" for path in dict.fromkeys(shell.absent)]
+    for note in notes:
+        script.note(note)
+    return [*found, script]
+
+
+def _training_runs(programs: list[Started], files: Files) -> Iterator[tuple[Started, list[Findings]]]:
+    for started in programs:
+        if not _NOT_TRAINING.search(PurePosixPath(started.command.words[0]).name):
+            with located(file=started.command.file):
+                found = _read_command(started.command, files)
+            if found:
+                yield started, found
+
+
+def _read_command(command: Command, files: Files) -> list[Findings] | None:
+    if found := megatron.read_command(command, files):
+        return found
+    from .configs import read_command
+
+    return read_command(command, files)
+
+
+def _nothing_started(shell: Interpreter) -> tuple[Started, list[Findings]]:
+    names = dict.fromkeys(spelt(each.command.words[0]) for each in shell.started if _may_train(each))
+    runs = f"It runs {', '.join([*names][-4:])}, with no flags or config of a trainer that is known. " if names else ""
+    absent = f"It sources {spelt(shell.absent[0])}, which was not found. " if shell.absent else ""
+    raise InputError(
+        "this was read as a shell script, and it starts no training",
+        file=printable(shell.source.name),
+        fix=printable(f"{runs}{absent}Give the scripts and configs that it names too, or the run's log."),
+    )
+
+
+def _assumptions(shell: Interpreter) -> Iterator[str]:
+    told = {name: value for name, value in shell.assumed.items() if not _INCIDENTAL.search(name.upper())}
+    values = [
+        f"${name} = {value}" for name, value in told.items() if value and len(value) < 60 and not is_unknown(value)
+    ]
+    unset = [f"${name}" for name, value in told.items() if not value]
+    for taken, names in (("at their defaults", values), ("as unset", unset)):
+        for at in range(0, len(names), _NAMES_A_NOTE):
+            some = ", ".join(names[at : at + _NAMES_A_NOTE])
+            yield f"variables from outside the script were taken {taken}: {some}. --set env.NAME=VALUE gives one"
