@@ -13,6 +13,7 @@ from .stack import Features, Situation, Stack
 from .transformer_engine import TransformerEngine
 
 NARROW_VALUES_YEAR = 2024  # cuDNN ran values narrower than keys, which FlashAttention 2 has to pad
+OWN_LAYERS_UNTIL_YEAR = 2023  # assumed: such a stack wrote its layers in PyTorch, and kept the allocator's defaults
 
 
 class Generic(TransformerEngine):
@@ -31,6 +32,9 @@ class Generic(TransformerEngine):
         style, attention = stack.style._replace(saves_fp8_activation_inputs=blockwise), job.model.attention
         if attention.value_dim < attention.head_dim and job.software.year >= NARROW_VALUES_YEAR:
             style = style._replace(attention_kernel="vendor")
+        if job.software.year <= OWN_LAYERS_UNTIL_YEAR and not style.quantized:
+            style = style._replace(eager_activation=True)
+            stack = stack._replace(saves_input_shards=False, expandable_segments=False)
         return stack._replace(style=style)
 
     def menu(self, job: Job, stack: Stack, gpu: Gpu) -> Menu:

@@ -24,6 +24,7 @@ class Habits(NamedTuple):
     may_gather_quantized: bool = False  # the ranks quantize their own shards, where the recipe allows
     # Python hooks put each gradient in a bucket. Where weights are sharded, more fetch and release each module's.
     hooks_modules: bool = False
+    overlap_buffers: int = 0  # that tp overlap registers, outside PyTorch
     cpu_step_slowdown: float = 1.0  # of an offloaded optimizer, against DeepSpeed's CPU Adam
 
 
@@ -35,6 +36,8 @@ FSDP_HABITS = Habits(
 DISTRIBUTED_OPTIMIZER_HABITS = Habits(
     gradient_passes=4, muon="repeated", batching=distributed_optimizer_batching, may_gather_quantized=True
 )
+# Transformer Engine registers a buffer for each collective that a layer can overlap.
+MEGATRON_HABITS = DISTRIBUTED_OPTIMIZER_HABITS._replace(overlap_buffers=12)
 # It is read for the norm, flattened, and read again. The norm writes and reads an fp64 copy; an fp32 one is written,
 # clipped in place, and read by Adam.
 ZERO_HABITS = Habits(

@@ -14,6 +14,7 @@ from ..layout.axes import RecomputeMode
 from ..layout.placement import LayerGroups
 from ..layout.rule import Rule
 from ..pipeline.shape import Pipeline
+from .habits import MEGATRON_HABITS
 from .megatron_layers import is_sparse, layer_rules, needs_hybrid_model
 from .megatron_menu import GRAPHS_YEAR, MODULES_YEAR, dispatchers, ladders, quickest_graphs
 from .megatron_rules import ep_overlap_rules, setting_rules
@@ -30,6 +31,7 @@ class Megatron(TransformerEngine):
     """With the limits of megatron-core 0.21, Transformer Engine 2.17 and DeepEP."""
 
     name: FrameworkName = "megatron"
+    habits = MEGATRON_HABITS
     reorders_ranks = "if_experts_match"
     zero_stages = (0, 1)
     schedules = ("1f1b", "interleaved")

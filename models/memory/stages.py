@@ -9,12 +9,12 @@ from ..base.values import GIB
 from ..layout.axes import Axes
 from ..pipeline.shape import Piece, Pipeline
 from ..workload.reported import with_site_margin
-from ..workload.routing import dispatch_buffer_bytes
 from ..workload.workload import Workload
 from .buckets import BucketedStage
 from .in_flight import StagePieces
 from .instants import Instant, Stage
 from .lasting import Lasting
+from .libraries import library_bytes
 from .pieces import PieceTerms
 from .saved import Rounds, Saved
 
@@ -88,7 +88,4 @@ class MemoryTerms(Generic[N]):
 
     @cached_property
     def outside_allocator(self) -> Value[N]:
-        mesh, constants = self.axes.mesh, self.workload.constants
-        groups = sum(self.math.where(size > 1, 1, 0) for size in (mesh.dp, mesh.tp, mesh.cp, mesh.ep, self.pipeline.pp))
-        dispatch = dispatch_buffer_bytes(self.workload, self.pieces.tokens)
-        return dispatch + round(constants.context_gib * GIB) + groups * round(constants.communicator_gib * GIB)
+        return library_bytes(self.math, self.workload, self.pipeline.pp, self.axes, self.pieces.tokens)
