@@ -245,6 +245,8 @@ class CallLister:
         deduplicates = self.split.deduplicates_dispatch
         one_copy = work.bytes_per_token * self.tokens[Share.TENSOR]
         outward, homeward = _PASSES if work.kind == "dispatch" else reversed(_PASSES)
+        if work.kind == "dispatch" and not deduplicates:
+            self._routing_tables(work.routes)
         if self.split.dispatcher == "allgather":  # every rank gets all tokens, and sums its experts' part of each
             everyone = ep.joined(etp)
             self._send(outward, "ep", everyone, "all_gather", one_copy * everyone.ranks)
@@ -265,7 +267,27 @@ class CallLister:
             for group, targets in ((between_nodes, ep.nodes), (within_node, ep.ranks)):
                 self._send(phase, "ep", group, "all_to_all", size * _distinct_targets(targets, work.routes))
 
+    def _routing_tables(self, routes: Routes) -> None:
+        """What NCCL's dispatchers send beside the rows. The fused ones carry it in their own kernels."""
+        ep, etp, tokens = self.groups.ep, self.groups.etp, self.tokens[Share.TENSOR]
+        everyone = ep.joined(etp)
+        if self.split.dispatcher == "allgather":  # which experts each token chose, and its scores
+            self._send("forward", "ep", everyone, "all_gather", everyone.ranks * tokens * routes.experts)
+            scores = _SCORE_BYTES * everyone.ranks * tokens * routes.experts
+            self._send("forward", "ep", everyone, "all_gather", scores)
+            self._send("input_gradient", "ep", everyone, "reduce_scatter", scores)
+            return
+        if self.stack.routing != "capacity":  # each rank learns how many rows will come
+            self._send("forward", "ep", everyone, "all_to_all", _COUNT_BYTES * routes.experts)
+        if self.style.fused_routing:  # rows are weighed inside the experts, so their scores follow them
+            scores = _SCORE_BYTES * tokens * routes.top_k
+            for phase in _PASSES:
+                self._send(phase, "ep", ep, "all_to_all", scores)
+            self._send("forward", "etp", etp, "all_gather", scores * etp.ranks)
+            self._send("input_gradient", "etp", etp, "reduce_scatter", scores * etp.ranks)
 
+
+_SCORE_BYTES, _COUNT_BYTES = 4, 8
 _NF4_BYTES = 1 / 2 + 1 / 64  # with a byte of scale for each block
 _PASSES: tuple[Phase, Phase] = ("forward", "input_gradient")
 _STREAM_KINDS: dict[bool, KernelKind] = {False: "stream", True: "routing"}

@@ -48,8 +48,10 @@ class Slowdowns:
         launch_s = constants.fused_launch_s if stack.heavy_launches else constants.eager_launch_s
         self._launch_s = launch_s * (COMPILED_LAUNCH_SHARE if stack.compiled else 1)
 
-    def host_s(self, kernels: float, collectives: float) -> float:
-        return self.host * (kernels * self._launch_s + collectives * self.workload.constants.collective_launch_s)
+    def host_s(self, kernels: float, collectives: float, overlap_steps: float = 0) -> float:
+        constants = self.workload.constants
+        transfers_s = collectives * constants.collective_launch_s + overlap_steps * constants.overlap_step_s
+        return self.host * (kernels * self._launch_s + transfers_s)
 
     def eager_host_s(self, kernels: float) -> float:
         """Of plain PyTorch calls, whatever runs the model."""
@@ -64,10 +66,11 @@ class Slowdowns:
         constants = self.workload.constants
         if graphs == "full":
             return FULL_GRAPH_LAUNCH_SHARE
+        if graphs == "none":
+            return 1.0
         if not self.workload.model.experts:
-            return constants.graphed_dense_launch_share if graphs == "partial" and is_layer else 1.0
-        share = constants.graphed_moe_launch_share if graphs == "partial" else 1.0
-        return share * (constants.blackwell_moe_launch_share if self._blackwell else 1.0)
+            return constants.graphed_dense_launch_share if is_layer else 1.0
+        return constants.graphed_moe_launch_share * (constants.blackwell_moe_launch_share if self._blackwell else 1.0)
 
     def ep_overlap_efficiency(self, dispatcher: Dispatcher) -> float:
         # On a chip of a few large cores, transfers have engines of their own.

@@ -35,6 +35,7 @@ class TransformerEngine(DistributedOptimizer):
         def once_usual(setting: bool | None) -> bool:
             return software.year >= OVERLAP_YEAR if setting is None else setting
 
+        graphed = software.year >= GRAPHED_MOE_YEAR or gpu.generation == "blackwell"  # whose recipes began with graphs
         fused_loss: Loss = "compiled" if (software.loss_kernel or self.default_loss_kernel) == "native" else "fused"
         return stack._replace(
             style=stack.style._replace(
@@ -52,7 +53,7 @@ class TransformerEngine(DistributedOptimizer):
             dp_overlap=once_usual(software.dp_overlap),
             dispatcher=software.dispatcher
             or ("deepep" if software.year >= FUSED_MOE_YEAR or software.ep_overlap else "alltoall"),
-            cuda_graphs=software.cuda_graphs or ("partial" if software.year >= GRAPHED_MOE_YEAR else "none"),
+            cuda_graphs=software.cuda_graphs or ("partial" if graphed else "none"),
             heavy_launches=True,
             launches_each_expert=True,
             accumulates_in_gemm=True,

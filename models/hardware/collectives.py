@@ -50,7 +50,7 @@ LAUNCH_S = 12 * US
 FILL_S = 6 * US  # within a node
 ACROSS_RAILS_OF_LINK = 0.91  # of an all-to-all whose peers sit behind other NICs than its rank's own
 
-# Each step of a ring over several NICs. With it, H100s reach 0.41 of their rate at 1 MiB a rank and 0.85 at 8 MiB,
+# Each step of a ring over several NICs. With it, H100s reach 0.43 of their rate at 1 MiB a rank and 0.86 at 8 MiB,
 # besides the latency; PyTorch's autoparallel (cost_models/nccl_cost_model.py) measured 0.43 and 0.78.
 RING_STALL_S = 3.8 * US
 POD_HOP_US = 1.0  # two more switches on the way; assumed

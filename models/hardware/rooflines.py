@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from ..base.values import Precision
 from .collectives import collective_floor_s, collective_time_s
-from .collectives import link_bytes as link_bytes
 from .gpu import Generation, Gpu
 from .kernels import Collective, FusedAttention, Gemm, GroupedGemm, Kernel, MixingKernel, Stream, visible_keys
 from .mixing import Rates, mixing_bytes, mixing_flops, mixing_time_s

@@ -45,8 +45,9 @@ class Constants:
     eager_launch_s: float = _fitted(15e-6, 4e-6, 40e-6)
     graphed_moe_launch_share: float = _fitted(0.6, 0.15, 1.0)  # left once CUDA graphs and device-side dispatch came
     graphed_dense_launch_share: float = _fitted(0.3, 0.05, 1.0)  # left with a graph for each attention and each MLP
-    blackwell_moe_launch_share: float = _fitted(0.8, 0.15, 1.0)  # its grouped GEMMs and dispatch need the host less
+    blackwell_moe_launch_share: float = _fitted(0.8, 0.15, 1.0)  # of that: its experts are graphed too
     collective_launch_s: float = _fitted(60e-6, 10e-6, 400e-6)
+    overlap_step_s: float = _fitted(4e-6, 1e-6, 20e-6)  # tp overlap launches a GEMM and a transfer for each rank
     routing_stall_s: float = _fitted(200e-6, 10e-6, 2e-3)  # waiting for the experts' row counts to reach the host
     expert_launch_s: float = _fitted(15e-6, 2e-6, 100e-6)  # a grouped GEMM that launches once for each expert
     module_hook_s: float = _fitted(550e-6, 100e-6, 1.5e-3)  # ZeRO-3 fetches and releases one module's weights
@@ -54,8 +55,8 @@ class Constants:
     cpu_adam_s_per_billion: float = _fitted(0.55, 0.25, 1.0)  # parameters, on a whole host
 
     # Collectives in training over collectives in a benchmark.
-    scaleup_slowdown: float = _fitted(1.1, 0.7, 2.0)
-    scaleout_slowdown: float = _fitted(1.1, 0.7, 2.5)
+    scaleup_slowdown: float = _fitted(1.1, 0.9, 2.0)
+    scaleout_slowdown: float = _fitted(1.1, 0.9, 2.5)
     congestion_per_doubling: float = _fitted(0.03, 0.001, 0.25)  # of the nodes in a collective
     pipeline_send_slowdown: float = _fitted(1.3, 0.9, 4.0)
     step_overhead_s: float = _fitted(0.01, 0.001, 0.08)  # the ranks agree on the loss, the norm and any overflow
@@ -72,7 +73,7 @@ class Constants:
 
     # Memory that PyTorch does not count as allocated.
     context_gib: float = _fitted(1.4, 1.3, 2.0)  # with the driver's own: full H200s reserved 138.96 of 140.40 GiB
-    communicator_gib: float = _fitted(0.5, 0.1, 1.5)  # for each parallel axis in use
+    communicator_gib: float = _fitted(0.5, 0.1, 1.5)  # NCCL's buffers, for each parallel axis in use
     fragmentation: float = _fitted(0.03, 0.005, 0.25)  # of what is allocated and freed within a step
     early_fragmentation: float = _fitted(0.08, 0.005, 0.3)  # before the allocator had expandable segments
 
