@@ -8,6 +8,7 @@ from ...models.jobs.changes import changed_job
 from ...models.jobs.job import Job, LayoutPins, SearchSettings
 from ...models.layout.layout import SWITCHES, Layout
 from ...models.workload.workload import Workload
+from ..api import Progress
 from ..search.run import run_search
 from .attempt import Attempt, attempt
 from .moves import gpu_count, pinned
@@ -21,7 +22,14 @@ class Best(NamedTuple):
     proven: bool
 
 
-def best_plan(job: Job, workload: Workload, tool: Tool, limit_gib: float, tables: Mapping[str, CostTable]) -> Best:
+def best_plan(
+    job: Job,
+    workload: Workload,
+    tool: Tool,
+    limit_gib: float,
+    tables: Mapping[str, CostTable],
+    progress: Progress | None,
+) -> Best:
     opened = _opened(job, tool)
     budget_s = job.search.time_budget_s
     settings = {
@@ -35,7 +43,7 @@ def best_plan(job: Job, workload: Workload, tool: Tool, limit_gib: float, tables
     }
     if not _spells(tool, "stage_layers"):
         settings["search.refine"] = False
-    result = run_search(changed_job(opened, settings), tables=tables)
+    result = run_search(changed_job(opened, settings), tables=tables, progress=progress)
     if not result.plans:
         return Best(None, result.status == "infeasible")
     layout = result.plans[0].layout

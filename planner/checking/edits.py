@@ -28,6 +28,7 @@ _MEGATRON_FLAGS = {
     "layout.etp": "--expert-tensor-parallel-size",
     "layout.vpp": "--num-virtual-stages-per-pipeline-rank",
     "layout.stage_layers": "--pipeline-model-parallel-layout",
+    "layout.sequence_parallel": "--sequence-parallel",
     "layout.micro_batch_size": "--micro-batch-size",
     "layout.recompute": "--recompute-granularity",
     "train.global_batch_size": "--global-batch-size",
@@ -40,19 +41,18 @@ class Edits(NamedTuple):
 
 
 class Editor(NamedTuple):
-    tool: Tool
-    theirs: Attempt | None  # None where their own layout cannot be worked out
-    sources: Mapping[str, Setting]
+    """Where the user's own layout cannot be worked out, `theirs` is a stand-in, and `mended` the keys it differs in."""
 
-    def edits(self, new: Attempt, keys: Collection[str]) -> Edits:
-        """`keys` are those of the change. They count only where there is no layout to compare with."""
-        after = _with_pipeline_keys(new.settings)
-        if self.theirs:
-            before = _with_pipeline_keys(self.theirs.settings)
-            differing = [name for name, value in after.items() if value != before[name]]
-        else:
-            named = {key.partition(".")[2] for key in keys} | {"accumulation", "pipeline_micro_batch_size"}
-            differing = [name for name in after if name in named]
+    tool: Tool
+    theirs: Attempt
+    sources: Mapping[str, Setting]
+    mended: Collection[str] = ()
+
+    def edits(self, new: Attempt) -> Edits:
+        before, after = (_with_pipeline_keys(each.settings) for each in (self.theirs, new))
+        unsure = {key.partition(".")[2] for key in self.mended}
+        unsure |= {"accumulation", "pipeline_micro_batch_size"} if unsure else set()
+        differing = [name for name, value in after.items() if value != before[name] or name in unsure]
         lines = [f"launch on {new.layout.num_gpus:,} GPUs"] * ("num_gpus" in differing)
         differing = [name for name in differing if name != "num_gpus"]
         if "gpus_per_rack" in differing:
@@ -60,7 +60,7 @@ class Editor(NamedTuple):
             lines.append(f"use {new.layout.gpus_per_rack or 'all'} GPUs of each rack")
         if self.tool.spellings is None:
             unspelt = [name for name in differing if name in ("lora.rank", "compiled")]
-            return Edits(lines + list(self._megatron(new, keys, differing)), unspelt)
+            return Edits(lines + list(self._megatron(new, differing)), unspelt)
         if self.tool is JOB_FILE:
             return Edits([f"{name}: {_text(after[name])}" for name in differing if name not in _DERIVED], [])
         words = {name.replace(".", "_"): _text(value) for name, value in after.items()}
@@ -70,24 +70,20 @@ class Editor(NamedTuple):
         return Edits(lines, [name for name, template in templates.items() if template is None and name not in _DERIVED])
 
     def all_edits(self, new: Attempt) -> tuple[str, ...]:
-        """For a whole other layout. What the tool has no known word for is given in the job file's."""
-        lines, unspelt = self.edits(new, [key for key in _MEGATRON_FLAGS if key.startswith("layout.")])
-        return (*lines, *(f"set {name} to {_text(new.settings[name])}" for name in unspelt), *self.variables(new))
+        """With the environment. What the tool has no known word for is given in the job file's."""
+        lines, unspelt = self.edits(new)
+        return (*lines, *(f"set {name} to {_text(new.settings[name])}" for name in unspelt), *self._variables(new))
 
-    def variables(self, new: Attempt) -> list[str]:
+    def _variables(self, new: Attempt) -> list[str]:
         """Those of the environment that the new layout needs, and theirs did not."""
-        if self.tool.spellings is not None or not self.theirs:
+        if self.tool.spellings is not None:
             return []
         old = _megatron_environment(self.theirs)
         return [f"export {name}={it}" for name, it in _megatron_environment(new).items() if old.get(name) != it]
 
-    def _megatron(self, new: Attempt, keys: Collection[str], differing: list[str]) -> Iterator[str]:
-        after = _megatron_flags(new)
-        if self.theirs:
-            before = _megatron_flags(self.theirs)
-        else:
-            changed = {_MEGATRON_FLAGS.get(key) for key in keys}
-            before = {flag: values for flag, values in after.items() if flag not in changed}
+    def _megatron(self, new: Attempt, differing: list[str]) -> Iterator[str]:
+        before, after = _megatron_flags(self.theirs), _megatron_flags(new)
+        before |= {_MEGATRON_FLAGS[key]: ["another"] for key in self.mended if key in _MEGATRON_FLAGS}
         if "tp" in differing and new.job.model.experts:  # left unsaid, it would follow tp
             before.pop(_MEGATRON_FLAGS["layout.etp"], None)
         dropped = [flag for flag in before if flag not in after]

@@ -1,7 +1,8 @@
 """The smallest changes that make a run launch and fit or, where it does already, make it quicker."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from ...models.base.errors import InputError
@@ -27,7 +28,7 @@ class Tried(NamedTuple):
     moves: tuple[Move, ...]
     change: Change
     attempt: Attempt | None  # None: there is no such layout
-    edits: list[str]
+    editor: Editor | None  # None: nor is there one to compare with yet
 
     @property
     def levers(self) -> frozenset[str]:
@@ -38,27 +39,40 @@ class Tried(NamedTuple):
         assert self.attempt
         return self.attempt
 
+    def as_fix(self) -> Fix:
+        assert self.editor
+        return Fix(
+            change=self.change,
+            summary=", ".join(move.summary for move in self.moves),
+            edits=self.editor.all_edits(self.made),
+            changes_numerics=changes_numerics(self.change),
+            estimate=self.made.estimate,
+        )
+
 
 @dataclass(frozen=True)
 class Fixer:
     job: Job
     workload: Workload
-    editor: Editor
+    theirs: Attempt | None  # None where their layout cannot be worked out
+    editor_for: Callable[[Attempt, Change], Editor]
     limit_gib: float  # that a fix may use
     tolerated: frozenset[str]  # launch rules that the run is known, or taken, to get past
     healthy: bool  # it launches and has room, so a fix must be quicker
     out_of_time: Callable[[], bool]
 
-    def fixes(self) -> list[Fix]:
+    def fixes(self) -> list[Tried]:
+        """The best first, and last those that change the numerics."""
+        start = Tried((), {}, self.theirs, self.theirs and self.editor_for(self.theirs, {}))
         ordinary = list(ordinary_moves(self.job, self.workload))
         numeric = list(numeric_moves(self.job, self.workload))
-        singles = self._extended(Tried((), {}, self.editor.theirs, []), ordinary + numeric)
+        singles = self._extended(start, ordinary + numeric)
         plain = [each for each in singles if not changes_numerics(each.change)]
         found = self._combined(plain) + [each for each in singles if each not in plain and self._is_fix(each)]
         if not (found or self.healthy):
-            resorts = self._extended(Tried((), {}, self.editor.theirs, []), last_resorts(self.job))
+            resorts = self._extended(start, last_resorts(self.job))
             found = self._combined(singles) or self._combined(plain + resorts)
-        return self._chosen(found)
+        return _chosen(found)
 
     def _combined(self, singles: list[Tried]) -> list[Tried]:
         """A beam search. Only what falls short is taken further, and only by moves that help and fall short too."""
@@ -83,20 +97,19 @@ class Fixer:
         return found
 
     def _extended(self, start: Tried, moves: Iterable[Move]) -> list[Tried]:
-        longer = (self._tried((*start.moves, move)) for move in moves if move.lever not in start.levers)
+        longer = (self._tried((*start.moves, move), start.editor) for move in moves if move.lever not in start.levers)
         return [each for each in longer if each]
 
-    def _tried(self, moves: tuple[Move, ...]) -> Tried | None:
+    def _tried(self, moves: tuple[Move, ...], editor: Editor | None) -> Tried | None:
         """None for what the user's tool cannot be told, or runs already."""
         change = completed(self.job, self.workload, {key: it for move in moves for key, it in move.keys.items()})
         try:
             made = attempt(load_job(changed_job(self.job, change)), self.workload)
         except InputError:
-            return Tried(moves, change, None, [])
-        if self._broken(made):  # an export takes only what launches
-            return Tried(moves, change, made, [])
-        lines, unspelt = self.editor.edits(made, change)
-        return Tried(moves, change, made, lines) if lines and not unspelt else None
+            return Tried(moves, change, None, editor)
+        editor = editor or self.editor_for(made, change)
+        lines, unspelt = editor.edits(made)
+        return Tried(moves, change, made, editor) if lines and not unspelt else None
 
     def _broken(self, made: Attempt) -> int:
         return len(made.refusals.keys() - self.tolerated)
@@ -109,11 +122,11 @@ class Fixer:
         return self._works(tried) and (not self.healthy or self._is_quicker(tried.made))
 
     def _is_quicker(self, made: Attempt) -> bool:
-        return self.editor.theirs is None or made.sequence_s <= self.editor.theirs.sequence_s * (1 - LEAST_GAIN)
+        return self.theirs is None or made.sequence_s <= self.theirs.sequence_s * (1 - LEAST_GAIN)
 
     def _relieves(self, tried: Tried) -> bool:
         """Whether it breaks fewer rules or needs less memory. A rule that it breaks anew, another move may mend."""
-        theirs, made = self.editor.theirs, tried.attempt
+        theirs, made = self.theirs, tried.attempt
         if theirs is None or made is None:
             return theirs is None
         return self._broken(made) < self._broken(theirs) or made.peak_gib < 0.99 * theirs.peak_gib
@@ -130,37 +143,36 @@ class Fixer:
         both = _each_lever_once(nearest, BEAM) + _each_lever_once(_by_time(filter(self._relieves, timed)), BEAM)
         return list({id(each): each for each in both}.values())
 
-    def _chosen(self, found: list[Tried]) -> list[Fix]:
-        """The nominal time picks the finalists, and the expected time ranks them."""
-        plain, numeric = (
-            list(self._finalists([each for each in found if changes_numerics(each.change) == kind], most))
-            for kind, most in ((False, MOST_FIXES), (True, MOST_NUMERIC_FIXES))
-        )
-        if not plain:
-            numeric = list(self._finalists(found, MOST_FIXES))
-        fixes = sorted(plain + numeric, key=lambda fix: (fix.changes_numerics, _sequence_s(fix)))
-        return [fix for fix in fixes if _sequence_s(fix) <= OUTCLASSED * _sequence_s(fixes[0])]
 
-    def _finalists(self, found: list[Tried], most: int) -> Iterator[Fix]:
-        """The smallest fix keeps a place, even where longer ones are quicker."""
-        ranked = _each_lever_once(_by_time(found), len(found))
-        ranked = [each for each in ranked[: 2 * most] if each.made.estimate.fits] if found else []
-        smallest = min(ranked, key=lambda each: len(each.moves), default=None)
-        kept = ranked[:most]
-        if smallest and most > 1 and not any(each is smallest for each in kept):
-            kept[-1] = smallest
-        for each in kept:
-            yield Fix(
-                change=each.change,
-                summary=", ".join(move.summary for move in each.moves),
-                edits=(*each.edits, *self.editor.variables(each.made)),
-                changes_numerics=changes_numerics(each.change),
-                estimate=each.made.estimate,
-            )
+def _chosen(found: list[Tried]) -> list[Tried]:
+    """The nominal time picks the finalists, and the expected time ranks them."""
+    found = [each for each in found if not any(_makes_needless(other, each) for other in found)]
+    plain = _finalists([each for each in found if not changes_numerics(each.change)], MOST_FIXES)
+    numeric = [each for each in found if changes_numerics(each.change)]
+    chosen = plain + _finalists(numeric, MOST_NUMERIC_FIXES if plain else MOST_FIXES)
+    least_s = min(map(_expected_sequence_s, plain or chosen), default=0)
+    return [each for each in chosen if _expected_sequence_s(each) <= OUTCLASSED * least_s]
 
 
-def _sequence_s(fix: Fix) -> float:
-    return expected_s(fix.estimate) / fix.estimate.global_batch_size
+def _makes_needless(smaller: Tried, larger: Tried) -> bool:
+    is_part = len(smaller.change) < len(larger.change) and all(
+        larger.change.get(key) == value for key, value in smaller.change.items()
+    )
+    return is_part and smaller.made.sequence_s * (1 - LEAST_GAIN) <= larger.made.sequence_s
+
+
+def _finalists(found: list[Tried], most: int) -> list[Tried]:
+    """The smallest fix keeps a place, even where longer ones are quicker."""
+    ranked = _each_lever_once(_by_time(found), len(found))
+    kept = list(islice((each for each in ranked if each.made.estimate.fits), most))
+    smallest = min(ranked, key=lambda each: len(each.moves), default=None)
+    if len(kept) > 1 and smallest and smallest not in kept and smallest.made.estimate.fits:
+        kept[-1] = smallest
+    return sorted(kept, key=lambda each: (each.made.layout.num_gpus, _expected_sequence_s(each)))
+
+
+def _expected_sequence_s(tried: Tried) -> float:
+    return expected_s(tried.made.estimate) / tried.made.job.train.global_batch_size
 
 
 def _by_time(tried: Iterable[Tried]) -> list[Tried]:

@@ -68,12 +68,13 @@ def _activations_name(terms: MemoryTerms[int], held: StagePieces) -> str:
 
 
 def _dominant_owner(terms: MemoryTerms[int], layer: Piece) -> list[str]:
-    """A layer that is recomputed whole makes all of its tensors again."""
+    """Of a layer that is recomputed whole, only unfused attention's scores can outweigh the stage's inputs."""
     setup, sizes = terms.workload.setup, Counter[str | None]()
     policy = setup.policy(layer, terms.axes.micro.recompute)
+    owners = {"attention"} if policy.checkpoints else set(_OWNERS.values())
     policy = KEEP_ALL if policy.checkpoints else policy
     for op in setup.graph(layer.block).ops:
         if not policy.replays(op):
             owner = "the MLP" if "mlp" in op.regions else _OWNERS.get(op.module)
             sizes[owner] += sum(tensor.bytes_per_token * terms.pieces.tokens[tensor.share] for tensor in op.saved)
-    return [owner for owner, size in sizes.items() if owner and size > DOMINANT_SHARE * sizes.total()]
+    return [owner for owner in owners if sizes[owner] > DOMINANT_SHARE * sizes.total()]

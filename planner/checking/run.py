@@ -11,7 +11,7 @@ from ...models.frameworks.rules import common_rules
 from ...models.inputs.jobs import JobSource, job_to_dict, load_job
 from ...models.inputs.runs import Measured
 from ...models.inputs.workloads import workload_of
-from ...models.jobs.changes import changed_job
+from ...models.jobs.changes import Change, changed_job
 from ...models.jobs.job import Job
 from ...models.jobs.results import Plan
 from ...models.layout.axes import AXIS_NAMES, axes_of
@@ -25,14 +25,15 @@ from ..search.run import timer
 from .attempt import Attempt, attempt
 from .best import best_plan
 from .edits import Editor
-from .fixes import Fixer
+from .fixes import Fixer, Tried
 from .memory import fullest_stage
-from .results import Check, Fix, Verdict
+from .results import Check, Verdict
 from .speed import expected_s, judge_speed
 from .tools import Tool, tool_of
 
 FIXES_BUDGET_S = 1.0  # past it, only a run that has no fix yet is worked on
 SAVED_AFTER_SURPRISE = 0.1  # of a run that ran out against the estimate, the share that a fix must save
+_AXES = dict.fromkeys(f"layout.{axis}" for axis in ("tp", "pp", "cp", "ep", "micro_batch_size"))
 
 
 class _Memory(NamedTuple):
@@ -57,7 +58,9 @@ def check(
     return check_job(imported.load(), db, imported)
 
 
-def check_job(job: Job, db: api.Database = None, imported: ImportedRun | None = None) -> Check:
+def check_job(
+    job: Job, db: api.Database = None, imported: ImportedRun | None = None, *, progress: api.Progress | None = None
+) -> Check:
     _refuse_choices(job)
     tables = api.active_tables(db, [job.cluster.gpus[0].name])
     workload = workload_of(job, table=tables.get(job.cluster.gpus[0].name))
@@ -78,13 +81,14 @@ def check_job(job: Job, db: api.Database = None, imported: ImportedRun | None = 
         memory = _judge_memory(theirs, measured, limit_gib)
     verdict: Verdict = "will_not_launch" if refusals else memory.verdict
 
-    editor = Editor(tool, theirs, imported.settings if imported else {})
-    fixer = Fixer(
-        job, workload, editor, memory.limit_gib, frozenset(tolerated), verdict == "fits", timer(FIXES_BUDGET_S)
-    )
-    fixes = fixer.fixes()
-    best, proven = best_plan(job, workload, tool, memory.limit_gib, tables)
+    def editor_for(compared: Attempt, mended: Change) -> Editor:
+        return Editor(tool, compared, imported.settings if imported else {}, tuple(mended))
+
+    limits = memory.limit_gib, frozenset(tolerated)
+    fixes = Fixer(job, workload, theirs, editor_for, *limits, verdict == "fits", timer(FIXES_BUDGET_S)).fixes()
+    best, proven = best_plan(job, workload, tool, memory.limit_gib, tables, progress)
     best = _best_of(job, workload, [best, theirs if verdict == "fits" else None], fixes)
+    editor = editor_for(theirs, {}) if theirs else fixes[0].editor if fixes else best and editor_for(best, _AXES)
     measured_s = measured.step_time_s if measured else None
     return Check(
         verdict=verdict,
@@ -94,9 +98,9 @@ def check_job(job: Job, db: api.Database = None, imported: ImportedRun | None = 
         fullest=fullest_stage(theirs.workload, theirs.estimate, limit_gib) if theirs else None,
         measured=measured,
         speed=judge_speed(theirs.workload, theirs.estimate, measured_s) if theirs and measured_s else None,
-        fixes=tuple(fixes),
+        fixes=tuple(fix.as_fix() for fix in fixes),
         best=Plan(**dict(best.estimate), rank=1) if best else None,
-        best_edits=editor.all_edits(best) if best else (),
+        best_edits=editor.all_edits(best) if best and editor else (),
         best_is_proven=proven,
         tool=tool.name,
         job=imported.job if imported else job_to_dict(job),
@@ -154,7 +158,7 @@ def _ran_anyway(estimate_fits: bool) -> list[str]:
     return [] if estimate_fits else ["the log shows that it ran, so the estimate of its memory is too high"]
 
 
-def _best_of(job: Job, workload: Workload, found: list[Attempt | None], fixes: list[Fix]) -> Attempt | None:
+def _best_of(job: Job, workload: Workload, found: list[Attempt | None], fixes: list[Tried]) -> Attempt | None:
     """A search that its budget cuts short, or that obeys a rule which the run gets past, may have missed these."""
     for fix in fixes:
         if all(key.startswith("layout.") or key.partition(".")[2] in SWITCHES for key in fix.change):

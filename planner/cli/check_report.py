@@ -70,7 +70,7 @@ def _speed_facts(check: Check) -> Iterator[tuple[str, str]]:
         return
     low, high = map(number, estimate.step_time_interval_s)
     if not (check.speed and check.measured):
-        yield "Speed", f"a step is likely to take {low} to {high} s"
+        yield from [("Speed", f"a step is likely to take {low} to {high} s")] * check.passes
         return
     speed, taken = check.speed, f"{number(check.measured.step_time_s)} s a step"
     word = speed.verdict if speed.verdict == "normal" else speed.verdict.upper()
@@ -101,7 +101,7 @@ def _print_layouts(check: Check) -> None:
         print_heading(f"{'GiB':>{_LABEL + _TEXT + 8}}{'step s':>9}")
     for label, text, estimate, edits in rows:
         first, *rest = wrap(text, _TEXT)
-        change = f"{expected_s(estimate) / expected_s(theirs) - 1:+.0%}" if theirs and estimate is not theirs else ""
+        change = f"{expected_s(estimate) / expected_s(theirs) - 1:+z.0%}" if theirs and estimate is not theirs else ""
         figures = f"{estimate.peak_memory_gib:>8,.1f}{number(expected_s(estimate)):>9}{change:>7}"
         print_heading(f"{label:{_LABEL}}{first:{_TEXT}}{figures}")
         for line in (*rest, *_packed(edits)):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ...models.base.errors import InputError
-from .common import DbOption, JsonOption, print_json, print_warning, progress_bar
+from .common import DbOption, JsonOption, print_json, print_text, print_warning, progress_bar
 from .job_options import JOB_FLAGS, LAYOUT_FLAGS, JobArguments, takes_job
 
 
@@ -40,6 +40,8 @@ def command(
         print_json(estimate)
     else:
         print_estimate(estimate, job)
+        if not (estimate.fits and estimate.launchable):
+            print_text("\n`meshplan check` takes the same arguments, and says what to change.")
     for warning in estimate.warnings:
         print_warning(warning)
 

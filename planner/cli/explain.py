@@ -6,6 +6,7 @@ from ...models.base.values import GIB, SECONDS_PER_HOUR
 from ...models.jobs.job import Job
 from ...models.jobs.results import Estimate, StageEstimate
 from ...models.layout.axes import axes_of
+from ...models.workload.reported import RAN_OUT
 from .common import number, percent, print_facts, print_heading, print_table, print_text
 from .plan_table import cluster_text, offload_text, plan_row, settings_text
 from .seats import seat_facts
@@ -47,6 +48,7 @@ def _layout_facts(estimate: Estimate) -> list[tuple[str, str]]:
     recompute: str = layout.recompute
     if layout.recompute == "selective" and layout.recompute_modules:
         recompute += f": {', '.join(layout.recompute_modules)}"
+    switches = ", ".join(f"{name} {str(value).lower()}" for name, value in layout.switches().items())
     offload = offload_text(plan_row(estimate))
     if any(layout.recompute_layers):
         recompute += f"; whole layers by stage: {', '.join(map(str, layout.recompute_layers))}"
@@ -56,6 +58,7 @@ def _layout_facts(estimate: Estimate) -> list[tuple[str, str]]:
         ("ZeRO", f"stage {layout.zero}" + (f" over {layout.shard_size:,} ranks" if layout.zero else "")),
         ("Micro-batches", pipeline),
         ("Recompute", recompute),
+        *[("Switches", switches)] * bool(switches),
         *[("Offload", f"{offload}; {number(estimate.host_memory_gib)} GiB on the fullest host")] * bool(offload),
         *[("Trained", f"{estimate.trainable_params or 0:,} parameters")] * (estimate.trainable_params is not None),
     ]
@@ -65,11 +68,15 @@ def _outcome_facts(estimate: Estimate) -> list[tuple[str, str]]:
     spare_gib = number(abs(estimate.capacity_gib - estimate.peak_memory_gib))
     verdict = f"fits, with {spare_gib} GiB to spare" if estimate.fits else f"DOES NOT FIT, by {spare_gib} GiB"
     if not estimate.fits and estimate.peak_memory_gib <= estimate.capacity_gib:
-        verdict = "fits the GPU, but DOES NOT FIT the host's memory"
+        reported = RAN_OUT in estimate.warnings
+        verdict = "REPORTED TO RUN OUT here" if reported else "fits the GPU, but DOES NOT FIT the host's memory"
     low, high = estimate.step_time_interval_s
+    likely = f"likely {number(low)} to {number(high)} s"
+    if estimate.expected_step_time_s is not None:
+        likely = f"{likely}, expected {number(estimate.expected_step_time_s)} s"
     facts = [
         ("Memory", f"{number(estimate.peak_memory_gib)} of {number(estimate.capacity_gib)} GiB: {verdict}"),
-        ("Step time", f"{number(estimate.step_time_s, 4)} s, likely {number(low)} to {number(high)} s"),
+        ("Step time", f"{number(estimate.step_time_s, 4)} s, {likely}"),
         ("Throughput", f"{number(estimate.tokens_per_s)} tokens/s, MFU {percent(estimate.mfu)}"),
         ("Whole run", _run_text(estimate.train_days, estimate.gpu_hours, estimate.cost)),
     ]

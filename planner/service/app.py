@@ -18,7 +18,7 @@ from .context import Context
 from .errors import add_error_handlers, documented
 from .guard import Guard, refuse_doubtful_json
 from .legacy import routes as legacy
-from .routes import allocations, catalogues, cost_tables, estimates, imports, plans, searches
+from .routes import allocations, catalogues, checks, cost_tables, estimates, imports, plans, searches
 from .routes.jobs import NOTES_HEADER
 from .settings import Settings
 
@@ -72,11 +72,11 @@ def create_app(settings: Settings) -> FastAPI:
         )
     # The guard checks the token; this only tells OpenAPI, and so /docs, to ask for it.
     security = [Depends(HTTPBearer(auto_error=False))] if settings.token else []
-    checks = [*security, Depends(refuse_doubtful_json)]
+    guards = [*security, Depends(refuse_doubtful_json)]
     errors = documented(422, 503, *([401] if settings.token else []))
-    for module in (estimates, imports, searches, allocations, plans, catalogues, cost_tables):
-        app.include_router(module.router, prefix="/v1", dependencies=checks, responses=errors)
-    app.include_router(legacy.router, dependencies=checks, responses=errors)
+    for module in (estimates, checks, imports, searches, allocations, plans, catalogues, cost_tables):
+        app.include_router(module.router, prefix="/v1", dependencies=guards, responses=errors)
+    app.include_router(legacy.router, dependencies=guards, responses=errors)
     app.include_router(_pages)
     app.mount("/ui", _PageFiles(directory=PAGE_FOLDER))
     return app
