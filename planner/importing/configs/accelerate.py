@@ -16,6 +16,14 @@ _DEEPSPEED_KEYS = {
     "offload_param_device": DeepSpeedKey.WEIGHTS_DEVICE,
 }
 _DEFAULT_STAGE = 2
+_ENGINES = (
+    "no",
+    "false",
+    "fsdp",
+    "deepspeed",
+    "megatron_lm",
+    *(f"multi_{kind}" for kind in ("gpu", "npu", "xpu", "mlu", "musa")),
+)
 
 
 def is_accelerate(config: Config) -> bool:
@@ -24,7 +32,8 @@ def is_accelerate(config: Config) -> bool:
 
 def read_accelerate(config: Config) -> list[Findings]:
     options = config.options("accelerate config")
-    engine, others = options.word(Key.ENGINE), []
+    implied = "fsdp" if options.under("fsdp_config") else ""
+    engine, others = options.choice(Key.ENGINE, among={name: name for name in _ENGINES}, otherwise=implied), []
     if engine == "deepspeed" or options.flag("use_deepspeed"):
         others = _deepspeed(options, config)
     else:

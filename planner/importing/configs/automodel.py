@@ -37,7 +37,7 @@ def read_automodel(config: Config) -> list[Findings]:
     options.found.note("NeMo Automodel is planned as torchtitan, the nearest framework: both are FSDP2 with ep and pp")
     if key := options.key(*_MODEL):
         layers = options.size("model.config.num_hidden_layers", "model.num_hidden_layers")
-        state_model(options.found, options.raw(key), options.source(key), config.folder, layers)
+        state_model(options.found, options.entries[key].value, options.source(key), config.folder, layers)
     options.put("train.seq_len", options.size(_LENGTH[0]) or options.size(*_LENGTH[1:]), *_LENGTH)
     put_total_tokens(options, "step_scheduler.max_steps")
     _batch(options, _mesh(options))
@@ -88,9 +88,9 @@ def _mesh(options: Options) -> int:
     offloads = "cpuoffload" in options.word(*_distributed("offload_policy._target_"))
     put_offload(options, offloads, *_distributed("offload_policy._target_"))
     if sizes["pp"] > 1:
-        keys = map(_pipeline, ("pp_schedule", "module_fqns_per_model_part", "layers_per_stage"))  # type: ignore[assignment]
+        schedule, chunks, each = map(_pipeline, ("pp_schedule", "module_fqns_per_model_part", "layers_per_stage"))
         rounds = options.word(*_pipeline("round_virtual_stages_to_pp_multiple"))
-        put_pipeline(options, sizes["pp"], *keys, rounds=rounds)
+        put_pipeline(options, sizes["pp"], schedule, chunks, each, rounds=rounds)
     options.ignore("distributed.pipeline", "autopipeline", "distributed.moe.ignore_router_for_ac")
     return sizes["pp"]
 

@@ -21,7 +21,8 @@ from .options import Entries, entries_of, entries_of_words
 from .plan_file import plan_beside
 from .recipes import read_python
 from .torchtitan import is_torchtitan, read_torchtitan
-from .trainer import AXOLOTL, LLAMA_FACTORY, SWIFT, TRL, dialect_of, read_trainer
+from .trainer import AXOLOTL, DIALECTS, LLAMA_FACTORY, SWIFT, TRL, read_trainer
+from .verl import is_verl, read_verl
 
 # By a command's first words. Each of these tools also has commands that do not train.
 _PROGRAMS: dict[str, Reader] = {
@@ -89,14 +90,22 @@ def _program(command: Command, files: Files, reader: Reader | None) -> list[Find
     if path and (named := files.find(path, command.folder)):
         return read_entries(entries_of(content_of(named)) | flags, named, files, environment, reader)
     config = Config(flags, command.file, command.folder, files, absent_prefix="--")
+    if not reader and is_verl(config):
+        return read_verl(config)
     if not reader and is_nemo(config):
         reader, config = read_nemo, config._replace(absent_prefix="")
-    reader = reader or (read_torchtitan if is_torchtitan(config) else read_trainer if dialect_of(config) else None)
+    reader = reader or (read_torchtitan if is_torchtitan(config) else _trainer_of(config))
     if path and (reader or command.launcher):
         return [*(reader(config) if reader else []), _not_here(command, "config", path)]
     if reader:
         return reader(config)
     return _own_script(command, files, script, flags)
+
+
+def _trainer_of(flags: Config) -> Reader | None:
+    """axolotl always has a file, so other scripts' --base_model is no sign of it."""
+    dialect = next((each for each in DIALECTS if each is not AXOLOTL and flags.has(*each.signs)), None)
+    return dialect and partial(read_trainer, dialect=dialect)
 
 
 def _config_path(command: Command, words: Sequence[str], flags: Entries) -> str | None:

@@ -127,15 +127,12 @@ def default_data_parallel(options: Options, key: str) -> None:
 def put_routing(options: Options, key: str) -> None:
     """Real routers load experts unevenly, unless `key` forces a balance."""
     routing = "balanced" if options.flag(key) else "dropless"
-    options.put("software.routing", if_known(lambda known: routing if has_experts(known) else None), key)
 
+    def with_experts(known: Known) -> str | None:
+        elsewhere = isinstance(model := known.get("model"), str) and "/" in model  # the Hub is not asked for this
+        return routing if elsewhere or known.model().experts else None
 
-def has_experts(known: Known) -> bool:
-    """A model that cannot be loaded is reported when the job is."""
-    try:
-        return bool(known.model().experts)
-    except InputError:
-        return False
+    options.put("software.routing", if_known(with_experts), key)
 
 
 def put_offload(options: Options, offloads: bool, *keys: str) -> None:

@@ -3,6 +3,7 @@
 import re
 
 from ....models.base.errors import InputError
+from ....models.base.scalars import tidy
 from ....models.frameworks import zero
 from ...exports.deepspeed import FUSED_TP_LOSS, Key
 from ..findings import ACCUMULATION, Basis, Findings, Known
@@ -33,9 +34,10 @@ def is_deepspeed(config: Config) -> bool:
 
 def read_deepspeed(config: Config) -> list[Findings]:
     options = config.options("DeepSpeed config")
-    automatic = {key for key, entry in options.entries.items() if str(entry.value).lower() == "auto"}
+    automatic = {key for key, entry in options.entries.items() if tidy(str(entry.value)).lower() == "auto"}
     options.entries |= {key: options.entries[key]._replace(value=None) for key in automatic}
-    options.found.state("software.framework", "deepspeed", options.source(Key.STAGE))
+    # Megatron-DeepSpeed has such a config too, and its script says what it is.
+    options.found.state("software.framework", "deepspeed", options.source(Key.STAGE), Basis.INFERRED)
     options.found.state(ENGINE, "DeepSpeed", options.source(Key.STAGE))
     _batch(options, automatic)
     _numerics(options, automatic)
@@ -131,6 +133,7 @@ def _numerics(options: Options, automatic: set[str]) -> None:
 
 
 def _zero(options: Options, automatic: set[str]) -> None:
+    key: str
     stage = options.count(Key.STAGE, otherwise=int(options.flag(_ZERO)), least=0)
     options.found.state("layout.zero", stage, options.source(Key.STAGE), Basis.INFERRED)  # over a trainer's default
     options.put("layout.zero", stage, Key.STAGE)

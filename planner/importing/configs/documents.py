@@ -12,6 +12,7 @@ from .accelerate import is_accelerate, read_accelerate
 from .automodel import is_automodel, read_automodel
 from .common import Config, content_of
 from .deepspeed import is_deepspeed, read_deepspeed
+from .fsdp import read_fsdp_config
 from .interpolation import expanded
 from .megatron_core import is_primus, is_swift_megatron, read_primus, read_swift_megatron
 from .nanotron import is_nanotron, read_nanotron
@@ -21,6 +22,7 @@ from .plan_file import is_plan, plan_with, read_plan
 from .recipes import read_python
 from .torchtitan import is_torchtitan, read_torchtitan
 from .trainer import dialect_of, read_trainer
+from .verl import is_verl, read_verl
 
 Reader = Callable[[Config], list[Findings]]
 # Tools share keys, so those with the most telling ones come first.
@@ -29,12 +31,14 @@ _READERS: tuple[tuple[Callable[[Config], object], Reader], ...] = (
     (is_primus, read_primus),
     (is_automodel, read_automodel),
     (is_nanotron, read_nanotron),
+    (is_verl, read_verl),
     (is_nemo, read_nemo),
     (is_torchtitan, read_torchtitan),
     (is_accelerate, read_accelerate),
     (is_swift_megatron, read_swift_megatron),
     (is_deepspeed, read_deepspeed),
     (dialect_of, read_trainer),
+    (lambda config: config.has("fsdp_config"), read_fsdp_config),
 )
 _TOOLS = "torchtitan, DeepSpeed, accelerate, the Trainer, LLaMA-Factory, axolotl, ms-swift, NeMo, nanotron and Primus"
 

@@ -5,8 +5,8 @@ import math
 from ....models.base.fields import Reading
 from ....models.catalogue import load_gpu
 from ...exports.accelerate import ROTATIONS, Key
-from ..findings import GPUS_PER_HOST, Basis, Known
-from .common import ENGINE, inverse, put_data_parallel, put_offload
+from ..findings import GPUS_PER_HOST, Basis, Findings, Known
+from .common import ENGINE, Config, inverse, put_data_parallel, put_offload
 from .options import Options
 
 # FSDP1's strategies, by name and by number, as a ZeRO stage and whether it shards within each host only.
@@ -47,7 +47,7 @@ def read_fsdp(options: Options, default_version: int, words_key: str = "fsdp") -
     if hybrid:
         options.put("layout.shard_size", _within_a_host, *keys)
     if version == 1:
-        options.found.note("FSDP1 is priced as FSDP2, which takes a little less memory")
+        options.found.note("FSDP1 is priced as FSDP2")
     offloads = spellings(Key.OFFLOADS, "cpu_offload")
     put_offload(options, options.flag(*offloads, otherwise="offload" in words), *offloads)
     if options.flag(*spellings(Key.CHECKPOINTS)):
@@ -55,6 +55,15 @@ def read_fsdp(options: Options, default_version: int, words_key: str = "fsdp") -
     if options.word(*spellings(Key.WRAPS), otherwise="transformer_based_wrap") != "transformer_based_wrap":
         options.list_key(options.key(*spellings(Key.WRAPS)) or "", "priced with one unit for each layer")
     options.ignore(*strategies, *spellings("fsdp_config.state_dict_type", *_HARMLESS))
+
+
+def read_fsdp_config(config: Config) -> list[Findings]:
+    """A file that holds a trainer's `fsdp_config` and nothing else."""
+    options = config.options("FSDP config")
+    options.found.default("software.framework", "transformers", "fsdp_config")
+    read_fsdp(options, default_version=2)
+    options.ignore(*(key for key in options.entries if key.startswith("_")))  # comments
+    return [options.finish()]
 
 
 def read_parallelism(options: Options) -> None:

@@ -17,11 +17,17 @@ from ..sources import is_unknown, on_disk
 Model = str | dict[str, Any]
 
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
-# Further sizes of built-in models, as in torchtitan's flavors and Megatron-Bridge's recipes.
+_SMALL_QWEN = {"vocab_size": 151936, "tie_word_embeddings": True}
+# Further sizes of built-in models, as in the model code of torchtitan and NeMo.
 _SIBLINGS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "llama-2-13b": ("llama-2-7b", (40, 5120, 40, 40, 13824), {"head_dim": 128}),
     "llama-2-70b": ("llama-2-7b", (80, 8192, 64, 8, 28672), {"head_dim": 128}),
     "llama-3.2-3b": ("llama-3.2-1b", (28, 3072, 24, 8, 8192), {"head_dim": 128}),
+    "qwen2.5-0.5b": ("qwen2.5-7b", (24, 896, 14, 2, 4864), _SMALL_QWEN | {"head_dim": 64}),
+    "qwen2.5-1.5b": ("qwen2.5-7b", (28, 1536, 12, 2, 8960), _SMALL_QWEN),
+    "qwen2.5-14b": ("qwen2.5-7b", (48, 5120, 40, 8, 13824), {}),
+    "qwen2.5-32b": ("qwen2.5-7b", (64, 5120, 40, 8, 27648), {}),
+    "qwen2.5-72b": ("qwen2.5-7b", (80, 8192, 64, 8, 29568), {}),
     "qwen3-1.7b": ("qwen3-0.6b", (28, 2048, 16, 8, 6144), {}),
     "qwen3-14b": ("qwen3-8b", (40, 5120, 40, 8, 17408), {}),
     "qwen3-32b": ("qwen3-8b", (64, 5120, 64, 8, 25600), {}),
@@ -40,6 +46,8 @@ _SAME_SHAPE = {
     "llama-3.2-1b": ("llama-3-1b",),
     "llama-3.2-3b": ("llama-3-3b",),
     "llama-4-scout": ("llama-4-scout-17b-16e", "llama-4-17bx16e", "llama-4-17b16e"),
+    "qwen2.5-7b": ("qwen2-7b",),
+    "qwen2.5-72b": ("qwen2-72b",),
     "deepseek-v2-lite": ("deepseek-v3-16b",),
     "deepseek-v2": ("deepseek-v3-236b",),
     "deepseek-v3": ("deepseek-v3-671b", "deepseek-v3.1", "deepseek-r1"),

@@ -47,6 +47,8 @@ _RECIPE_DEFAULTS = TUNED | {
     "micro_batch_size": 1,
 }
 _NAMING_THE_TOKENIZER = ("model.tokenizer.type", "model.tokenizer.model", "tokenizer.tokenizer_model", "run.name")
+_LAYOUT = "pipeline_model_parallel_layout"
+_LAYOUT_SYMBOLS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
 _FP8_RECIPES = {"mxfp8": "mxfp8", "current": "tensorwise", "subchannel": "blockwise"}
 
 
@@ -103,7 +105,7 @@ def read_recipe_settings(config: Config, model_names: Sequence[str]) -> list[Fin
         "absent settings were taken as bf16, no model parallelism, and the distributed optimizer with overlap"
     )
     arguments = _arguments(options, _RECIPE_SECTIONS)
-    keys = ("mixed_precision", f"mixed_precision.{CLASS}", f"trainer.plugins.{CLASS}", "trainer.plugins")
+    keys = (f"mixed_precision.{CLASS}", "mixed_precision", f"trainer.plugins.{CLASS}", "trainer.plugins")
     mixed, source = options.word(*keys), options.source(*keys)
     if "fp8" in mixed or "fp4" in mixed:
         recipe = next((it for word, it in _FP8_RECIPES.items() if word in mixed), "delayed")
@@ -115,6 +117,7 @@ def read_recipe_settings(config: Config, model_names: Sequence[str]) -> list[Fin
         arguments["grad_reduce_in_bf16"] = Entry(True, options.source(key))
     if not options.flag("ddp.use_megatron_fsdp"):
         arguments.pop("data_parallel_sharding_strategy", None)
+        options.ignore("ddp.data_parallel_sharding_strategy")
     model = _shape(options, arguments)
     sections = {"micro_batch_size": "train", "global_batch_size": "train", "overlap_grad_reduce": "ddp"}
     sections |= dict.fromkeys(("use_distributed_optimizer", "optimizer_cpu_offload"), "optimizer")
@@ -134,6 +137,10 @@ def read_recipe_settings(config: Config, model_names: Sequence[str]) -> list[Fin
 def _arguments(options: Options, sections: Sequence[str]) -> Entries:
     leaves = {name: it for name, it in below(options.entries, sections).items() if "." not in name and name != CLASS}
     arguments = {name: it for name, it in renamed(leaves, _NAMES).items() if it.value is not None}
+    if (layout := arguments.get(_LAYOUT)) and isinstance(layout.value, list):
+        chunks = [re.findall("|".join(_LAYOUT_SYMBOLS), str(chunk)) for chunk in layout.value]
+        text = "|".join("".join(map(_LAYOUT_SYMBOLS.__getitem__, chunk)) for chunk in chunks)
+        arguments[_LAYOUT] = layout._replace(value=text)
     for name, kind in (("fp8", "hybrid"), ("fp4", "e2m1")):
         if (switch := arguments.pop(name, None)) and is_on(switch.value):
             arguments[name] = switch._replace(value=kind)

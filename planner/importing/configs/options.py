@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ....models.base.errors import InputError
 from ....models.base.messages import located, shown
-from ....models.base.scalars import is_blank, key_name, parse_bool, parse_choice, parse_count, parse_real
+from ....models.base.scalars import is_blank, key_name, parse_bool, parse_choice, parse_count, parse_real, tidy
 from ....models.files.documents import parse_document
 from ..findings import Basis, Findings, Later
 from ..sources import is_unknown
@@ -43,7 +43,7 @@ Entries = dict[str, Entry]
 
 
 def entries_of(content: Mapping[str, Any], within: str = "", basis: Basis = Basis.STATED) -> Entries:
-    entries = {}
+    entries: Entries = {}
     for name, value in content.items():
         key = f"{within}{key_name(name)}"
         if isinstance(value, Mapping):
@@ -66,7 +66,7 @@ def entries_of_words(words: Sequence[str], basis: Basis = Basis.OVERRIDE) -> Ent
             takes_values = False
         elif takes_values:
             groups[-1][2].append(word)
-    entries = {}
+    entries: Entries = {}
     for name, source, values in groups:
         key, value = key_name(name), _typed(values[0]) if len(values) == 1 else values or True
         if not values and (negated := re.fullmatch(r"(.*\.)?no_(.+)", key)):
@@ -96,7 +96,7 @@ class Options:
         self.entries, self.found = dict(entries), found
         self._absent_prefix = absent_prefix  # "--" where a new setting would be a flag
         self._read: set[str] = set()
-        self._asked: set[str] = set()
+        self._outside: dict[str, bool] = {}  # keys that were read and are set elsewhere: whether a flag is asked for
 
     def add_defaults(self, defaults: Mapping[str, Any]) -> None:
         for key, value in defaults.items():
@@ -120,7 +120,11 @@ class Options:
         return self.entries[key].source if key in self.entries else f"{self._absent_prefix}{key}"
 
     def raw(self, *keys: str) -> Any:
-        return None if (key := self.key(*keys)) is None else self.entries[key].value
+        if (key := self.key(*keys)) is None:
+            return None
+        if is_unknown(value := self.entries[key].value):
+            self._outside.setdefault(key, False)
+        return value
 
     def parsed(self, keys: Sequence[str], parse: Callable[[Any], T], otherwise: T) -> T:
         if (value := self.raw(*keys)) is None or is_unknown(value):
@@ -147,7 +151,7 @@ class Options:
         return self.parsed(keys, parse_bool, otherwise)
 
     def word(self, *keys: str, otherwise: str = "") -> str:
-        return self.parsed(keys, lambda value: str(value).strip().lower(), otherwise)
+        return self.parsed(keys, lambda value: tidy(str(value)).lower(), otherwise)
 
     def names(self, *keys: str) -> list[str]:
         """A list, or names between commas or spaces."""
@@ -165,10 +169,10 @@ class Options:
         """States what follows from these keys, as surely as they were set. A callable waits for the other files."""
         outside = [key for key in keys if is_unknown(self.raw(key))]
         for key in outside:
-            self._asked.add(key)
+            self._outside[key] = True
             self.found.ask(job_key, f"{self.source(key)} is {self.raw(key)}, which is set elsewhere")
         if not outside:
-            basis = min(self.entries[key].basis, at_most) if (key := self.key(*keys)) else Basis.DEFAULT  # type: ignore[assignment]
+            basis = min(self.entries[surest].basis, at_most) if (surest := self.key(*keys)) else Basis.DEFAULT
             self.found.state(job_key, Later(value) if callable(value) else value, self.source(*keys), basis)
 
     def put_count(self, job_key: str, *keys: str, otherwise: int = 1) -> int:
@@ -195,9 +199,8 @@ class Options:
 
     def finish(self) -> Findings:
         """No setting that may cost memory or time is dropped, not even one that is newer than its reader."""
-        for key in sorted(self._read - self._asked):
-            if key in self.entries and is_unknown(value := self.entries[key].value):
-                self.found.note(f"{self.source(key)} is {value}, which is set elsewhere; it was taken as absent")
+        for key in [key for key, asked in self._outside.items() if not asked]:
+            self.found.note(f"{self.source(key)} is {self.raw(key)}, which is set elsewhere; it was taken as absent")
         self.not_modelled(*(key for key in self.unread() if _COSTLY.search(key) and not _BESIDE_TRAINING.search(key)))
         return self.found
 

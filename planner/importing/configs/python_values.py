@@ -17,19 +17,20 @@ from ....models.base.limits import check_limit
 from ..sources import Files, Source, is_unknown, unknown
 from .options import Entries, Entry
 
-MAX_STEPS = 100_000
+MAX_STEPS = 30_000
 CLASS = "_class"  # the last part of the key that holds an object's name
 _DEEPEST_CALL = 12
 _DEEPEST_FIELD = 6
 _LARGEST_NUMBER = 10**30
 _LONGEST_TEXT = 1000
+_LONGEST_LIST = 512
 _OPERATORS: dict[type, Callable[..., Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: lambda a, b: a ** min(b, 128)},
-    **{ast.USub: operator.neg, ast.Not: operator.not_, ast.Eq: operator.eq, ast.NotEq: operator.ne},
-    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
-    **{ast.Is: operator.is_, ast.IsNot: operator.is_not},
-}
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: lambda base, power: base ** min(power, 128),
+    ast.USub: operator.neg, ast.Not: operator.not_, ast.Eq: operator.eq, ast.NotEq: operator.ne,
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Is: operator.is_, ast.IsNot: operator.is_not,
+}  # fmt: skip
 _BUILTINS: dict[str, Callable[..., Any]] = {"int": int, "float": float, "bool": bool, "min": min, "max": max}
 _ENVIRONMENT = ("os.environ.get", "os.getenv")
 Scope = ChainMap[str, Any]
@@ -77,6 +78,10 @@ class Program:
         except RecursionError:
             raise InputError("this Python is nested too deeply to be read", file=self._source.name) from None
 
+    def _step(self) -> None:
+        self._steps += 1
+        check_limit(self._steps, MAX_STEPS, "steps in reading a Python config")
+
     def _block(self, statements: list[ast.stmt], scope: Scope) -> list[Any]:
         """What it returns, as a list of one value or none."""
         for node in statements:
@@ -85,6 +90,7 @@ class Program:
         return []
 
     def _statement(self, node: ast.stmt, scope: Scope) -> list[Any]:
+        self._step()
         match node:
             case ast.Return(value):
                 return [value and self._value(value, scope)]
@@ -110,6 +116,7 @@ class Program:
                 return self._block(body, scope)
             case ast.If() | ast.For() | ast.While() | ast.Match():  # whatever it may set is not known any more
                 for inner in ast.walk(node):
+                    self._step()
                     if isinstance(inner, ast.Name | ast.Attribute) and isinstance(inner.ctx, ast.Store):
                         self._assign(inner, unknown(f"(what line {inner.lineno} may set)"), scope)
         return []
@@ -126,8 +133,7 @@ class Program:
                     self._assign(part, values[index] if values else _outside(part), scope)
 
     def _value(self, node: ast.expr, scope: Scope) -> Any:
-        self._steps += 1
-        check_limit(self._steps, MAX_STEPS, "steps in reading a Python config")
+        self._step()
         match node:
             case ast.Constant(value):
                 return value
@@ -227,6 +233,8 @@ def entries_of_object(root: Object) -> Entries:
             seen.add((id(value), key.count(".")))
             if isinstance(value, Object) and value.arguments is not None:
                 entries[f"{key}.{CLASS}".lstrip(".")] = Entry(value.name, key)
+                if key and not _is_instance(value):  # so that it is not taken for an absent setting
+                    entries[key] = Entry(unknown(f"({value.name}())"), key)
             elif isinstance(value, Object) and not value.fields and value.owner is not holder:  # else only looked at
                 entries[key] = Entry(_plain(value), key)
             for name, inner in (value.fields if isinstance(value, Object) else value).items():
@@ -240,7 +248,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Object):
         return value.name if value.is_imported or value.arguments is not None else unknown(value.name)
     if isinstance(value, list) and depth < 2:
-        return [_plain(each, depth + 1) for each in value[:_LONGEST_TEXT]]
+        return [_plain(each, depth + 1) for each in value[:_LONGEST_LIST]]
     return value if isinstance(value, str | int | float | None) else unknown("(an object)")
 
 
@@ -258,9 +266,14 @@ def _outside(node: ast.expr) -> str:
     return unknown(f"(the value on line {getattr(node, 'lineno', '?')})")
 
 
+def _is_instance(value: Object) -> bool:
+    """Of a class, by its capital. What a function returns could be anything."""
+    return value.arguments is not None and value.name.rpartition(".")[2][:1].isupper()
+
+
 def _truth(value: Any) -> bool | None:
     if isinstance(value, Object):
-        return True if value.arguments is not None and value.name.rpartition(".")[2][:1].isupper() else None
+        return _is_instance(value) or None
     return None if is_unknown(value) else bool(value)
 
 
@@ -268,6 +281,13 @@ def _applied(function: Callable[..., Any], values: list[Any], node: ast.expr) ->
     """Only on plain values, and never so that one could grow without bound."""
     if function in (operator.is_, operator.is_not) and None not in map(_truth, values):
         return function(*values)
+    if isinstance(values[0], list) and function in (operator.add, operator.mul):
+        first, second = values
+        fits = (
+            isinstance(second, int) and max(len(first), 1) * abs(second) <= _LONGEST_LIST and function is operator.mul
+        )
+        joins = isinstance(second, list) and len(first) + len(second) <= _LONGEST_LIST and function is operator.add
+        return function(first, second) if fits or joins else _outside(node)
     texts = [value for value in values if isinstance(value, str)]
     if not all(isinstance(value, str | int | float | None) for value in values) or any(map(is_unknown, texts)):
         return _outside(node)

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 from ....models.base.errors import InputError
@@ -23,6 +24,8 @@ _BUILDERS = ("build_model_config", "model_registry")
 # A flavor's sequence length in torchtitan 0.4, unless the recipe gives one.
 _CONTEXTS = {"llama3": 131072, "gpt_oss": 131072, "qwen3": 40960, "qwen3_5": 262144, "deepseek_v3": 16384}
 _TRAINER_ARGUMENTS = {"TrainingArguments": PLAIN, "Seq2SeqTrainingArguments": PLAIN, "SFTConfig": TRL}
+_BRIDGE_OR_NEMO = re.compile(r"\b(megatron\.bridge|nemo\.collections|nemo_run)\b")
+_RECIPE_NAME = re.compile(r"[a-z]\w*\d[bm](_|$)|[a-z]\w*(recipe|train)")
 _ASSUMABLE = re.compile(r"model|(train|software)\.[\w.]+")
 _SHAPE_CONSTANTS = ("DIM", "VOCAB_SIZE", "NUM_LAYERS")
 _SHAPE_ARGUMENTS = ("n_heads", "n_kv_heads", "hidden_dim", "num_experts", "top_k")
@@ -38,12 +41,15 @@ def read_python(
 ) -> list[Findings] | None:
     program = Program(source, files, environment, _complete_flavor)
     config = Config(overrides or {}, source.name, source.folder, files)
-    if re.search(r"\btorchtitan", source.text):
-        return _torchtitan(program, *_recipe(program, function, source), config)
-    if re.search(r"\b(megatron\.bridge|nemo\.collections|nemo_run)\b", source.text):
+    is_torchtitan = re.search(r"\btorchtitan", source.text)
+    if is_torchtitan or _BRIDGE_OR_NEMO.search(source.text):
         name, root = _recipe(program, function, source)
-        entries = entries_of_object(root) | config.entries
-        return read_recipe_settings(config._replace(entries=entries), _model_names(program, name, root))
+        found = (_torchtitan if is_torchtitan else _bridge_or_nemo)(program, name, root, config)
+        others = [each for each in program.functions() if each != name and _RECIPE_NAME.match(each)]
+        if others and not function:
+            way = "give the command that starts it" if is_torchtitan else "give a file that holds only that one"
+            found[0].note(f"the recipe {name} was read. For another, such as {others[-1]}, {way}")
+        return found
     return _trainer(program, config)
 
 
@@ -83,19 +89,17 @@ def _complete_flavor(made: Object) -> None:
             made.fields[Training.SEQ_LEN.value] = length
 
 
-def _model_names(program: Program, function: str, root: Object) -> list[str]:
-    loaded = [each for each in program.named if each.name.endswith("pretrained") and each.arguments]
-    hub_ids = [each.arguments[0] for each in loaded if each.arguments and isinstance(each.arguments[0], str)]
-    return [*hub_ids[:1], *reversed(root.name.split(".")), function]
+def _bridge_or_nemo(program: Program, function: str, root: Object, config: Config) -> list[Findings]:
+    loaded = [each.arguments[0] for each in program.named if each.name.endswith("pretrained") and each.arguments]
+    hub_ids = [name for name in loaded if isinstance(name, str)]
+    names = [*hub_ids[:1], *reversed(root.name.split(".")), function, PurePath(config.file).stem]
+    return read_recipe_settings(config._replace(entries=entries_of_object(root) | config.entries), names)
 
 
 def _torchtitan(program: Program, function: str, root: Object, config: Config) -> list[Findings]:
     entries = entries_of_object(root)
     options = config._replace(entries=entries | config.entries).options("torchtitan recipe")
     found, made = options.found, {each.name: each for each in program.named}
-    others = [name for name in program.functions() if name != function and model_within(name)]
-    if others:
-        found.note(f"{function} was read; for {' or '.join(others[:3])}, give a command with --module and --config")
     older = options.has("training.seq_len", "training.local_batch_size", f"activation_checkpoint.{CLASS}")
     state_torchtitan(options, counts_tokens=not older)
     if not root.name.endswith("Config"):

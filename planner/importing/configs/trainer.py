@@ -43,7 +43,8 @@ SWIFT = Dialect(
     ("train_type", "tuner_type", "attn_impl"),
     _TRAINER
     | {"per_device_train_batch_size": 1, "gradient_checkpointing": True, "torch_dtype": "bf16"}
-    | {"tuner_type": "lora", "lora_rank": 8, "target_modules": "all"},
+    | {"tuner_type": "lora", "lora_rank": 8, "target_modules": "all"}
+    | {"deepspeed_autotp_size": 1, "sequence_parallel_size": 1},
     step_sequences=16,
 )
 AXOLOTL = Dialect(
@@ -54,6 +55,8 @@ AXOLOTL = Dialect(
         "optimizer": "adamw_torch_fused",
         "torch_dtype": "bf16",
         "adapter": "full",
+        "tensor_parallel_size": 1,
+        "context_parallel_size": 1,
         "liger_fused_linear_cross_entropy": False,
     },
     fp32_engines=("DeepSpeed", "FSDP1"),
@@ -113,7 +116,7 @@ def read_trainer(config: Config, dialect: Dialect | None = None) -> list[Finding
     if dialect is not PLAIN:
         found.note(f"{dialect.name} runs transformers' Trainer, so it is planned as transformers or DeepSpeed")
     if key := options.key(*_MODEL, "config_name"):
-        state_model(found, options.raw(key), options.source(key), config.folder)
+        state_model(found, options.entries[key].value, options.source(key), config.folder)
     _batch(options, dialect)
     engines = _engine(options, config)
     _precision(options, dialect, adapts=_lora(options))
@@ -168,9 +171,9 @@ def _engine(options: Options, config: Config) -> list[Findings]:
     read_parallelism(options)
     if options.has("dp_shard_size", "dp_replicate_size"):
         put_data_parallel(options, "dp_replicate_size", "dp_shard_size")
-    if options.has(*_TP):
+    if options.key(*_TP):
         options.put_count("layout.tp", *_TP)
-    if options.has(*_CP) and options.put_count("layout.cp", *_CP) > 1:
+    if options.key(*_CP) and options.put_count("layout.cp", *_CP) > 1:
         gathers = "llama3" in options.word("ring_attn_func", otherwise="llama3" * options.flag("sample_packing"))
         kind = "all_to_all" if options.has("sequence_parallel_size") else "all_gather" if gathers else "ring"
         options.put("software.cp_kind", kind, *_CP)
