@@ -11,6 +11,7 @@ from ..memory.in_flight import stage_pieces
 from ..memory.parameters import TRAINED, model_parameters
 from ..memory.stages import MemoryTerms
 from ..pipeline.shape import Pipeline
+from ..workload.reported import RAN_OUT, reported_out_of_memory
 from ..workload.workload import Workload, launch_rules
 from .breakdown import breakdown
 from .reliability import workload_goodput
@@ -33,7 +34,8 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
     peak_memory_gib = max(stage.peak_memory_gib for stage in stages)
     host_gib = fullest_host_bytes(SCALARS, gpu, axes.mesh, [round(stage.offloaded_gib * GIB) for stage in stages]) / GIB
     overflow = host_warning(gpu, host_gib)
-    cautions = [overflow, *seat_warnings(gpu, layout, seats)]
+    ran_out = RAN_OUT if reported_out_of_memory(workload, layout.pp, axes, peak_memory_gib * GIB) else None
+    cautions = [overflow, ran_out, *seat_warnings(gpu, layout, seats)]
 
     tokens = train.global_batch_size * train.seq_len
     model_flops = workload.step_flops
@@ -48,7 +50,7 @@ def estimate_layout(workload: Workload, layout: Layout) -> Estimate:
         seq_len=train.seq_len,
         global_batch_size=train.global_batch_size,
         layout=layout,
-        fits=peak_memory_gib <= gpu.memory_gib and not overflow,
+        fits=peak_memory_gib <= gpu.memory_gib and not overflow and not ran_out,
         launchable=not broken,
         warnings=(*(f"{rule.name}: {rule.refusal(axes)}" for rule in broken), *filter(None, cautions)),
         peak_allocated_gib=max(stage.peak_allocated_gib for stage in stages),

@@ -29,6 +29,13 @@ class SiteMemory(NamedTuple):
     ran_out: Mapping[Hashable, Mapping[Hashable, int]] = {}  # as workload/reported.py reads it
 
 
+class ModelSite(NamedTuple):
+    """Site factors and their covariances, by framework, for one model whose runs the site has reported."""
+
+    factors: Mapping[str, Mapping[str, float]]
+    covariances: Mapping[str, Sequence[Sequence[float]]]
+
+
 class CostTable:
     """What `times_s` measured on `card` say about any kernel. With no arguments, the analytic model alone."""
 
@@ -44,6 +51,7 @@ class CostTable:
         factors: Mapping[str, Mapping[str, float]] | None = None,
         covariances: Mapping[str, Sequence[Sequence[float]]] | None = None,
         memory: Mapping[str, SiteMemory] | None = None,
+        models: Mapping[str, ModelSite] | None = None,
     ) -> None:
         self.card = card
         self.times_s = dict(times_s or {})
@@ -52,6 +60,7 @@ class CostTable:
         self.factors = {framework: dict(values) for framework, values in (factors or {}).items()}
         self.covariances = {framework: tuple(map(tuple, rows)) for framework, rows in (covariances or {}).items()}
         self.memory = dict(memory or {})
+        self._by_model = {key: self._under(site) for key, site in (models or {}).items()}
         self.clear_caches()
 
     def timing(self, gpu: Gpu, kernel: Kernel) -> Timing:
@@ -82,14 +91,11 @@ class CostTable:
 
     def with_factors(self, framework: str, factors: Mapping[str, float]) -> CostTable:
         """The same kernel times, under other site factors."""
-        others = {**self.factors, framework: factors}
-        return CostTable(
-            fallback=self,
-            cost_table_id=self.cost_table_id,
-            factors=others,
-            covariances=self.covariances,
-            memory=self.memory,
-        )
+        return self._under(ModelSite({framework: factors}, {}))
+
+    def for_model(self, key: str) -> CostTable:
+        """With the factors that the site's runs of this very model gave, if there were any."""
+        return self._by_model.get(key, self)
 
     def clear_caches(self) -> None:
         """Forget all that was derived from the analytic model."""
@@ -99,6 +105,15 @@ class CostTable:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_timings": {}, "_latest": (None, {}), "_surfaces": {}}
+
+    def _under(self, site: ModelSite) -> CostTable:
+        return CostTable(
+            fallback=self,
+            cost_table_id=self.cost_table_id,
+            factors={**self.factors, **site.factors},
+            covariances={**self.covariances, **site.covariances},
+            memory=self.memory,
+        )
 
     def _look_up(self, gpu: Gpu, kernel: Kernel) -> Timing:
         if kernel in self.times_s and (isinstance(kernel, Collective) or self._is_card(gpu)):

@@ -1,8 +1,9 @@
-"""What a site has reported of memory: its margin, and the layouts that ran out."""
+"""What a site has reported: how a model runs there, the memory margin, and the layouts that ran out."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import cast
 
+from ..architecture.model import Architecture
 from ..base.arithmetic import N, Value
 from ..layout.axes import Axes
 from .workload import Workload
@@ -30,7 +31,14 @@ def reported_out_of_memory(workload: Workload, pp: int, axes: Axes[int], peak_by
     return peak_bytes > memory_ceilings(workload).get((pp, axes), peak_bytes)
 
 
-def subject_of(workload: Workload) -> Hashable:
-    """A model is the same under any name."""
-    shape = tuple(value for name, value in workload.model if name not in ("name", "numerics"))
-    return shape, workload.train.seq_len
+def subject_of(workload: Workload) -> tuple[str, int]:
+    return model_key(workload.model), workload.train.seq_len
+
+
+def model_key(model: Architecture) -> str:
+    """The same for a model from the catalogue and from a log, which knows neither its name nor every detail.
+
+    Stored cost tables hold these keys, so their form must stay.
+    """
+    experts = f", {model.experts.count} experts" if model.experts else ""
+    return f"{model.num_layers} layers of {model.hidden_size}{experts}"
