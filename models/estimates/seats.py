@@ -31,9 +31,6 @@ def seats_of(workload: Workload, layout: Layout) -> Seats:
 
 def seat_warnings(gpu: Gpu, layout: Layout, seats: Seats) -> Iterator[str]:
     rack, part, held = gpu.gpus_per_node, tiling_part(gpu), layout.held_gpus
-    if seats.idle_gpus:
-        where = f", with {seats.gpus_per_rack} of a rack's {rack} at work" * (0 < (seats.gpus_per_rack or 0) < rack)
-        yield f"idle_gpus: {seats.idle_gpus:,} of the {held:,} GPUs stay idle{where}; GPU-hours and cost count them"
     if not (seats.racks and seats.gpus_per_rack):
         return
     extents = {"tp": layout.tp, "cp": layout.tp * layout.cp, "ep": layout.ep * layout.etp}

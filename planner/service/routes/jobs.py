@@ -50,6 +50,8 @@ def _job_schema() -> dict[str, Any]:
         "num_gpus": _one_or_more({"type": "integer"}),
         "gpus_per_node": {"type": "integer"},
         "scaleout_gbps": {"type": "number"},
+        "pod_gpus": {"type": "integer"},
+        "oversubscription": {"type": "number"},
         "host_memory_gib": {"type": "number"},
         "price_per_gpu_hour": {"anyOf": [{"type": "number"}, {"type": "object"}]},
     }
