@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...models.layout.seating import REPLICAS_OUTERMOST
 from .common import MISSING, number, percent, print_table, print_text
 
 PlanRow = Mapping[str, Any]
@@ -56,6 +57,10 @@ def layout_text(row: PlanRow) -> str:
         words.append(f"recompute{recomputed}")
     if row["schedule"] != ("interleaved" if row["vpp"] > 1 else "1f1b"):
         words.append(row["schedule"])
+    if row.get("rank_order") == REPLICAS_OUTERMOST:
+        words.append("pp-inside-dp")
+    if row.get("idle_gpus"):
+        words.append(f"idle{row['idle_gpus']}")
     return " ".join(words)
 
 

@@ -15,9 +15,10 @@ from ...models.layout.axes import Mesh
 from ...models.layout.layout import Layout
 from ...models.workload.workload import Workload
 from .solve import Feasible
+from .space import Space
 
 # Each is a share of the bound, or lies between 0 and 1, and stands for time that the bound cannot see.
-FEATURES = ("imbalance", "sends", "sync", "idle", "interleaving", "split_backward")
+FEATURES = ("imbalance", "sends", "sync", "idle", "interleaving", "split_backward", "bubble", "squeeze", "overflow")
 
 
 def objective_value(objective: Objective, workload: Workload, step_s: np.ndarray, num_gpus: np.ndarray) -> np.ndarray:
@@ -39,6 +40,13 @@ def peak_step_s(workload: Workload, num_gpus: np.ndarray) -> np.ndarray:
     train, gpu = workload.train, workload.gpu
     peak_tflops = max(gpu.peak_tflops(train.precision) or 0, gpu.bf16_tflops)
     return workload.step_flops / (peak_tflops * 1e12) / num_gpus
+
+
+def least_value(space: Space) -> float:
+    """A bound on the objective that needs no layout."""
+    counts, workload = np.array(space.num_gpus), space.workload
+    values = objective_value(space.settings.objective, workload, peak_step_s(workload, counts), counts)
+    return float(values.min(initial=np.inf))
 
 
 def checked_price(workload: Workload) -> float:
@@ -75,7 +83,8 @@ def bounded(prices: LayoutPrices, feasible: Feasible, objective: Objective) -> B
         "split_backward": np.full_like(bound.step_s, pipeline.schedule.splits_backward),
     }
     bounds = objective_value(objective, costs.workload, bound.step_s, costs.stage_gpus * pipeline.pp)
-    return Batch(costs, bounds, np.column_stack([features[name] for name in FEATURES]), feasible.peak_bytes)
+    table = np.column_stack([features.get(name, np.zeros_like(bounds)) for name in FEATURES])
+    return Batch(costs, bounds, table, feasible.peak_bytes)
 
 
 class Candidates:

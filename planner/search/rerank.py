@@ -9,12 +9,13 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import optuna
 
 from ...models.jobs.results import Trial
-from .candidates import FEATURES, Candidates
+from .candidates import FEATURES
 
 DEFAULT_WEIGHTS_FILE = Path(__file__).with_name("rank_weights.json")  # written by scripts/tune_defaults.py
 BOUND_ORDER: Mapping[str, float] = dict.fromkeys(FEATURES, 0.0)
@@ -24,6 +25,19 @@ WEIGHT_RANGES = {name: (-0.015, 0.03) if name in SCHEDULE_TRAITS else (-0.06, 0.
 TRIALS = 12
 RANDOM_TRIALS = 5
 SHORTLIST = 5
+UNFIT = 2.0  # times the least bound: what a layout counts as if no split of it fits
+
+
+class Ranked(Protocol):
+    """Layouts that wait for their timeline."""
+
+    @property
+    def bounds(self) -> np.ndarray: ...
+    @property
+    def features(self) -> np.ndarray: ...
+    @property
+    def meshes(self) -> np.ndarray: ...
+    def value(self, number: int) -> float: ...
 
 
 @cache
@@ -31,12 +45,17 @@ def default_rank_weights() -> Mapping[str, float]:
     return json.loads(DEFAULT_WEIGHTS_FILE.read_bytes())
 
 
-def shortlist(candidates: Candidates, weights: Mapping[str, float], length: int) -> list[int]:
-    """Those with the least scores, in order."""
+def work_order(candidates: Ranked, weights: Mapping[str, float]) -> np.ndarray:
+    """By score, but each mesh's first before any mesh's second."""
     scores = np.log(candidates.bounds) + candidates.features @ np.array([weights.get(name, 0.0) for name in FEATURES])
-    last = min(length, len(scores)) - 1
-    numbers = np.flatnonzero(scores <= np.partition(scores, last)[last])
-    return numbers[np.argsort(scores[numbers], kind="stable")[:length]].tolist()
+    order = np.argsort(scores, kind="stable")
+    later = np.ones(len(order), dtype=bool)
+    later[np.unique(candidates.meshes[order], return_index=True)[1]] = False
+    return order[np.argsort(later, kind="stable")]
+
+
+def shortlist(candidates: Ranked, weights: Mapping[str, float], length: int) -> list[int]:
+    return work_order(candidates, weights)[:length].tolist()
 
 
 def new_study(start: Mapping[str, float], seed: int, random_trials: int) -> optuna.Study:
@@ -54,7 +73,7 @@ def suggested_weights(trial: optuna.Trial) -> dict[str, float]:
 
 
 def tune_order(
-    candidates: Candidates, start: Mapping[str, float], seed: int, out_of_time: Callable[[], bool]
+    candidates: Ranked, start: Mapping[str, float], seed: int, out_of_time: Callable[[], bool]
 ) -> list[Trial]:
     """Each trial simulates the shortlist that its weights pick; its value is their mean over the least bound."""
     study = new_study(start, seed, RANDOM_TRIALS)
@@ -62,8 +81,8 @@ def tune_order(
     while len(trials) < TRIALS and not (trials and out_of_time()):
         trial = study.ask()
         weights = suggested_weights(trial)
-        values = [candidates.value(number) for number in shortlist(candidates, weights, SHORTLIST)]
-        value = float(np.mean(values) / candidates.bounds.min())
+        values = np.array([candidates.value(number) for number in shortlist(candidates, weights, SHORTLIST)])
+        value = float(np.nan_to_num(values / candidates.bounds.min(), posinf=UNFIT).mean())
         study.tell(trial, value)
         trials.append(Trial(number=trial.number, weights=weights, value=value))
     return trials

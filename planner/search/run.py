@@ -1,35 +1,40 @@
-"""A search, top to bottom: solve, bound, rerank, simulate whatever the bound cannot rule out, and refine."""
+"""A search, top to bottom: rank the refined layouts or the balanced ones, and report on the best."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile, zip_longest
+from typing import NamedTuple
 
-import numpy as np
-
-from ...models.base.limits import check_limit
 from ...models.costs.step import LayoutPrices
 from ...models.estimates.estimate import estimate_layout
 from ...models.hardware.table import CostTable
 from ...models.inputs.jobs import gpu_counts
 from ...models.inputs.workloads import workload_of
 from ...models.jobs.job import Job
-from ...models.jobs.results import Estimate, Origin, Plan, SearchResult
+from ...models.jobs.results import Origin, Plan, SearchResult
 from .best_first import ALWAYS_FILLED, Progress
-from .candidates import Batch, Candidates, bounded, checked_price, objective_value, peak_step_s
+from .candidates import Batch, Candidates, bounded, checked_price, least_value, mesh_of
 from .explain import why_infeasible
 from .hints import Hinter
 from .leeway import with_leeway
 from .listing import best_of_each_gpu, prove
-from .refine.finalists import Entry, refine_finalists
+from .recommend import recommend
+from .refine.finalists import Entry, Ranking, Refiner
 from .rerank import default_rank_weights, shortlist, tune_order
-from .solve import Feasible, feasible_for
+from .solve import Feasible, check_layout_count, feasible_for
 from .space import Space
 
-MAX_FEASIBLE_LAYOUTS = 2_000_000
 PRICED_AT_ONCE = 200_000  # layouts
 NEAR_TIE = 0.01
 REAL_HEADROOM = 0.1  # of the GPU's memory, beyond what the first plan has to spare
+
+
+class _Effort(NamedTuple):
+    weights: Mapping[str, float]  # of the order of the work
+    seed: int | None  # None: they are not tuned further
+    out_of_time: Callable[[], bool]
+    report: Progress
 
 
 def run_search(
@@ -40,31 +45,12 @@ def run_search(
     progress: Progress | None = None,
     hints: bool = False,
 ) -> SearchResult:
-    settings, report = job.search, progress or _silent
-    out_of_time = timer(settings.time_budget_s)
+    settings, out_of_time = job.search, timer(job.search.time_budget_s)
     by_gpu = [with_leeway(space) for space in spaces_of(job, tables)]
     spaces = [space for each in by_gpu for space in each]
-    candidates, unsolved = bounded_candidates(spaces, report, out_of_time)
-
-    finalists: list[int] = []
-    trials, gap, warnings = [], None, []
-    if candidates:
-        report("rerank", 0, 1)
-        trials = tune_order(candidates, rank_weights or default_rank_weights(), settings.seed, out_of_time)
-        tuned = min(trials, key=lambda trial: trial.value).weights
-        for number in shortlist(candidates, tuned, min(settings.top, ALWAYS_FILLED)):
-            candidates.value(number)
-        finalists, gap = prove(candidates, settings.top, settings.distinct, out_of_time, report)
-        if unsolved:
-            gap = max(gap or 0.0, 1 - min(map(_least_value, set(unsolved))) / candidates.value(finalists[-1]))
-            warnings.append(f"the time budget ran out with {len(unsolved):,} pipelines (pp, vpp, schedule) unsolved")
-
-    entries = [_entry(candidates, number) for number in finalists if candidates]
-    rescued = 0
-    if settings.refine:
-        entries, rescued, cut_short = refine_finalists(spaces, candidates, finalists, out_of_time, report)
-        if cut_short:
-            warnings.append("the time budget ran out before every layout was refined; raise search.time_budget_s")
+    effort = _Effort(rank_weights or default_rank_weights(), settings.seed, out_of_time, progress or _silent)
+    ranking = _refined(job, spaces, effort) if settings.refine else _balanced(spaces, effort)
+    entries, gap, warnings = ranking.entries, ranking.gap, list(ranking.warnings)
     hinter = Hinter(job, lambda changed: _best_entry(changed, tables, out_of_time), lambda: not hints or out_of_time())
     if not entries:
         return SearchResult(
@@ -76,27 +62,82 @@ def run_search(
             reasons=tuple(reason for own, *_ in by_gpu for reason in why_infeasible(own)),
             hints=tuple(hinter.fitting()),
         )
-    if not candidates:
-        warnings.append("no balanced layout fits; these plans fit by their own layers or recompute on each stage")
     in_time = takewhile(lambda pair: pair[0] <= ALWAYS_FILLED or not out_of_time(), enumerate(entries, start=1))
     plans = tuple(_plan(entry, rank) for rank, entry in in_time)
     if len(plans) < len(entries):
         gap = gap or 0.0
     if gap is not None and ALWAYS_FILLED <= len(plans) < settings.top:
         warnings.append(f"the time budget ran out with {len(plans):,} of the {settings.top:,} places filled")
-    others = _unlisted_gpus(candidates, plans, out_of_time) if candidates and len(by_gpu) > 1 else ()
+    listed, entries = {plan.gpu for plan in plans}, entries[: len(plans)]
+    unlisted = (entry for entry in ranking.best_by_gpu if entry.workload.gpu.name not in listed)
+    recommended = recommend(plans, [entry.value for entry in entries], [entry.workload for entry in entries])
     return SearchResult(
         status="proven" if gap is None else "budget",
         objective=settings.objective,
         gap=gap or 0.0,
-        feasible_layouts=rescued + (len(candidates.bounds) if candidates else 0),
-        simulated=rescued + (len(candidates.simulated) if candidates else 0),
+        gap_any_split=None if ranking.least is None else max(1 - ranking.least / entries[0].value, 0.0),
+        feasible_layouts=ranking.feasible,
+        simulated=ranking.simulated,
         warnings=tuple(warnings),
         plans=plans,
-        trials=tuple(trials),
+        trials=tuple(ranking.trials),
         hints=tuple(hinter.quicker(entries[0])),
         roomy_rank=_roomy_rank(entries, plans),
-        best_by_gpu=others,
+        best_by_gpu=tuple(estimate_layout(entry.workload, entry.layout) for entry in unlisted),
+        recommended_rank=recommended.rank,
+        recommended_because=recommended.because,
+    )
+
+
+def _balanced(spaces: list[Space], effort: _Effort) -> Ranking:
+    """Layers split evenly, under the job's own software settings."""
+    settings, (weights, seed, out_of_time, report) = spaces[0].settings, effort
+    candidates, unsolved = bounded_candidates(spaces, report, out_of_time)
+    if not candidates:
+        return Ranking([])
+    trials, warnings = [], []
+    if seed is not None:
+        report("rerank", 0, 1)
+        trials = tune_order(candidates, weights, seed, out_of_time)
+        weights = min(trials, key=lambda trial: trial.value).weights
+    for number in shortlist(candidates, weights, min(settings.top, ALWAYS_FILLED)):
+        candidates.value(number)
+    finalists, gap = prove(candidates, settings.top, settings.distinct, out_of_time, report)
+    if unsolved:
+        gap = max(gap or 0.0, 1 - min(map(least_value, set(unsolved))) / candidates.value(finalists[-1]))
+        warnings.append(f"the time budget ran out with {len(unsolved):,} pipelines (pp, vpp, schedule) unsolved")
+    others = best_of_each_gpu(candidates, out_of_time) if len({space.workload.gpu.name for space in spaces}) > 1 else []
+    entries, by_gpu = (
+        [Entry(candidates.value(n), *candidates.layout(n)) for n in each] for each in (finalists, others)
+    )
+    return Ranking(entries, gap, len(candidates.bounds), len(candidates.simulated), trials, by_gpu, None, warnings)
+
+
+def _refined(job: Job, spaces: list[Space], effort: _Effort) -> Ranking:
+    """If time runs out with places empty, balanced layouts fill them. Only a finished search says that nothing fits."""
+    ranking, places = Refiner(job, spaces, *effort).ranking(), min(job.search.top, ALWAYS_FILLED)
+    if ranking.gap is None or len(ranking.entries) >= places:
+        return ranking
+    plain = _balanced(spaces, effort._replace(seed=None if ranking.trials else effort.seed))
+    if not (ranking.entries or plain.entries):
+        first = job.model_copy(update={"search": job.search.model_copy(update={"top": 1})})
+        found = Refiner(first, spaces, *effort._replace(out_of_time=lambda: False)).ranking()
+        return found._replace(gap=None if job.search.top == 1 or not found.entries else 1.0)
+    taken = {mesh_of(entry.workload, entry.layout.pp, entry.layout) for entry in ranking.entries}
+    spare = [entry for entry in plain.entries if entry.layout not in [own.layout for own in ranking.entries]]
+    spare.sort(key=lambda entry: mesh_of(entry.workload, entry.layout.pp, entry.layout) in taken)
+    entries = sorted([*ranking.entries, *spare][:places], key=lambda entry: entry.value)
+    least = min(map(least_value, spaces)) if ranking.least is None else ranking.least
+    warning = "the time budget ran out early, so some plans have balanced splits and the job's own software settings"
+    return Ranking(
+        entries,
+        1 - least / entries[-1].value,
+        max(ranking.feasible, plain.feasible),
+        ranking.simulated + plain.simulated,
+        ranking.trials or plain.trials,
+        plain.best_by_gpu,
+        least,
+        [warning],
     )
 
 
@@ -137,7 +178,7 @@ def bounded_candidates(
         space, pipeline = turns.popleft()
         feasible = feasible_for(space, pipeline)
         layouts += len(feasible.layouts)
-        check_limit(layouts, MAX_FEASIBLE_LAYOUTS, "feasible layouts", field="layout", fix="Pin an axis, or sweep.")
+        check_layout_count(layouts)
         # Prices take most of a search's memory, so a large one allocates them once it is known to be within limits.
         if feasible.layouts and layouts > PRICED_AT_ONCE:
             waiting.append((space, feasible))
@@ -156,23 +197,12 @@ def _silent(phase: str, done: int, total: int) -> None:
     pass
 
 
-def _entry(candidates: Candidates, number: int) -> Entry:
-    return Entry(candidates.value(number), *candidates.layout(number))
-
-
 def _best_entry(job: Job, tables: Mapping[str, CostTable] | None, out_of_time: Callable[[], bool]) -> Entry | None:
-    """Of the balanced layouts."""
+    job = job.model_copy(update={"search": job.search.model_copy(update={"top": 1})})
     spaces = [wider for space in spaces_of(job, tables) for wider in with_leeway(space)]
-    candidates, _ = bounded_candidates(spaces, _silent, out_of_time)
-    return _entry(candidates, *prove(candidates, 1, False, out_of_time, _silent).numbers) if candidates else None
-
-
-def _unlisted_gpus(
-    candidates: Candidates, plans: Sequence[Plan], out_of_time: Callable[[], bool]
-) -> tuple[Estimate, ...]:
-    bests = map(candidates.layout, best_of_each_gpu(candidates, out_of_time))
-    listed = {plan.gpu for plan in plans}
-    return tuple(estimate_layout(workload, layout) for workload, layout in bests if workload.gpu.name not in listed)
+    effort = _Effort(default_rank_weights(), None, out_of_time, _silent)
+    ranking = Refiner(job, spaces, *effort).ranking(certified=False) if job.search.refine else _balanced(spaces, effort)
+    return next(iter(ranking.entries), None)
 
 
 def _roomy_rank(entries: Sequence[Entry], plans: Sequence[Plan]) -> int | None:
@@ -184,14 +214,6 @@ def _roomy_rank(entries: Sequence[Entry], plans: Sequence[Plan]) -> int | None:
     ]
     roomiest = max(tied, key=spare)
     return roomiest.rank if spare(roomiest) >= spare(plans[0]) + REAL_HEADROOM else None
-
-
-def _least_value(space: Space) -> float:
-    """A bound on the objective that needs no layout."""
-    counts = np.array(space.num_gpus)
-    return float(
-        objective_value(space.settings.objective, space.workload, peak_step_s(space.workload, counts), counts).min()
-    )
 
 
 def _plan(entry: Entry, rank: int) -> Plan:

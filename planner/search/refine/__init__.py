@@ -1,1 +1,1 @@
-"""Finer plans: layers and recomputed layers, chosen stage by stage."""
+"""The default search: switches, recompute and layers for each stage, beside the axes."""

@@ -1,23 +1,26 @@
-"""Which layouts are refined, and the ranking that results."""
+"""The ranking of the refined search: its proof, the places that meshes leave, and what another split could gain."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
-from ....models.costs.step import LayoutPrices, layout_costs
-from ....models.layout.axes import axes_of
+from ....models.costs.step import layout_costs
+from ....models.jobs.job import Job
+from ....models.jobs.results import Trial
 from ....models.layout.layout import Layout
+from ....models.pipeline.shape import Pipeline
 from ....models.workload.workload import Workload
-from ..candidates import FEATURES, Candidates, bounded, mesh_of, objective_value
-from ..solve import Feasible, feasible_layouts
+from ..best_first import ALWAYS_FILLED, Progress
+from ..candidates import least_value
+from ..rerank import tune_order, work_order
 from ..space import Space
-from .layout import LEAST_GAIN, Refiner, Variant
+from .frontier import HOPE, Frontier, Goal
+from .grid import grids_of
+from .moves import polished
+from .sharpen import Sharpener
 
-NEAR_MISS = 0.25  # over the memory limit, as a share of it
-TIME_FOR_MEMORY = 0.5  # a guess at what freeing memory costs, share for share; it only orders the near misses
-HOPEFULS = 12  # beside the finalists: as many layouts that fit, and as many near misses
 MOST_POLISHED = 10
 
 
@@ -34,104 +37,145 @@ class Entry(NamedTuple):
 
 class Ranking(NamedTuple):
     entries: list[Entry]  # best first
-    rescued: int  # near misses that now fit
-    out_of_time: bool
+    gap: float | None = None  # None if proven
+    feasible: int = 0
+    simulated: int = 0
+    trials: Sequence[Trial] = ()
+    best_by_gpu: Sequence[Entry] = ()
+    least: float | None = None  # the objective is no less under any split
+    warnings: Sequence[str] = ()
 
 
-class _Start(NamedTuple):
-    value: float  # infinite for a near miss
-    workload: Workload
-    layout: Layout
+class Leaves:
+    """Some of a frontier's, numbered anew, as the rerank sees them."""
+
+    def __init__(self, frontier: Frontier, numbers: np.ndarray):
+        self.numbers, self._frontier = numbers, frontier
+        self.bounds, self.features = frontier.bounds[numbers], frontier.features[numbers]
+        self.meshes = frontier.meshes[numbers]
+
+    def value(self, number: int) -> float:
+        return self._frontier.value(int(self.numbers[number]))
 
 
-def refine_finalists(
-    spaces: Sequence[Space],
-    candidates: Candidates | None,
-    finalists: list[int],
-    out_of_time: Callable[[], bool],
-    report: Callable[[str, int, int], None],
-) -> Ranking:
-    """Every finalist stays or gives way to a better variant of itself, so no place in the ranking gets worse."""
-    settings, refiners = spaces[0].settings, {space.workload: Refiner(space) for space in spaces}
-    starts = [_Start(candidates.value(number), *candidates.layout(number)) for number in finalists if candidates]
-    if not (starts and out_of_time()):
-        hopefuls = [*_hopefuls(candidates, finalists), *_near_misses(spaces, report)]
-        cutoff = starts[-1].value if len(starts) == settings.top else np.inf
-        starts += [start for promise, start in sorted(hopefuls, key=lambda pair: pair[0]) if promise < cutoff]
+class Refiner:
+    """With a `seed`, Optuna tunes the `weights` further on this search's own leaves."""
 
-    variants: dict[_Start, list[Variant]] = {}
-    for done, start in enumerate(starts):
-        if done and out_of_time():
-            break
-        report("refine", done, len(starts))
-        pipeline, axes = start.workload.setup.pipeline_of(start.layout), axes_of(start.layout)
-        variants[start] = refiners[start.workload].variants(pipeline, axes)
+    def __init__(
+        self,
+        job: Job,
+        spaces: Sequence[Space],
+        weights: Mapping[str, float],
+        seed: int | None,
+        out_of_time: Callable[[], bool],
+        report: Progress,
+    ):
+        self._weights, self._seed, self._out_of_time, self._report = weights, seed, out_of_time, report
+        self._settings, self._grids = job.search, grids_of(job, spaces, out_of_time, report)
+        self.frontier, self.trials = Frontier(self._grids, job.search.objective), list[Trial]()
+        self._sharpener, self._cut_short = Sharpener(self.frontier, out_of_time), False
 
-    def entry(start: _Start, variant: Variant) -> Entry:
-        step_s, num_gpus = np.array([variant.step_s]), np.array([start.layout.num_gpus])
-        value = float(objective_value(settings.objective, start.workload, step_s, num_gpus)[0])
-        return Entry(value, start.workload, start.workload.layout(variant.pipeline, variant.axes), start.layout)
+    def ranking(self, certified: bool = True) -> Ranking:
+        frontier, settings = self.frontier, self._settings
+        meshes = np.arange(len(frontier.gpu_of_mesh))
+        goal = Goal(settings.top, meshes) if settings.distinct else Goal(settings.top, None, every_mode=True)
+        listed = self._unlike(goal, [])
+        while certified and self._sharpener.exhaust_small(goal):
+            listed = self._unlike(goal, [])
+        if settings.distinct and listed:
+            listed += self._seconds(listed)
+        gap = self._gap(goal, listed) if self._cut_short or not all(grid.complete for grid in self._grids) else None
+        for number in listed[:MOST_POLISHED]:
+            if certified and not (self._out_of_time() or self._sharpener.is_exhausted(number)):
+                better = polished(frontier.cutting(number), frontier.cuts[number])
+                if self._layout(number, better.split) not in map(self._layout, listed):
+                    frontier.settle(number, better)
+        listed.sort(key=frontier.rank)
+        types = np.unique(frontier.gpu_of_mesh, return_inverse=True)[1]
+        others = self._unlike(Goal(types.max() + 1, types), []) if types.any() else []
+        least = self._least(frontier.values[listed[0]]) if listed and certified else None
+        feasible, simulated = int(np.count_nonzero(frontier.values != inf)), int(np.isfinite(frontier.values).sum())
+        entries, by_gpu = ([self._entry(number) for number in numbers] for numbers in (listed, others))
+        return Ranking(entries, gap, feasible, simulated, self.trials, by_gpu, least)
 
-    ranked = sorted(_one_each(starts, variants, entry), key=lambda choice: choice[0].value)
-    if settings.distinct:  # each mesh's best goes before any mesh's second
-        meshes = [mesh_of(chosen.workload, chosen.layout.pp, chosen.layout) for chosen, _, _ in ranked]
-        ranked = [ranked[at] for at in sorted(range(len(ranked)), key=lambda at: meshes.index(meshes[at]) < at)]
-    entries = []
-    for place, (chosen, start, variant) in enumerate(ranked[: settings.top]):
-        # A hybrid may gain from single moves, though the solver found no better split.
-        if (variant or start.workload.model.is_hybrid) and place < MOST_POLISHED and not out_of_time():
-            refiner, pipeline = refiners[start.workload], start.workload.setup.pipeline_of(start.layout)
-            rough = variant or refiner.simulated(pipeline, axes_of(start.layout))
-            chosen = chosen if (polished := refiner.polished(rough)) is rough else entry(start, polished)
-        entries.append(chosen)
-    rescued = sum(start.value == np.inf for _, start, _ in ranked)
-    return Ranking(sorted(entries, key=lambda entry: entry.value), rescued, len(variants) < len(starts))
+    def prove(self, goal: Goal) -> list[int]:
+        """The goal's winners. Once time is out, only leaves that are already there fill the first places."""
+        frontier, places = self.frontier, min(goal.top, ALWAYS_FILLED)
+        while True:
+            priced = frontier.sweep(goal, self._stops)
+            numbers = frontier.open_leaves(goal, HOPE)
+            if not (priced or len(numbers)):
+                return frontier.winners(goal)
+            for done, number in enumerate(self._in_order(numbers)):
+                self._report("simulate", done, len(numbers))
+                if self._stops() and (len(frontier.winners(goal)) >= places or done >= 2 * places):
+                    break
+                if frontier.bounds[number] <= frontier.ceilings(goal, HOPE)[frontier.meshes[number]]:
+                    frontier.value(number)
+            if self._cut_short:
+                return frontier.winners(goal)
 
+    def _stops(self) -> bool:
+        """Asked only where work is left."""
+        self._report("bound", len(self.frontier.cuts), len(self.frontier.bounds))
+        self._cut_short = self._cut_short or self._out_of_time()
+        return self._cut_short
 
-def _one_each(
-    starts: list[_Start], variants: dict[_Start, list[Variant]], entry: Callable[[_Start, Variant], Entry]
-) -> Iterator[tuple[Entry, _Start, Variant | None]]:
-    """Layouts that differ only in `recompute` share variants. The one that recomputes least has the first claim."""
-    taken = set()
-    for start in sorted(starts, key=lambda start: axes_of(start.layout).micro.recompute):
-        shape = (start.workload, start.layout.schedule, start.layout.pp, start.layout.vpp)
-        variant = next((each for each in variants.get(start, ()) if (shape, each.axes) not in taken), None)
-        if variant and (refined := entry(start, variant)).value < start.value * (1 - LEAST_GAIN):
-            taken.add((shape, variant.axes))
-            yield refined, start, variant
-        elif start.value < np.inf:
-            taken.add((shape, axes_of(start.layout)))
-            yield Entry(*start), start, None
+    def _in_order(self, numbers: np.ndarray) -> list[int]:
+        leaves = Leaves(self.frontier, numbers)
+        if len(numbers) and self._seed is not None and not self.trials:
+            self._report("rerank", 0, 1)
+            self.trials = tune_order(leaves, self._weights, self._seed, self._out_of_time)
+            self._weights = min(self.trials, key=lambda trial: trial.value).weights
+        return numbers[work_order(leaves, self._weights)].tolist()
 
+    def _unlike(self, goal: Goal, listed: list[int]) -> list[int]:
+        """The goal's winners, less those whose layout is a listed or a better leaf's, as where a switch is idle."""
+        while True:
+            winners, firsts = self.prove(goal), dict[tuple[object, ...], int]()
+            twins = [n for n in (*listed, *winners) if firsts.setdefault(self._identity(n), n) != n]
+            if not twins:
+                return winners
+            goal = goal._replace(without=[*goal.without, *twins])
 
-def _promises(candidates: Candidates) -> np.ndarray:
-    """The bounds, if every stage had the mean one's work."""
-    return candidates.bounds * (1 - candidates.features[:, FEATURES.index("imbalance")])
+    def _seconds(self, firsts: list[int]) -> list[int]:
+        """Where the meshes run out: layouts that are slower but smaller, and last of all those that are neither."""
+        frontier, listed, passed = self.frontier, list(firsts), list[int]()
+        sizes, peaks = np.zeros((2, len(frontier.gpu_of_mesh)))
+        found = firsts
+        while found and len(listed) < self._settings.top:
+            for number in found:
+                sizes[frontier.meshes[number]] = frontier.sizes[number]
+                if number in listed:
+                    peaks[frontier.meshes[number]] = frontier.cuts[number].peak_bytes
+            found = self._unlike(Goal(1, None, sizes, [*listed, *passed], every_mode=True), listed)
+            for number in found:
+                (listed if frontier.cuts[number].peak_bytes < peaks[frontier.meshes[number]] else passed).append(number)
+        if places := self._settings.top - len(listed):
+            listed += self._unlike(Goal(places, None, None, list(listed), every_mode=True), listed)
+        return listed[len(firsts) :]
 
+    def _gap(self, goal: Goal, listed: list[int]) -> float:
+        waiting = self.frontier.bounds[np.isnan(self.frontier.values)].min(initial=inf)
+        last = self.frontier.values[listed].max(initial=0.0)
+        return max(1 - min(waiting, self._least_unseen()) / last, 0.0) if listed else 0.0
 
-def _hopefuls(candidates: Candidates | None, finalists: list[int]) -> list[tuple[float, _Start]]:
-    """Layouts that fit, and that an uneven pipeline may have kept out of the finals."""
-    if candidates is None:
-        return []
-    promises = _promises(candidates)
-    promises[finalists] = np.inf
-    numbers = np.argsort(promises, kind="stable")[:HOPEFULS].tolist()
-    return [(promises[n], _Start(candidates.value(n), *candidates.layout(n))) for n in numbers if n not in finalists]
+    def _least(self, best: float) -> float:
+        return min(self._sharpener.least(best), self._least_unseen(), best)
 
+    def _least_unseen(self) -> float:
+        unfinished = (grid.space for grid in self._grids if not grid.complete)
+        return min([self.frontier.least_unpriced(), *map(least_value, unfinished)])
 
-def _near_misses(spaces: Sequence[Space], report: Callable[[str, int, int], None]) -> list[tuple[float, _Start]]:
-    misses = []
-    for space in spaces:
-        settings, prices = space.settings, LayoutPrices(space.workload)
-        roomier = settings.model_copy(update={"max_memory_fraction": settings.max_memory_fraction * (1 + NEAR_MISS)})
-        for done, feasible in enumerate(feasible_layouts(replace(space, settings=roomier))):
-            report("near misses", done, len(space.pipelines))
-            excess = feasible.peak_bytes / space.memory_limit_bytes - 1
-            if not len(over := np.flatnonzero(excess > 0)):
-                continue
-            layouts = Feasible(feasible.pipeline, [feasible.layouts[n] for n in over], feasible.peak_bytes[over])
-            candidates = Candidates([bounded(prices, layouts, settings.objective)], settings.objective)
-            promises = _promises(candidates) * (1 + TIME_FOR_MEMORY * excess[over])
-            numbers = np.argsort(promises, kind="stable")[:HOPEFULS].tolist()
-            misses += [(promises[number], _Start(np.inf, *candidates.layout(number))) for number in numbers]
-    return sorted(misses, key=lambda pair: pair[0])[:HOPEFULS]
+    def _identity(self, number: int) -> tuple[object, ...]:
+        workload = self.frontier.cutting(number).workload
+        return workload.gpu.name, workload.train.global_batch_size, self._layout(number)
+
+    def _layout(self, number: int, split: Pipeline | None = None) -> Layout:
+        cutting = self.frontier.cutting(number)
+        return cutting.workload.layout(split or self.frontier.cuts[number].split, cutting.axes)
+
+    def _entry(self, number: int) -> Entry:
+        cutting, layout = self.frontier.cutting(number), self._layout(number)
+        balanced = self._layout(number, cutting.start)
+        return Entry(self.frontier.value(number), cutting.workload, layout, None if balanced == layout else balanced)

@@ -1,36 +1,22 @@
-"""CP-SAT deals layers to chunks, and picks those to recompute, so that the step is shortest and every stage fits."""
+"""CP-SAT's variables for one layout: the layers of each chunk, those that are recomputed, and each stage's memory."""
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
-from enum import Enum
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 from ortools.sat.python import cp_model
 
 from ....models.architecture.blocks import Block
 from ....models.base.arithmetic import ceil_div
 from ....models.base.values import MIB
-from ....models.jobs.job import LayoutPins
 from ....models.pipeline.shape import Piece, Pipeline
-from ....models.pipeline.timeline import micro_batches_by_slot
-from .slopes import PieceSeconds
+from .cutting import Cutting
+from .footprints import in_flight
+from .recipes import Recomputing
 
-TIME_UNITS = 10**6  # in a mean stage's work
-UNEVENNESS_COST = 2000  # of a moved layer: chunks of unlike size wait for each other, also on stages of like work
-RELATIVE_GAP = 0.001
-WORK_LIMIT = 0.03  # in CP-SAT's deterministic seconds, so that a busy machine gives the same plan
 LEAST_REACH = 4  # layers that the edge of a chunk may move; more where chunks are larger
-
-
-class Recomputing(Enum):
-    """Which counts of recomputed layers may be chosen."""
-
-    NONE = "none"
-    ALIKE = "one count for every chunk"
-    FREE = "one count for each stage"
 
 
 class _Place(NamedTuple):
@@ -44,173 +30,184 @@ class _Place(NamedTuple):
 class SplitModel:
     """A chunk is a range of the model's layers, and a slot recomputes the first few of its chunk's."""
 
-    def __init__(
-        self, start: Pipeline, pins: LayoutPins, recomputing: Recomputing, seconds: Mapping[Piece, PieceSeconds]
-    ):
-        self._seconds = seconds
-        self._start, self._model, self._blocks = start, cp_model.CpModel(), start.blocks.layers
-        self._kinds = [block for block, _ in Counter(self._blocks).most_common()]
-        self._sizes, edges = self._chunks(movable=not pins.stage_layers and start.pp > 1)
-        self._recomputed = self._recomputed_layers(recomputing)
-        for stage, count in enumerate(pins.recompute_layers or ()):
-            self._model.add(sum(self._recomputed[slot] for slot in start.slots_of(stage)) == count)
+    def __init__(self, cutting: Cutting, *, every_split: bool):
+        """Without `every_split`, each edge stays near where equal counts or equal times would put it."""
+        self.cutting, self.model, self._every_split = cutting, cp_model.CpModel(), every_split
+        start, probe = cutting.start, cutting.probe
+        self._blocks, self._kinds = start.blocks.layers, [kind for kind, _ in probe.kinds.most_common()]
+        self.pieces = [piece for piece in probe.pieces if piece.block.role == "layer"]
+        self.sizes, edges = self._chunks()
+        self.recomputed = self._recomputed_layers()
 
         before = list(map(self._rare_layers_before, edges))
-        self._counts: list[dict[Piece, Any]] = []  # by slot
-        for chunk, recomputed in zip(start.chunk_of_slot, self._recomputed, strict=True):
+        self.counts: list[list[Any]] = []  # by slot and piece
+        for chunk, recomputed in zip(start.chunk_of_slot, self.recomputed, strict=True):
             edge, kept_from = edges[chunk], before[chunk]
-            if recomputing is not Recomputing.NONE:
-                place = _Place(edge.layers_before + recomputed, edge.least, edges[chunk + 1].most)
-                kept_from = self._rare_layers_before(place)
-            self._counts.append(
-                self._pieces(before[chunk], kept_from, recomputed, True)
-                | self._pieces(kept_from, before[chunk + 1], self._sizes[chunk] - recomputed, False)
-            )
+            if cutting.recipe.recomputing is not Recomputing.NONE:
+                kept_from = self._rare_layers_before(
+                    _Place(edge.layers_before + recomputed, edge.least, edges[chunk + 1].most)
+                )
+            counts = self._pieces(before[chunk], kept_from, recomputed, True)
+            counts |= self._pieces(kept_from, before[chunk + 1], self.sizes[chunk] - recomputed, False)
+            self.counts.append([counts[piece] for piece in self.pieces])
+        self._minds_memory = self.model.new_int_var(1, 1, "")
 
-    def minimise_step(self, micro_batches: int) -> None:
-        """The slowest stage's work, and a bubble of pp - 1 chunks that lie between the mean one and the slowest."""
-        start, model, seconds = self._start, self._model, self._seconds
-        batches, slots = micro_batches_by_slot(start, micro_batches).tolist(), range(len(self._counts))
-        work_s = sum(
-            count * seconds[piece].passes * batches[slot]
-            for slot in slots
-            for piece, count in start.contents[slot].items()
-        )
+    def total(self, each: np.ndarray, slots: Sequence[int] | None = None) -> Any:
+        """`each` is by slot and piece, and is rounded down."""
+        slots = range(len(self.counts)) if slots is None else slots
+        factors = np.floor(each).astype(np.int64).tolist()
+        terms = [
+            pair
+            for slot, row in zip(slots, factors, strict=True)
+            for pair in zip(self.counts[slot], row, strict=True)
+            if pair[1]
+        ]
+        return cp_model.LinearExpr.weighted_sum([count for count, _ in terms], [factor for _, factor in terms])
 
-        def time(counts: Mapping[Piece, Any], passes: float, updates: int = 0) -> Any:
-            scale = TIME_UNITS * start.pp / work_s
-            return sum(
-                count * round(scale * (passes * seconds[piece].passes + updates * seconds[piece].update))
-                for piece, count in counts.items()
-            )
+    def limit_memory(self) -> None:
+        """Of every stage, by its footprint."""
+        cutting, footprint = self.cutting, self.cutting.footprint
+        assert footprint
+        kinds = list(cutting.probe.kinds)
+        floor = footprint.floor[[kinds.index(kind) for kind in (kinds if self._every_split else cutting.probe.common)]]
+        moments = [footprint.held] if self._every_split else [footprint.held, self._held(cutting.start)]
+        for stage in range(cutting.start.pp):
+            slots = cutting.start.slots_of(stage)
+            for held in {tuple(moment[slots].tolist()) for moment in moments}:
+                self._limit(slots, self._bytes(np.array(held)), max(cutting.limit_bytes - floor[:, stage].min(), 0))
 
-        ends = [{piece: n for piece, n in held.items() if piece.block.role != "layer"} for held in start.contents]
-        slowest_stage, slowest_chunk = (model.new_int_var(0, 2**40, "") for _ in range(2))
-        for stage, counts in enumerate(self._stage_counts()):
-            own = start.slots_of(stage)
-            mean_batches = sum(batches[slot] for slot in own) / len(own)
-            ends_time = sum(time(ends[slot], batches[slot], 1) for slot in own)
-            model.add(time(counts, mean_batches, 1) + ends_time <= slowest_stage)
-        half_bubble = (start.pp - 1) / 2
-        for slot in slots:
-            model.add(time(self._counts[slot] | ends[slot], half_bubble) <= slowest_chunk)
-        mean_chunk = sum(time(self._counts[slot] | ends[slot], half_bubble / len(slots)) for slot in slots)
-        model.minimize(slowest_stage + slowest_chunk + mean_chunk + UNEVENNESS_COST * self._layers_over_balance())
+    def tighten_memory(self, split: Pipeline, stage: int, excess_bytes: int) -> None:
+        """Where the split's stage peaks at another instant than the footprint's. The new limit is exact there."""
+        slots = split.slots_of(stage)
+        each = np.floor(self._bytes(self._held(split)[slots]) / MIB) * MIB
+        counts = [[split.contents[slot][piece] for piece in self.pieces] for slot in slots]
+        self._limit(slots, each, (each * counts).sum() - max(excess_bytes, MIB))
 
-    def limit_memory(self, near: Pipeline, slopes: Mapping[int, Mapping[Piece, int]], spare_bytes: int) -> None:
-        """Of one stage, linear about the split `near`. `spare_bytes` are negative where that is over the limit."""
-        growth = sum(
-            round(slopes[slot][piece] / MIB) * (count - near.contents[slot][piece])
-            for slot in slopes
-            for piece, count in self._counts[slot].items()
-        )
-        self._model.add(growth <= spare_bytes // MIB)
+    def forbid(self, split: Pipeline, stage: int) -> None:
+        """What the split puts on that stage."""
+        differs = []
+        for slot in split.slots_of(stage):
+            for count, piece in zip(self.counts[slot], self.pieces, strict=True):
+                differs.append(self.model.new_bool_var(""))
+                self.model.add(count != split.contents[slot][piece]).only_enforce_if(differs[-1])
+        self.model.add_bool_or(differs)
 
-    def solve(self) -> Pipeline | None:
-        solver = cp_model.CpSolver()
-        parameters = solver.parameters
-        parameters.num_workers, parameters.catch_sigint_signal = 1, False
-        parameters.max_deterministic_time, parameters.relative_gap_limit = WORK_LIMIT, RELATIVE_GAP
-        parameters.symmetry_level, parameters.cp_model_probing_level, parameters.max_presolve_iterations = 0, 0, 1
-        if solver.solve(self._model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
-            return None
-        stages = map(self._start.slots_of, range(self._start.pp))
-        return replace(
-            self._start,
-            stage_layers=tuple(map(solver.value, self._sizes)),
-            recompute_layers=tuple(sum(solver.value(self._recomputed[slot]) for slot in slots) for slots in stages),
-        )
+    def ignore_memory(self) -> None:
+        domain = self.model.proto.variables[self._minds_memory.index].domain
+        domain[0] = domain[1] = 0
 
-    def _chunks(self, movable: bool) -> tuple[list[Any], list[_Place]]:
-        """Their sizes and edges. Only the end chunks may be empty.
+    def split_in(self, solution: cp_model.CpSolver | cp_model.CpSolverSolutionCallback) -> Pipeline:
+        start = self.cutting.start
+        recomputed = start.by_stage(np.array(list(map(solution.value, self.recomputed)))).sum(axis=-1)
+        return self.cutting.with_split(tuple(map(solution.value, self.sizes)), tuple(recomputed.tolist()))
 
-        Each edge stays near where equal counts or equal times put it, and no chunk grows past 1.5 times their largest.
-        """
-        model, sizes = self._model, self._start.stage_layers
+    def new_count(self, value: Any = None) -> Any:
+        count = self.model.new_int_var(0, 2 * len(self._blocks), "")
+        if value is not None:
+            self.model.add(count == value)
+        return count
+
+    def _limit(self, slots: range, each_bytes: np.ndarray, room_bytes: float) -> None:
+        fits = self.total(each_bytes / MIB, slots) <= int(room_bytes // MIB)
+        self.model.add(fits).only_enforce_if(self._minds_memory)
+
+    def _held(self, split: Pipeline) -> np.ndarray:
+        cutting = self.cutting
+        micro_batches = cutting.costs.flush_micro_batches
+        return in_flight(cutting.workload, split, micro_batches, np.array([cutting.axes.mesh.ep]))[:, 0]
+
+    def _bytes(self, held: np.ndarray) -> np.ndarray:
+        """By slot and piece: of one layer."""
+        footprint, kinds = self.cutting.footprint, list(self.cutting.probe.kinds)
+        assert footprint
+        rows = [kinds.index(piece.block) for piece in self.pieces]
+        recomputed = [piece.recomputed for piece in self.pieces]
+        kept = np.where(recomputed, footprint.kept_recomputed[rows], footprint.kept[rows])
+        return footprint.state[rows] + held[:, None] * kept
+
+    def _chunks(self) -> tuple[list[Any], list[_Place]]:
+        """Their sizes and edges. Only the end chunks may be empty."""
+        model, sizes, layers = self.model, self.cutting.start.stage_layers, len(self._blocks)
         edges = [_Place(edge, edge, edge) for edge in accumulate(sizes, initial=0)]
-        if not movable:
+        if self.cutting.space.pins.stage_layers or len(sizes) == 1:
             return list(sizes), edges
-        layers, by_time = len(self._blocks), self._edges_of_equal_time()
-        mean = ceil_div(layers, len(sizes))
+        by_time, mean, chunks = self._edges_of_equal_time(), ceil_div(layers, len(sizes)), len(sizes)
         reach, largest = max(LEAST_REACH, mean), max(mean, *(end - begin for begin, end in pairwise(by_time)))
+        reach, largest = (layers, layers) if self._every_split else (reach, largest + ceil_div(largest, 2))
+        allowed = self.cutting.grid.freedom.edges
         for number, edge in enumerate(edges[1:-1], start=1):
             low, high = sorted((edge.least, by_time[number]))
-            least, most = max(low - reach, 0), min(high + reach, layers)
-            edges[number] = _Place(model.new_int_var(least, most, ""), least, most)
+            least, most = max(low - reach, number - 1), min(high + reach, layers - (chunks - 1 - number))
+            values = allowed[bisect_left(allowed, least) : bisect_left(allowed, most + 1)]
+            if not values:
+                model.add(False)
+            variable = model.new_int_var_from_domain(cp_model.Domain.from_values(values or [least]), "")
+            edges[number] = _Place(variable, least, most)
         variables = []
         for chunk, (begin, end) in enumerate(pairwise(edges)):
-            variables.append(model.new_int_var(int(0 < chunk < len(sizes) - 1), largest + ceil_div(largest, 2), ""))
+            variables.append(model.new_int_var(int(0 < chunk < chunks - 1), largest, ""))
             model.add(begin.layers_before + variables[-1] == end.layers_before)
-            model.add_hint(variables[-1], sizes[chunk])
         return variables, edges
 
     def _edges_of_equal_time(self) -> list[int]:
-        sizes = self._start.stage_layers
+        sizes, probe = self.cutting.start.stage_layers, self.cutting.probe
         if len(self._kinds) == 1:
             return list(accumulate(sizes, initial=0))
-        elapsed = list(accumulate((self._seconds[Piece(block)].passes for block in self._blocks), initial=0.0))
+        kind_s = dict(zip(probe.kinds, self.cutting.piece_s[probe.rows_of(probe.kinds)].tolist(), strict=True))
+        elapsed = list(accumulate(map(kind_s.__getitem__, self._blocks), initial=0.0))
         inner = (bisect_left(elapsed, elapsed[-1] * chunk / len(sizes)) for chunk in range(1, len(sizes)))
         return [0, *inner, len(self._blocks)]
 
-    def _recomputed_layers(self, recomputing: Recomputing) -> list[Any]:
+    def _recomputed_layers(self) -> list[Any]:
         """By slot. A stage deals its count to its chunks in turn, as `Pipeline.contents` does."""
-        start = self._start
+        start, model, recomputing = self.cutting.start, self.model, self.cutting.recipe.recomputing
         if recomputing is Recomputing.NONE:
             return [0] * len(start.chunk_of_slot)
-        recomputed, shared = [self._new_count() for _ in start.chunk_of_slot], self._new_count()
+        recomputed, shared = [self.new_count() for _ in start.chunk_of_slot], self.new_count()
+        model.add_max_equality(shared, recomputed)
         for stage in range(start.pp):
             slots = sorted(start.slots_of(stage), key=start.chunk_of_slot.__getitem__)
             depths = [shared] * len(slots)
             if recomputing is Recomputing.FREE:
-                depths = [self._new_count() for _ in slots]
+                depths = [self.new_count() for _ in slots]
                 for earlier, later in pairwise(depths):
-                    self._model.add(earlier >= later)
-                self._model.add(depths[0] <= depths[-1] + 1)
+                    model.add(earlier >= later)
+                model.add(depths[0] <= depths[-1] + 1)
+                model.add_max_equality(depths[0], [recomputed[slot] for slot in slots])
             for slot, depth in zip(slots, depths, strict=True):
-                self._model.add_min_equality(recomputed[slot], [depth, self._sizes[start.chunk_of_slot[slot]]])
+                model.add_min_equality(recomputed[slot], [depth, self.sizes[start.chunk_of_slot[slot]]])
+        model.add(shared >= 1)
+        for stage, count in enumerate(self.cutting.space.pins.recompute_layers or ()):
+            model.add(sum(recomputed[slot] for slot in start.slots_of(stage)) == count)
         return recomputed
-
-    def _layers_over_balance(self) -> Any:
-        excess = [self._new_count() for _ in self._sizes]
-        for over, size, balanced in zip(excess, self._sizes, self._start.stage_layers, strict=True):
-            self._model.add(over >= size - balanced)
-        return sum(excess)
-
-    def _stage_counts(self) -> list[dict[Piece, Any]]:
-        """With each stage's layers as a variable, the solver sees at once that they must all go somewhere."""
-        start, common, totals, stages = self._start, Piece(self._kinds[0]), [], []
-        for stage in range(start.pp):
-            slots = start.slots_of(stage)
-            totals.append(self._new_count(sum(self._sizes[start.chunk_of_slot[slot]] for slot in slots)))
-            counts = {
-                piece: self._new_count(sum(self._counts[slot][piece] for slot in slots))
-                for piece in self._counts[0]
-                if piece != common
-            }
-            stages.append(counts | {common: totals[-1] - sum(counts.values())})
-        self._model.add(sum(totals) == len(self._blocks) * start.schedule.copies)
-        return stages
 
     def _pieces(
         self, begin: dict[Block, Any], end: dict[Block, Any], layers: Any, recomputed: bool
     ) -> dict[Piece, Any]:
         """Of the `layers` between two places."""
         rare = {Piece(kind, recomputed): end[kind] - begin[kind] for kind in begin}
-        return rare | {Piece(self._kinds[0], recomputed): layers - sum(rare.values())}
+        counts = rare | {Piece(self._kinds[0], recomputed): layers - sum(rare.values())}
+        if all(isinstance(count, int) for count in rare.values()):
+            return counts
+        return {piece: self.new_count(count) for piece, count in counts.items()}
 
     def _rare_layers_before(self, place: _Place) -> dict[Block, Any]:
         """Of each kind but the commonest, such as the dense layers of a MoE model."""
         counts: dict[Block, Any] = {}
         for kind in self._kinds[1:]:
-            running = [0, *accumulate(int(block == kind) for block in self._blocks)][place.least : place.most + 1]
+            running = self.cutting.probe.running[kind][place.least : place.most + 1]
             counts[kind] = running[0]
             if running[-1] > running[0]:
-                counts[kind] = self._model.new_int_var(running[0], running[-1], "")
-                self._model.add_element(self._new_count(place.layers_before - place.least), running, counts[kind])
+                counts[kind] = self.model.new_int_var(running[0], running[-1], "")
+                self.model.add_element(self.new_count(place.layers_before - place.least), running, counts[kind])
         return counts
 
-    def _new_count(self, value: Any = None) -> Any:
-        count = self._model.new_int_var(0, 2 * len(self._blocks), "")
-        if value is not None:
-            self._model.add(count == value)
-        return count
+
+def split_solver(work_limit: float) -> cp_model.CpSolver:
+    """The limit is in CP-SAT's deterministic seconds, so that a busy machine gives the same plan."""
+    solver = cp_model.CpSolver()
+    parameters = solver.parameters
+    parameters.num_workers, parameters.catch_sigint_signal = 1, False
+    parameters.max_deterministic_time = work_limit
+    parameters.symmetry_level, parameters.cp_model_probing_level, parameters.max_presolve_iterations = 0, 0, 1
+    return solver

@@ -1,0 +1,99 @@
+"""CP-SAT over every split of one layout, with the timeline's skeleton as constraints: which could beat a given time?"""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from ortools.sat.python import cp_model
+
+from ....models.base.arithmetic import SCALARS
+from ....models.pipeline.shape import UP, Pipeline
+from .cutting import Cutting
+from .paths import Pass, skeleton
+from .split import SplitModel, split_solver
+
+TIME_UNITS = 10**7  # in the time to beat
+WORK_LIMIT = 0.1
+MOST_FORBIDDEN = 3
+
+
+def least_step_s(cutting: Cutting, enough_s: float, minds_memory: bool) -> float:
+    """A lower bound on the step under any split, which need not rise past `enough_s`."""
+    model, step = _quicker_than(cutting, enough_s, minds_memory)
+    model.model.minimize(step)
+    solver, least_s = split_solver(WORK_LIMIT), cutting.least_s
+    solver.parameters.relative_gap_limit = 0.001
+    for _ in range(MOST_FORBIDDEN + 1):
+        if (status := solver.solve(model.model)) == cp_model.INFEASIBLE:
+            return enough_s
+        least_s = max(least_s, min(solver.best_objective_bound / TIME_UNITS, 1) * enough_s)
+        if status != cp_model.OPTIMAL or not minds_memory:
+            break
+        split = model.split_in(solver)
+        over = [stage for stage, size in enumerate(cutting.stage_bytes(split)) if size > cutting.limit_bytes]
+        if not over:
+            break
+        for stage in over:
+            model.forbid(split, stage)
+    return least_s
+
+
+def contenders(cutting: Cutting, to_beat_s: float, minds_memory: bool, most: int) -> tuple[list[Pipeline], bool]:
+    """Up to `most` of the splits that could beat the time, and whether there are no others."""
+    model, _ = _quicker_than(cutting, to_beat_s, minds_memory)
+    collector, solver = _Collector(model, most), split_solver(WORK_LIMIT * 10)
+    solver.parameters.enumerate_all_solutions = True
+    status = solver.solve(model.model, collector)
+    return list(collector.splits.values()), status in (cp_model.OPTIMAL, cp_model.INFEASIBLE)
+
+
+class _Collector(cp_model.CpSolverSolutionCallback):
+    def __init__(self, model: SplitModel, most: int):
+        super().__init__()
+        self._model, self._most, self.splits = model, most, dict[object, Pipeline]()
+
+    def on_solution_callback(self) -> None:
+        split = self._model.split_in(self)
+        self.splits[split.stage_layers, split.recompute_layers] = split
+        if len(self.splits) >= self._most:
+            self.stop_search()
+
+
+def _quicker_than(cutting: Cutting, step_s: float, minds_memory: bool) -> tuple[SplitModel, Any]:
+    """Also a variable that is no more than the step's time."""
+    split, scale = SplitModel(cutting, every_split=True), TIME_UNITS / step_s
+    if minds_memory:
+        split.limit_memory()
+    model, probe, costs, relaxation = split.model, cutting.probe, cutting.costs, cutting.relaxation
+    rows, kinds = [probe.pieces.index(piece) for piece in split.pieces], list(probe.kinds)
+    layer, ends = scale * costs.pieces.pass_s[:, rows, 0], scale * relaxation.slots.pass_s[:, 0]
+    layer[UP] += scale * costs.pieces.weight_gradient_s[rows, 0]
+    ends[UP] += scale * relaxation.slots.weight_gradient_s[0]
+    contention = scale * relaxation.contention_s[[kinds.index(piece.block) for piece in split.pieces], 0]
+    sends, update = scale * relaxation.slots.send_s[:, 0], int(scale * relaxation.update_s[0]) * (not costs.staggered)
+
+    def work(passes: np.ndarray, sent: np.ndarray, syncing: np.ndarray) -> Any:
+        each = passes.T @ layer + syncing[:, None] * contention
+        slots = np.flatnonzero(each.any(axis=1)).tolist()
+        return split.total(each[slots], slots) + int((passes * ends + sent * sends).sum())
+
+    def latest(times: list[Any]) -> Any:
+        time = model.new_int_var(0, TIME_UNITS, "")
+        model.add_max_equality(time, times)
+        return time
+
+    runs, slots = costs.slot_runs(0), np.arange(len(split.counts))
+    times = []
+    for stage in range(probe.pp):
+        own = np.tile(runs * (slots // probe.slots_per_stage == stage), (2, 1))
+        times.append(work(own, own * probe.schedule.blocking_sends, own[UP] > 0) + update)
+    if not (probe.schedule.splits_backward or costs.flushes[0] > 1):
+        count, ended = int(runs[0]), defaultdict[Pass, Any](lambda: model.new_int_var(0, TIME_UNITS, ""))
+        ways_to = defaultdict[Pass, list[Any]](list)
+        for path in skeleton(probe, count, cutting.workload.framework.round_size(SCALARS, count, probe.pp)):
+            syncing = (slots == path.to.slot) * (path.to.way == UP and path.to.micro_batch == count - 1)
+            ways_to[path.to].append((ended[path.after] if path.after else 0) + work(path.passes, path.sends, syncing))
+        for mark, ways in ways_to.items():
+            model.add_max_equality(ended[mark], ways)
+        times.append(ended[Pass(UP, 0, count - 1)] + int(scale * relaxation.tail_s[0]) + update)
+    return split, latest(times)

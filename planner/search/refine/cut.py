@@ -1,0 +1,106 @@
+"""The split that a layout gets: CP-SAT's, under each stage's memory, unless the balanced one is as quick."""
+
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+from ortools.sat.python import cp_model
+
+from ....models.pipeline.shape import Pipeline
+from ....models.pipeline.timeline import micro_batches_by_slot
+from .cutting import Cutting
+from .recipes import Recomputing
+from .split import SplitModel, split_solver
+
+TIME_UNITS = 10**5  # in the step's bound
+UNEVENNESS_COST = 100  # of a moved layer: chunks of unlike size wait for each other, also on stages of like work
+RELATIVE_GAP = 0.002
+WORK_LIMIT = 0.01
+MOST_TIGHTENINGS = 4
+
+
+class Cut(NamedTuple):
+    step_s: float  # infinite if no split was found to fit
+    split: Pipeline
+    peak_bytes: float
+    roomy: bool  # more memory would not give it a quicker split
+
+
+def cut(cutting: Cutting, ask_if_roomy: bool) -> Cut:
+    start = cutting.start
+    if cutting.footprint is None:
+        return Cut(cutting.step_s(start), start, cutting.peak_bytes(start), True)
+    may_stay = any(start.recompute_layers) == (cutting.recipe.recomputing is not Recomputing.NONE)
+    balanced_s = cutting.step_s(start) if may_stay and cutting.launches(start) else inf
+    model = SplitModel(cutting, every_split=False)
+    model.limit_memory()
+    objective = _step(model)
+    model.model.minimize(objective)
+    solver = split_solver(WORK_LIMIT)
+    solver.parameters.relative_gap_limit = RELATIVE_GAP
+    best = _fitting(model, solver, balanced_s) or Cut(inf, start, inf, False)
+    roomy = ask_if_roomy and best.step_s < inf
+    if balanced_s <= best.step_s and balanced_s < inf:
+        peak_bytes = best.peak_bytes if _alike(best.split, start) and best.step_s < inf else cutting.peak_bytes(start)
+        if peak_bytes <= cutting.limit_bytes:
+            best = Cut(balanced_s, start, peak_bytes, False)
+        else:
+            roomy = False
+    if roomy:
+        model.ignore_memory()
+        model.model.add(objective <= int(solver.objective_value * (1 - RELATIVE_GAP)))
+        solver.parameters.stop_after_first_solution = True
+        roomy = solver.solve(model.model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE)
+    return best._replace(roomy=roomy)
+
+
+def _fitting(model: SplitModel, solver: cp_model.CpSolver, balanced_s: float) -> Cut | None:
+    """The footprint is one instant's. A stage that peaks at another one gives the solver a further constraint."""
+    cutting = model.cutting
+    for _ in range(MOST_TIGHTENINGS + 1):
+        if solver.solve(model.model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
+            break
+        split = model.split_in(solver)
+        if (peak_bytes := cutting.peak_bytes(split)) <= cutting.limit_bytes:
+            if _alike(split, cutting.start):
+                return Cut(balanced_s, cutting.start, peak_bytes, False)
+            offered = cutting.launches(split) and not cutting.is_full_recompute(split)
+            return Cut(cutting.step_s(split), split, peak_bytes, False) if offered else None
+        for stage, size in enumerate(cutting.stage_bytes(split)):
+            if size > cutting.limit_bytes:
+                model.tighten_memory(split, stage, size - cutting.limit_bytes)
+    return None
+
+
+def _alike(one: Pipeline, other: Pipeline) -> bool:
+    return (one.stage_layers, one.recompute_layers) == (other.stage_layers, other.recompute_layers)
+
+
+def _step(split: SplitModel) -> Any:
+    """The slowest stage's work, and a bubble of pp - 1 chunks that lie between the mean one and the slowest."""
+    cutting, model = split.cutting, split.model
+    start, probe, costs, scale = cutting.start, cutting.probe, cutting.costs, TIME_UNITS / cutting.least_s
+    rows = [probe.pieces.index(piece) for piece in split.pieces]
+    layer, ends = scale * cutting.piece_s[rows], scale * probe.piece_counts @ cutting.piece_s
+    update = scale * costs.pieces.optimizer_s[rows, 0]
+    runs = micro_batches_by_slot(start, int(costs.micro_batches[0]))
+    slowest_stage, slowest_chunk = (model.new_int_var(0, 100 * TIME_UNITS, "") for _ in range(2))
+    totals = []
+    for stage in range(start.pp):
+        slots = start.slots_of(stage)
+        # With each stage's layers as variables, the solver sees at once that they must all go somewhere.
+        counts = [split.new_count(sum(each)) for each in zip(*(split.counts[slot] for slot in slots), strict=True)]
+        factors = np.rint(runs[slots].mean() * layer + update).astype(np.int64).tolist()
+        model.add(cp_model.LinearExpr.weighted_sum(counts, factors) + round(runs[slots] @ ends[slots]) <= slowest_stage)
+        totals += counts
+    model.add(sum(totals) == len(start.blocks.layers) * start.schedule.copies)
+    half_bubble, slots = (start.pp - 1) / 2, range(len(split.counts))
+    for slot in slots:
+        model.add(split.total(half_bubble * layer[None], [slot]) + round(half_bubble * ends[slot]) <= slowest_chunk)
+    mean_chunk = split.total(np.tile(half_bubble / len(slots) * layer, (len(slots), 1)))
+    excess = [split.new_count() for _ in split.sizes]
+    for over, size, balanced in zip(excess, split.sizes, start.stage_layers, strict=True):
+        model.add(over >= size - balanced)
+        if not isinstance(size, int):
+            model.add_hint(size, balanced)
+    return slowest_stage + slowest_chunk + mean_chunk + UNEVENNESS_COST * sum(excess)

@@ -1,0 +1,84 @@
+"""One layout, all but its split: what its layers cost, and what a given split of them comes to."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+
+from ....models.base.arithmetic import SCALARS
+from ....models.costs.step import StepCosts
+from ....models.layout.axes import Axes, RecomputeMode
+from ....models.memory.in_flight import heaviest_stages, stage_pieces
+from ....models.memory.stages import MemoryTerms
+from ....models.pipeline.shape import Pipeline
+from ....models.workload.workload import Workload
+from ..solve import host_rules
+from ..space import Space
+from .footprints import Footprint
+from .grid import Grid
+from .probe import Probe
+from .recipes import Recipe
+from .relaxed import Relaxation
+
+
+@dataclass(frozen=True, eq=False)
+class Cutting:
+    grid: Grid
+    recipe: Recipe
+    start: Pipeline  # the balanced split, or the pinned one
+    probe: Probe
+    axes: Axes[int]
+    limit_bytes: int
+    footprint: Footprint | None  # None where there is nothing to cut
+    least_s: float  # a bound on its step under any split
+
+    @property
+    def space(self) -> Space:
+        return self.recipe.software.space
+
+    @property
+    def workload(self) -> Workload:
+        return self.space.workload
+
+    @cached_property
+    def costs(self) -> StepCosts:
+        """Of the probe."""
+        return StepCosts(self.recipe.software.prices, self.probe, [self.axes])
+
+    @cached_property
+    def relaxation(self) -> Relaxation:
+        return Relaxation(self.costs, self.probe, alike=False)
+
+    @cached_property
+    def piece_s(self) -> np.ndarray:
+        """By the probe's piece: all passes of one micro-batch."""
+        return (self.costs.pieces.pass_s.sum(axis=0) + self.costs.pieces.weight_gradient_s)[:, 0]
+
+    def with_split(self, stage_layers: tuple[int, ...], recompute_layers: tuple[int, ...]) -> Pipeline:
+        return replace(self.start, stage_layers=stage_layers, recompute_layers=recompute_layers)
+
+    def step_s(self, split: Pipeline) -> float:
+        return StepCosts(self.recipe.software.prices, split, [self.axes]).simulate(0)[0]
+
+    def peak_bytes(self, split: Pipeline) -> int:
+        terms = self._terms(split)
+        return max(terms.stage(held).peak for held in heaviest_stages(self.workload.setup, split))
+
+    def stage_bytes(self, split: Pipeline) -> list[int]:
+        terms = self._terms(split)
+        return [terms.stage(stage_pieces(self.workload.setup, split, stage)).peak for stage in range(split.pp)]
+
+    def launches(self, split: Pipeline) -> bool:
+        """And what it offloads fits its hosts."""
+        if not all(rule.holds for rule in self.space.rules(SCALARS, split, self.axes)):
+            return False
+        return all(rule.holds for rule in host_rules(self.space, split, cast("Axes[Any]", self.axes)))
+
+    def is_full_recompute(self, split: Pipeline) -> bool:
+        """Of every layer, where the search can say so more plainly."""
+        plainer = RecomputeMode.full in self.grid.ways and not self.space.pins.recompute_layers
+        return plainer and split.recompute_layers == tuple(map(split.layers_of, range(split.pp)))
+
+    def _terms(self, split: Pipeline) -> MemoryTerms[int]:
+        return MemoryTerms(SCALARS, self.workload, split, self.axes)
