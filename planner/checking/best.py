@@ -58,21 +58,31 @@ def _spells(tool: Tool, name: str) -> bool:
     return tool.spellings is None or tool is JOB_FILE or name in tool.spellings
 
 
+def _has_another(tool: Tool, name: str, value: Any) -> bool:
+    spelling = (tool.spellings or {}).get(name)
+    return any(other != value for other in spelling) if isinstance(spelling, Mapping) else _spells(tool, name)
+
+
 def _opened(job: Job, tool: Tool) -> Job:
     """All is left to the search but what the tool has no word for."""
-    pins: dict[str, Any] = {axis: pinned(job, axis) for axis in ("tp", "pp", "cp", "ep") if not _spells(tool, axis)}
+    pins: dict[str, Any] = {
+        axis: (1, pinned(job, axis)) for axis in ("tp", "pp", "cp", "ep") if not _spells(tool, axis)
+    }
     for axis in ("zero", "recompute", "schedule", "vpp"):
         if isinstance(spelling := (tool.spellings or {}).get(axis), Mapping):
             pins[axis] = list(dict.fromkeys((*spelling, *getattr(job.layout, axis))))
-    if not _spells(tool, "schedule") and pins.get("pp") != 1:
+    if not _spells(tool, "schedule") and pins.get("pp") != (1, 1):
         pins |= {axis: getattr(job.layout, axis) for axis in ("schedule", "vpp")}
     if not _spells(tool, "offload.optimizer"):
         pins["offload"] = job.layout.offload or False
     if not _spells(tool, "recompute_modules") and job.layout.recompute_modules:
         pins["recompute_modules"] = job.layout.recompute_modules
-    freed = dict.fromkeys(name for name in SWITCHES if name != "loss_kernel" and _spells(tool, name))
+    own = job.switched_software
+    freed = dict.fromkeys(
+        name for name in SWITCHES if name != "loss_kernel" and _has_another(tool, name, getattr(own, name))
+    )
     stated = {name: value for name, value in pins.items() if value != ()}
-    software = job.switched_software.model_copy(update=freed)
+    software = own.model_copy(update=freed)
     return job.model_copy(update={"software": software, "layout": LayoutPins.model_validate(stated)})
 
 

@@ -9,6 +9,7 @@ from ...models.base.errors import InputError
 from ...models.workload.workload import features_of
 from ..exports import megatron
 from ..exports.megatron.plan_flags import plan_flags
+from ..exports.megatron.table import ARGUMENTS, BY_KEY, Argument
 from ..importing.findings import Basis, Setting
 from .attempt import Attempt
 from .tools import JOB_FILE, Spellings, Tool
@@ -18,21 +19,15 @@ _DERIVED = frozenset(
     {
         *("dp", "shards", "sequence_parallel", "accumulation", "global_batch_size", "micro_batch_tokens"),
         *("flushed_micro_batches", "flushed_sequences", "pipeline_micro_batches", "pipeline_micro_batch_size"),
+        *("split", "compiled_parts", "running_cp_kind"),
     }
 )
-_MEGATRON_FLAGS = {
-    "layout.tp": "--tensor-model-parallel-size",
-    "layout.pp": "--pipeline-model-parallel-size",
-    "layout.cp": "--context-parallel-size",
-    "layout.ep": "--expert-model-parallel-size",
-    "layout.etp": "--expert-tensor-parallel-size",
-    "layout.vpp": "--num-virtual-stages-per-pipeline-rank",
+_ARGUMENTS = {argument.flag: argument for argument in ARGUMENTS}
+_MEGATRON_FLAGS = {key: argument.flag for key, argument in BY_KEY.items()} | {
     "layout.stage_layers": "--pipeline-model-parallel-layout",
-    "layout.sequence_parallel": "--sequence-parallel",
-    "layout.micro_batch_size": "--micro-batch-size",
     "layout.recompute": "--recompute-granularity",
-    "train.global_batch_size": "--global-batch-size",
 }
+_KEYS = {flag: key for key, flag in _MEGATRON_FLAGS.items()}
 
 
 class Edits(NamedTuple):
@@ -49,12 +44,13 @@ class Editor(NamedTuple):
     mended: Collection[str] = ()
 
     def edits(self, new: Attempt) -> Edits:
-        before, after = (_with_pipeline_keys(each.settings) for each in (self.theirs, new))
+        before, after = (_with_conditional_keys(each) for each in (self.theirs, new))
         unsure = {key.partition(".")[2] for key in self.mended}
         unsure |= {"accumulation", "pipeline_micro_batch_size"} if unsure else set()
         differing = [name for name, value in after.items() if value != before[name] or name in unsure]
         lines = [f"launch on {new.layout.num_gpus:,} GPUs"] * ("num_gpus" in differing)
-        differing = [name for name in differing if name != "num_gpus"]
+        idle = {"num_gpus", *["cp_kind"] * (new.layout.cp == 1)}
+        differing = [name for name in differing if name not in idle]
         if "gpus_per_rack" in differing:
             differing.remove("gpus_per_rack")
             lines.append(f"use {new.layout.gpus_per_rack or 'all'} GPUs of each rack")
@@ -64,7 +60,6 @@ class Editor(NamedTuple):
         if self.tool is JOB_FILE:
             return Edits([f"{name}: {_text(after[name])}" for name in differing if name not in _DERIVED], [])
         words = {name.replace(".", "_"): _text(value) for name, value in after.items()}
-        words["stage_layers"] = _text(list(new.layout.stage_layers))
         templates = {name: _template(self.tool.spellings, name, after[name]) for name in differing}
         lines += dict.fromkeys(template.format(**words) for template in templates.values() if template)
         return Edits(lines, [name for name, template in templates.items() if template is None and name not in _DERIVED])
@@ -94,37 +89,56 @@ class Editor(NamedTuple):
                 if re.fullmatch(r"--[\w-]+", theirs) and theirs not in before and before.get(flag) != after.get(flag):
                     dropped = [each for each in dropped if each != flag] + [theirs]
         yield from (self._written(flag, values) for flag, values in after.items() if before.get(flag) != values)
-        if dropped:
-            yield f"drop {' '.join(self._written(flag, None) for flag in dict.fromkeys(dropped))}"
+        yield from self._dropped(list(dict.fromkeys(dropped)))
+
+    def _dropped(self, flags: list[str]) -> Iterator[str]:
+        """Another tool may have a switch on by default, so there it is turned off in so many words."""
+        switches = [
+            flag for flag in flags if self.tool.key_form and flag in _ARGUMENTS and _ARGUMENTS[flag].kind is bool
+        ]
+        yield from (self._written(flag, [_text(_ARGUMENTS[flag].usual)]) for flag in switches)
+        if others := [self._written(flag, None) for flag in flags if flag not in switches]:
+            yield f"drop {' '.join(others)}"
 
     def _written(self, flag: str, values: list[str] | None) -> str:
-        """With no values, the name alone."""
+        """With no values, the name alone. A config that holds Megatron's arguments knows them by their names."""
         if not self.tool.key_form:
             return shlex.join([flag, *(values or ())])
-        key = next((key for key, its in _MEGATRON_FLAGS.items() if its == flag), "")
-        name, own = flag[2:].replace("-", "_"), self.sources.get(key)
-        if own and own.basis is not Basis.GIVEN and " " not in own.source:
-            name = own.source.lstrip("-")
+        argument = _ARGUMENTS.get(flag, Argument(flag, False))
+        section, dot, _ = (self._own_key("layout.tp") or "").rpartition(".")
+        name = self._own_key(_KEYS.get(flag, "")) or f"{section}{dot}{argument.name}"
         if values is None:
             return self.tool.key_form.format(name, "").rstrip(": ")
-        if name.startswith("no_") and not values:
-            name, values = name.removeprefix("no_"), ["false"]
         several = " ".join(values) if self.tool.key_form.startswith("-") else f"[{', '.join(values)}]"
-        return self.tool.key_form.format(name, several if len(values) > 1 else shlex.join(values or ["true"]))
+        one = shlex.join(values or [_text(not argument.usual)])
+        return self.tool.key_form.format(name, several if len(values) > 1 else one)
+
+    def _own_key(self, key: str) -> str | None:
+        own = self.sources.get(key)
+        named = own and own.basis is not Basis.GIVEN and re.fullmatch(r"-*([\w.]+)", own.source)
+        return named[1] if named else None
 
 
-def _with_pipeline_keys(settings: dict[str, Any]) -> dict[str, Any]:
-    """Some tools have keys that count only in a pipeline."""
-    pipelined = settings["pp"] > 1
-    return settings | {
-        "pipeline_micro_batch_size": settings["micro_batch_size"] if pipelined else None,
-        "pipeline_micro_batches": settings["flushed_micro_batches"] if pipelined else None,
+def _with_conditional_keys(made: Attempt) -> dict[str, Any]:
+    """Some tools have keys that count only in a pipeline, or that join two settings."""
+    settings, pipelined = made.settings, made.layout.pp > 1
+    in_pipeline = {
+        "schedule": settings["schedule"],
+        "split": list(made.layout.stage_layers),
+        "pipeline_micro_batch_size": settings["micro_batch_size"],
+        "pipeline_micro_batches": settings["flushed_micro_batches"],
     }
+    parts = [f'"{part}"' for part, name in (("model", "compiled"), ("loss", "fused_loss")) if settings[name]]
+    return (
+        settings
+        | {name: value if pipelined else None for name, value in in_pipeline.items()}
+        | {"compiled_parts": parts}
+    )
 
 
 def _template(spellings: Spellings, name: str, value: Any) -> str | None:
     """A setting that has lost its meaning needs no edit."""
-    if value is None and name not in ("stage_layers", "recompute_layers"):
+    if value is None and name != "recompute_layers":
         return ""
     spelling = spellings.get(name)
     return spelling.get(value) if isinstance(spelling, Mapping) else spelling

@@ -101,7 +101,7 @@ class Fixer:
         return [each for each in longer if each]
 
     def _tried(self, moves: tuple[Move, ...], editor: Editor | None) -> Tried | None:
-        """None for what the user's tool cannot be told, or runs already."""
+        """None for what runs already, and for what the user's tool has no word for unless it mends a refusal."""
         change = completed(self.job, self.workload, {key: it for move in moves for key, it in move.keys.items()})
         try:
             made = attempt(load_job(changed_job(self.job, change)), self.workload)
@@ -109,7 +109,8 @@ class Fixer:
             return Tried(moves, change, None, editor)
         editor = editor or self.editor_for(made, change)
         lines, unspelt = editor.edits(made)
-        return Tried(moves, change, made, editor) if lines and not unspelt else None
+        mends = self.theirs is not None and self._broken(made) < self._broken(self.theirs)
+        return Tried(moves, change, made, editor) if (mends if unspelt else lines) else None
 
     def _broken(self, made: Attempt) -> int:
         return len(made.refusals.keys() - self.tolerated)

@@ -155,7 +155,8 @@ def _degrees(job: Job, workload: Workload) -> Iterator[Move]:
     }
     for axis, values in choices.items():
         for value in _around(values, pinned(job, axis), 2, 3):
-            yield Move(axis, f"{axis} {value}", {f"layout.{axis}": value})
+            kind = _usual_cp_kind(job, workload) if axis == "cp" and value > 1 else {}
+            yield Move(axis, f"{axis} {value}", {f"layout.{axis}": value, **kind})
     if pinned(job, "dp", _data_parallel(job)) != _data_parallel(job):
         yield Move("dp", f"dp {_data_parallel(job)}", {"layout.dp": _data_parallel(job)})
     if spare := count % _model_gpus(job):
@@ -164,6 +165,14 @@ def _degrees(job: Job, workload: Workload) -> Iterator[Move]:
     if pinned(job, "tp") > 1:
         on = not pinned(job, "sequence_parallel", workload.framework.has_sequence_parallel)
         yield Move("sequence", f"{'' if on else 'no '}sequence parallelism", {"layout.sequence_parallel": on})
+
+
+def _usual_cp_kind(job: Job, workload: Workload) -> Change:
+    """Left unsaid, it is priced with the buffers of any kind that the run may have used."""
+    if workload.stack.cp_kind:
+        return {}
+    rivals = workload.framework.menu(job, workload.stack, workload.gpu).rivals
+    return {"software.cp_kind": first.keys["cp_kind"] for first, *_ in rivals if "cp_kind" in first.keys}
 
 
 def _pipeline(job: Job, workload: Workload) -> Iterator[Move]:

@@ -61,6 +61,7 @@ class Check(Frozen):
     tool: str  # whose words the edits are in
     job: dict[str, JsonValue]
     notes: tuple[str, ...]
+    unmodelled: tuple[str, ...]  # settings of the files that change memory or time, and that the estimates leave out
 
     @property
     def passes(self) -> bool:

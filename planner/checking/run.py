@@ -105,6 +105,7 @@ def check_job(
         tool=tool.name,
         job=imported.job if imported else job_to_dict(job),
         notes=job.notes,
+        unmodelled=imported.unmodelled if imported else (),
     )
 
 

@@ -152,11 +152,15 @@ _TORCHTITAN_DEGREES = {
 _RESHARDING = {2: "never", 3: "always"}
 _TORCHTITAN_TOML: Spellings = {
     **{name: f"parallelism.{key} = {{{name}}}" for name, key in _TORCHTITAN_DEGREES.items()},
+    "running_cp_kind": {
+        "ring": 'parallelism.context_parallel_rotate_method = "alltoall"',
+        "all_gather": 'parallelism.context_parallel_rotate_method = "allgather"',
+    },
     "etp": "parallelism.expert_tensor_parallel_degree = {etp}",
     "zero": {stage: f'parallelism.fsdp_reshard_after_forward = "{when}"' for stage, when in _RESHARDING.items()},
     "schedule": {ours: f'parallelism.pipeline_parallel_schedule = "{its}"' for ours, its in SCHEDULES.items()},
     "vpp": {1: "", 2: ""},  # the schedule's own
-    "stage_layers": "parallelism.module_fqns_per_model_part with {stage_layers} layers",
+    **dict.fromkeys(("split", "stage_layers"), "parallelism.module_fqns_per_model_part with {split} layers"),
     "flushed_sequences": "training.local_batch_size = {flushed_sequences}",
     "micro_batch_size": "training.local_batch_size = {flushed_sequences}",
     "pipeline_micro_batch_size": "parallelism.pipeline_parallel_microbatch_size = {micro_batch_size}",
@@ -168,15 +172,15 @@ _TORCHTITAN_TOML: Spellings = {
     },
     **dict.fromkeys(_STATE_OFFLOADS, _either("training.enable_cpu_offload = {}")),
     "tp_overlap": "parallelism.enable_async_tensor_parallel = {tp_overlap}",
-    "compiled": {True: 'compile.enable = true with components = ["model", "loss"]'},
-    "fused_loss": {True: 'compile.enable = true with "loss" among its components'},
+    **{name: {True: "compile.enable = true with components = {compiled_parts}"} for name in ("compiled", "fused_loss")},
     "precision": {"bf16": 'training.mixed_precision_param = "bfloat16"', "fp8": 'model.converters = ["float8"]'},
 }
 _TORCHTITAN_RECIPE: Spellings = {
     **{name: f"{key}={{{name}}}" for name, key in _TORCHTITAN_DEGREES.items()},
     "zero": {stage: f'fsdp_reshard_after_forward="{when}"' for stage, when in _RESHARDING.items()},
     "schedule": {ours: f'pipeline_parallel_schedule="{its}"' for ours, its in SCHEDULES.items()},
-    **dict.fromkeys(("vpp", "stage_layers"), "pipeline_parallel_module_fqns_per_model_part with {stage_layers} layers"),
+    **dict.fromkeys(("split", "stage_layers"), "pipeline_parallel_module_fqns_per_model_part with {split} layers"),
+    "vpp": "",  # the split says it
     "micro_batch_size": "num_tokens_per_microbatch_per_dp_rank={micro_batch_tokens}",
     "pipeline_micro_batches": "num_pp_microbatches={flushed_micro_batches}",
     "global_batch_size": "num_tokens_per_train_step for {global_batch_size} sequences",

@@ -8,10 +8,11 @@ from ...models.jobs.results import Estimate
 from ...models.workload.site_spread import FACTOR_WORDS
 from ..checking.results import Check
 from ..checking.speed import expected_s
-from .common import number, print_facts, print_heading, print_text
+from .common import counted, number, print_facts, print_heading, print_text
 from .plan_table import cluster_text, layout_text, plan_row
 
 LEAST_HOLDER_SHARE = 0.03
+SUSPICIOUSLY_FAST = 0.7  # of the expected time
 _WIDTH, _LABEL, _TEXT = 80, 7, 49  # columns
 _HEADLINES = {
     "fits": "It launches and fits.",
@@ -73,15 +74,17 @@ def _speed_facts(check: Check) -> Iterator[tuple[str, str]]:
         yield from [("Speed", f"a step is likely to take {low} to {high} s")] * check.passes
         return
     speed, taken = check.speed, f"{number(check.measured.step_time_s)} s a step"
-    word = speed.verdict if speed.verdict == "normal" else speed.verdict.upper()
+    word = speed.verdict.upper() if speed.verdict == "slow" else speed.verdict
     yield "Speed", f"{word}: {taken}, where {low} to {high} s is likely for this layout"
-    if speed.verdict == "fast":
+    if speed.verdict == "fast" and speed.times_expected < SUSPICIOUSLY_FAST:
         yield "", "see that the GPU, model, batch and length above are the run's, and that its sequences are full"
     elif speed.verdict == "slow" and not speed.causes:
         yield "", "no one slow part explains it: look for stalls in loading data, saving or evaluating"
     for index, cause in enumerate(speed.causes):
         slower = f"{FACTOR_WORDS[cause.factor]} taking {cause.times:.1f}x as long"
         yield "" if index else "Could be", f"{'or ' * bool(index)}{slower}: {cause.advice}"
+    if speed.verdict == "slow" and check.unmodelled:
+        yield "", f"or {counted(len(check.unmodelled), 'setting')} that the notes list as not modelled"
 
 
 def _print_layouts(check: Check) -> None:
@@ -131,5 +134,12 @@ def _closing(check: Check) -> Iterator[str]:
         yield "No better layout was found for these GPUs and this batch."
     elif not check.fixes:
         yield "No small change gains 3% or more." if check.verdict == "fits" else "No small change is enough."
+    beyond = [
+        f"fix {index}"
+        for index, fix in enumerate(check.fixes, start=1)
+        if check.best and not fix.changes_numerics and expected_s(fix.estimate) < expected_s(check.best)
+    ]
+    if beyond and check.best_edits:
+        yield f"The best plan changes only the layout, so try it together with the software of {beyond[0]}."
     if check.best and not check.best_is_proven:
         yield "The search for the best plan was cut short. `meshplan search` takes the same files."

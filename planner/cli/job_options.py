@@ -94,6 +94,11 @@ class JobArguments(NamedTuple):
     def paths(self) -> list[Path]:
         return [self.path, *self.further_paths] if self.path else []
 
+    @property
+    def job_overrides(self) -> dict[str, Any]:
+        """Without the script's variables, which only the import takes."""
+        return {key: value for key, value in self.overrides.items() if not (self.path and key.startswith("env."))}
+
     def source(self) -> Path | dict[str, Any]:
         """The job file, or the job of another tool's files; with no file, an empty job for the flags to fill."""
         if self.path:
@@ -107,6 +112,8 @@ class JobArguments(NamedTuple):
         from ..importing.kinds import is_foreign
 
         if not (self.further_paths or is_foreign(path)):
+            if variables := sorted(self.overrides.keys() - self.job_overrides.keys()):
+                raise InputError("only a launch script has variables", field=variables[0], fix="Leave it out.")
             return path
         from ...models.layout.layout import SWITCHES
         from ..importing.imported import REQUIRED
@@ -129,7 +136,7 @@ class JobArguments(NamedTuple):
         from ...models.inputs.jobs import load_job
 
         try:
-            job = load_job(self.source(), overrides=self.overrides)
+            job = load_job(self.source(), overrides=self.job_overrides)
         except InputError as error:
             if error.field in self.overrides and error.file == str(self.path):
                 error.file = "command line"  # the file is not to blame
