@@ -37,7 +37,7 @@ def read_automodel(config: Config) -> list[Findings]:
     options.found.note("NeMo Automodel is planned as torchtitan, the nearest framework: both are FSDP2 with ep and pp")
     if key := options.key(*_MODEL):
         layers = options.size("model.config.num_hidden_layers", "model.num_hidden_layers")
-        state_model(options.found, options.entries[key].value, options.source(key), config.folder, layers)
+        state_model(options.found, options.written(key), options.source(key), config.folder, layers)
     options.put("train.seq_len", options.size(_LENGTH[0]) or options.size(*_LENGTH[1:]), *_LENGTH)
     put_total_tokens(options, "step_scheduler.max_steps")
     _batch(options, _mesh(options))

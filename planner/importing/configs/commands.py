@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import PurePosixPath
 
 from ....models.base.errors import InputError
 from ....models.base.messages import located
 from ...exports import deepspeed as deepspeed_export
 from ..findings import Basis, Findings
-from ..sources import Command, Files, Source
+from ..sources import Command, Files, Source, is_all_unknown, unknown_names
 from .accelerate import read_accelerate
 from .common import Config, content_of, find_config
 from .deepspeed import read_named_deepspeed
@@ -56,10 +57,23 @@ def read_command(command: Command, files: Files) -> list[Findings] | None:
     reader = next((read for start, read in _PROGRAMS.items() if any(re.match(start, it) for it in spellings)), None)
     if not reader and _OTHER_WORK.match(spellings[1]):
         return None
+    words, loose = _without_loose_variables(command.words)
     with located(file=command.file):
-        launcher = _launcher(command, files)
-        found = _program(command, files, reader)
-    return [*launcher, *(found or [])] or found
+        found = [*_launcher(command, files), *(_program(command._replace(words=words), files, reader) or [])]
+    for word in loose if found else ():
+        found[-1].note(f"{word} is set outside the script, and was taken to add no flag")
+    return found or None
+
+
+def _without_loose_variables(words: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
+    """A variable from outside is a flag's value if it follows one. Elsewhere it stands for further flags."""
+    kept, loose = [words[0]], []
+    for before, word in pairwise(words):
+        if not is_all_unknown(word):
+            kept.append(word)
+        elif unknown_names(word) != ["@"]:
+            (kept if before.startswith("-") and "=" not in before else loose).append(word)
+    return tuple(kept), loose
 
 
 def _launcher(command: Command, files: Files) -> list[Findings]:

@@ -138,7 +138,7 @@ def put_routing(options: Options, key: str) -> None:
 def put_offload(options: Options, offloads: bool, *keys: str) -> None:
     """FSDP takes weights, gradients and state to the host together."""
     for part in ("optimizer", "weights"):
-        options.put(f"layout.offload.{part}", offloads, *keys)
+        options.put(f"layout.offload.{part}", offloads or None, *keys)
 
 
 def put_no_master_weights(options: Options, *keys: str) -> None:

@@ -8,7 +8,7 @@ from ....models.frameworks import zero
 from ...exports.deepspeed import FUSED_TP_LOSS, Key
 from ..findings import ACCUMULATION, Basis, Findings, Known
 from ..sources import is_unknown
-from .common import ENGINE, Config, assume, content_of, default_data_parallel, find_config, put_optimizer
+from .common import ENGINE, TRAINER, Config, assume, content_of, default_data_parallel, find_config, put_optimizer
 from .options import Entry, Options, entries_of
 
 _ZERO = "zero_optimization"
@@ -53,7 +53,7 @@ def read_named_deepspeed(options: Options, key: str, config: Config) -> list[Fin
     if inline := {name.removeprefix(f"{key}."): options.entries[name] for name in options.under(key)}:
         options.ignore(key)
         return read_deepspeed(config._replace(entries=inline, absent_prefix=f"{options.source(key)}."))
-    path, source = str(options.raw(key)), options.source(key)
+    path, source = str(options.written(key)), options.source(key)
     if named := find_config(config.files, path, config.folder, _ZERO):
         return read_deepspeed(Config(entries_of(content_of(named)), named.name, named.folder, config.files))
     found = Findings(config.file, options.found.kind)
@@ -66,8 +66,8 @@ def read_named_deepspeed(options: Options, key: str, config: Config) -> list[Fin
     offloads = ("offload" in name or "cpu" in name) and not re.search(r"no[-_]?offload", name)
     only_weights = name.removesuffix(".json").endswith("params")
     found.state("layout.zero", int(stage[1]), source, Basis.INFERRED)
-    found.state("layout.offload.optimizer", offloads and not only_weights, source, Basis.INFERRED)
-    found.state("layout.offload.weights", offloads and stage[1] == "3", source, Basis.INFERRED)
+    found.state("layout.offload.optimizer", (offloads and not only_weights) or None, source, Basis.INFERRED)
+    found.state("layout.offload.weights", (offloads and stage[1] == "3") or None, source, Basis.INFERRED)
     if "." in name:
         taken = f"ZeRO stage {stage[1]}{' with offload' * offloads}"
         found.note(f"{source} is {path}, which is not here. By its name it was taken as {taken}; give that file too")
@@ -102,8 +102,13 @@ def _batch(options: Options, automatic: set[str]) -> None:
         assume(options, "layout.micro_batch_size", 1, Key.MICRO_BATCH, why)
     elif not batch and Key.ACCUMULATION not in automatic:
         assume(options, ACCUMULATION, 1, Key.ACCUMULATION)
+
+    def left_open(known: Known) -> None:
+        if not known.get(TRAINER):
+            options.found.ask("train.global_batch_size", "the batch is `auto`, so the trainer's arguments set it")
+
     if automatic.intersection(keys):
-        options.found.ask("train.global_batch_size", "the batch is `auto`, so the trainer's arguments set it")
+        options.found.later("train.global_batch_size", left_open, Key.GLOBAL_BATCH, Basis.DEFAULT)
     default_data_parallel(options, Key.GLOBAL_BATCH)
 
 
@@ -145,7 +150,7 @@ def _zero(options: Options, automatic: set[str]) -> None:
         device = options.word(key, otherwise="cpu" if options.flag(f"{_ZERO}.{old}") else "none")
         share = options.real(Key.OPTIMIZER_SHARE, otherwise=1) if part == "optimizer" and stage == 3 else 1
         offloads = device != "none" and stage >= least_stage
-        options.put(f"layout.offload.{part}", offloads and (share == 1 or share), key, f"{_ZERO}.{old}")
+        options.put(f"layout.offload.{part}", (share == 1 or share) if offloads else None, key, f"{_ZERO}.{old}")
         if offloads and device != "cpu":
             options.list_key(key, "priced as the host's memory")
         options.ignore(key.rpartition(".")[0])

@@ -42,6 +42,10 @@ _PRICED = re.compile(
     r"|^(normalize_)?attention_(type|softmax|scores)|bucket_(cap|view)|chunk_size_mb|^pipeline_dtype|^cuda_graph_"
     r"|^use_precision_aware|^main_params_dtype|^params_dtype|^autocast_dtype|^grad_reduce_in_fp32|^precision$"
 )
+_SHAPE_DETAILS = (
+    *("ffn_hidden_size", "num_attention_heads", "num_query_groups", "num_experts", "moe_layer_freq"),
+    *("moe_router_topk", "moe_ffn_hidden_size", "mtp_num_layers"),
+)
 SHAPE = ("num_layers", "hidden_size")
 
 
@@ -56,6 +60,11 @@ def state_arguments(options: Options, arguments: Entries, absent_source: Mapping
     for key, setting in options.found.settings.items():
         if setting.basis is Basis.STATED and setting.source in bases:
             options.found.settings[key] = setting._replace(basis=bases[setting.source])
+    if not all(name in given for name in SHAPE):
+        for name in filter(given.__contains__, _SHAPE_DETAILS):
+            options.found.not_modelled(
+                f"{given[name].source}: {given[name].value} (the named model is priced as it is)"
+            )
     listed = " ".join(options.found.unmodelled).replace(",", " ").replace(":", " ").split()
     seen = {it.source for name, it in given.items() if is_argument(name) or _PRICED.search(name) or it.source in listed}
     options.ignore(*(key for key, entry in options.entries.items() if entry.source in seen))
@@ -101,7 +110,7 @@ def read_primus(config: Config) -> list[Findings]:
     backends = {"megatron": _primus_megatron, "torchtitan": lambda *_: state_torchtitan(options, counts_tokens=False)}
     options.choice("primus.framework", among=backends, otherwise=_primus_megatron)(options, own, prefix)
     if "model" not in found.settings and options.has("primus.model"):
-        name, source = str(options.raw("primus.model")), options.source("primus.model")
+        name, source = str(options.written("primus.model")), options.source("primus.model")
         state_model(found, name, source, None, options.size("num_layers", "model.n_layers"))
     if gpu := next(filter(None, map(known_gpu, PurePath(config.file).parent.parts[-1:])), None):
         found.state("cluster.gpu", gpu.name, "the file's folder", Basis.INFERRED)
@@ -133,7 +142,7 @@ def read_swift_megatron(config: Config) -> list[Findings]:
         arguments["fp16"] = options.entries["torch_dtype"]._replace(value=True)
     state_arguments(options, with_defaults(arguments, _SWIFT_DEFAULTS, config.absent_prefix), config.absent_prefix)
     if key := options.key("model", "mcore_model", "load"):
-        name = re.sub("[-_]mcore/?$", "", str(options.raw(key)))
+        name = re.sub("[-_]mcore/?$", "", str(options.written(key)))
         state_model(options.found, name, options.source(key), config.folder)
     if options.word("tuner_type", "train_type") == "lora":
         put_lora(options, "lora_rank", "target_modules", default_rank=8)

@@ -91,9 +91,11 @@ def read_nemo(config: Config) -> list[Findings]:
         options.list_key("model.megatron_amp_o2", "priced with 16-bit weights beside fp32 ones")
     options.not_modelled(
         *("model.fsdp", "model.num_micro_batches_with_partial_activation_checkpoints"),
-        *("model.activations_checkpoint_layers_per_pipeline", "model.use_transformer_engine_op_fuser"),
+        *("model.activations_checkpoint_layers_per_pipeline"),
     )
-    options.ignore("model.peft", "model.ub_tp_comm_overlap_cfg", "defaults", "trainer.enable_checkpointing")
+    options.ignore(
+        "model.peft", "model.custom", "model.ub_tp_comm_overlap_cfg", "defaults", "trainer.enable_checkpointing"
+    )
     return [options.finish()]
 
 

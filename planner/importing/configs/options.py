@@ -26,7 +26,7 @@ _COSTLY = re.compile(
 )
 _BESIDE_TRAINING = re.compile(
     r"(^|[._])(eval\w*|validat\w+|val|test|save|saving|load|loading|log\w*|wandb|profil\w+|export|checkpoint|ckpt|hub"
-    r"|state_dict|tokenizer|dataloader|datasets?|generation|vllm|dropout|seed|hydra|exp_manager|ci)([._]|$)"
+    r"|state_dict|tokenizer|dataloader|datasets?|generation|vllm|dropout|seed|hydra|exp_manager|ci|metrics)([._]|$)"
 )
 _OFF = frozenset(("", "false", "no", "none", "null", "off", "0", "0.0", "[]", "{}", "disabled"))
 _FLAG = re.compile(r"--([A-Za-z_][\w.:-]*+)(?:=(.*))?", re.DOTALL)
@@ -118,6 +118,10 @@ class Options:
     def source(self, *keys: str) -> str:
         key = self.key(*keys) or keys[0]
         return self.entries[key].source if key in self.entries else f"{self._absent_prefix}{key}"
+
+    def written(self, key: str) -> Any:
+        """For a name or a path, of which a part may be set elsewhere."""
+        return self.entries[key].value if self.key(key) else None
 
     def raw(self, *keys: str) -> Any:
         if (key := self.key(*keys)) is None:

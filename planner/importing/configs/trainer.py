@@ -116,7 +116,7 @@ def read_trainer(config: Config, dialect: Dialect | None = None) -> list[Finding
     if dialect is not PLAIN:
         found.note(f"{dialect.name} runs transformers' Trainer, so it is planned as transformers or DeepSpeed")
     if key := options.key(*_MODEL, "config_name"):
-        state_model(found, options.entries[key].value, options.source(key), config.folder)
+        state_model(found, options.written(key), options.source(key), config.folder)
     _batch(options, dialect)
     engines = _engine(options, config)
     _precision(options, dialect, adapts=_lora(options))
@@ -161,7 +161,7 @@ def _engine(options: Options, config: Config) -> list[Findings]:
     if options.word("fsdp") == "fsdp2":  # ms-swift's own config
         options.add_defaults({"fsdp_config.activation_checkpointing": True})
     key = "deepspeed_config" if options.has("deepspeed_config") else "deepspeed"
-    if is_on(options.raw(key)) or options.under(key):
+    if is_on(options.written(key)) or options.under(key):
         engines = read_named_deepspeed(options, key, config)
     elif is_on(options.raw("fsdp")) or any(map(options.has, options.under("fsdp_config"))):
         read_fsdp(options, default_version=2)

@@ -29,7 +29,7 @@ def read_verl(config: Config) -> list[Findings]:
     else:
         _fsdp(options, model, actor, f"{actor}.fsdp_config" if reinforces else actor)
     if key := options.key(f"{model}.path", "model.partial_pretrain"):
-        state_model(options.found, options.entries[key].value, options.source(key), config.folder)
+        state_model(options.found, options.written(key), options.source(key), config.folder)
     (_actor_batch if reinforces else _supervised_batch)(options)
     options.put_count(NODES, "trainer.nnodes")
     options.put_count(GPUS_PER_HOST, "trainer.n_gpus_per_node", otherwise=8 if reinforces else 1)

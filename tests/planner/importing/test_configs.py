@@ -218,7 +218,7 @@ def test_nanotron_s_layout_is_the_training_one():
         ({"train_batch_size": 8, "zero_optimization": {"stage": 2, "cpu_offload": True}}, "offload.optimizer=true"),
         (
             {"train_batch_size": 8, "zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}},
-            "offload.weights=false dp_overlap=false",
+            "offload.weights=null dp_overlap=false",
         ),
     ],
 )
@@ -233,8 +233,11 @@ def test_deepspeed_s_json_may_have_comments_and_stray_commas():
 
 def test_auto_is_the_trainer_s_and_is_asked_for_without_one():
     engine = json.dumps(AUTO | {"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}})
-    with pytest.raises(IncompleteError, match=r"--global-batch-size.*`auto`"):
+    with pytest.raises(IncompleteError, match="missing --global-batch-size"):
         imported("ds.json", engine, given=RUN)
+    with pytest.raises(IncompleteError) as raised:
+        imported("ds.json", engine, "sft.yaml", FACTORY, given={})
+    assert list(raised.value.missing) == ["cluster.num_gpus"]
     for arguments in (FACTORY, FACTORY + "deepspeed: elsewhere/config.json"):
         run = imported("ds.json", engine, "sft.yaml", arguments)
         assert_has(run, "framework=deepspeed zero=2 micro_batch_size=8 global_batch_size=64 recompute=full")
@@ -374,7 +377,11 @@ SWIFT = "NPROC_PER_NODE=4 swift sft --model Qwen/Qwen3-8B --max_length 2048 "
     ("script", "files", "expected"),
     [
         (SWIFT, (), "num_gpus=4 global_batch_size=16 micro_batch_size=1 lora.rank=8 recompute=full precision=bf16"),
-        (SWIFT + "--train_type full --gradient_checkpointing false", (), "master_weights=false recompute=none"),
+        (
+            SWIFT + '$MORE --train_type full --gradient_checkpointing false "$@"',
+            (),
+            "master_weights=false recompute=none",
+        ),
         (
             SWIFT + "--tuner_type full --deepspeed zero2_offload",
             (),

@@ -45,6 +45,7 @@ CHANGES = [
     {"train.master_weights": False, "train.optimizer_state_dtype": "bf16"},
     {"train.mean_document_len": 512},
     {"software.dp_overlap": False},
+    {"software.year": 2025},
     {"software.cuda_graphs": "full"},
     {"software.attention": "unfused"},
 ]
