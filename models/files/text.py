@@ -46,7 +46,7 @@ def read_start(path: PathLike, max_bytes: int) -> str:
 
 
 def text_blocks(file: BinaryIO, block_bytes: int) -> Iterator[str]:
-    """A log of any size, in blocks that end where a line does. Stray bytes, which crashes leave in logs, are no error."""
+    """A log of any size, in blocks that end where a line does. The stray bytes that crashes leave are no error."""
     if isinstance(file, io.BufferedReader) and file.peek(2).startswith(_GZIP):
         file = cast(BinaryIO, gzip.GzipFile(fileobj=file))
     data, rest = file.read(block_bytes), ""

@@ -188,7 +188,7 @@ def flag_for(key: str) -> str:
         return "--num-gpus"
     key = "model.vocab_size" if key == VOCABULARY else key
     key = "train.global_batch_size" if key == ACCUMULATION else key
-    return "--" + key.split(".", 1)[-1].replace(".", "-").replace("_", "-") if key in _FLAGGED else f"--set {key}=..."
+    return "--" + key.split(".", 1)[-1].replace(".", "-").replace("_", "-") if key in _FLAGGED else f"--set {key}=VALUE"
 
 
 def differ(first: Any, second: Any) -> bool:

@@ -28,10 +28,11 @@ from .findings import (
 )
 from .implied import implied
 from .second_look import second_look
-from .sources import spelt
+from .sources import spelt, unknown_names
 
 COMMAND_LINE = "command line"
 REQUIRED = ("model", "cluster.gpu", "cluster.num_gpus", "train.seq_len", "train.global_batch_size")
+_MOST_REASONS = 4
 _ORDER = ("name", "model", "cluster", "train", "software", "layout", "search", "reliability")
 
 
@@ -41,8 +42,8 @@ class IncompleteError(InputError):
     def __init__(self, missing: dict[str, str], reasons: Iterable[str], partial: "ImportedRun"):
         read_as = "; ".join(f"{file} was read as: {kind}" for file, kind in partial.kinds)
         told = [f"{reason.rstrip('.')}." for reason in (read_as, *reasons) if reason]
-        fix = " ".join([*told, "The files do not tell these: give each flag."])
-        super().__init__(f"missing {', '.join(dict.fromkeys(missing.values()))}", fix=fix)
+        flags = ", ".join(dict.fromkeys(missing.values()))
+        super().__init__(f"missing {flags}, which the files do not tell", fix=" ".join(told))
         self.missing, self.partial = missing, partial
 
 
@@ -90,7 +91,6 @@ def merge(
 ) -> ImportedRun:
     found, required = [*found, implied()], tuple(required)
     known = Known([_given(overrides or {}), *found], _model_loader(allow_files))
-    questions = {key: f"{each.file}: {why}" for each in reversed(found) for key, why in each.questions.items()}
     settings: dict[str, Setting] = {}
     missing: list[str] = []
     for key in dict.fromkeys((*required, *known.keys())):
@@ -106,10 +106,21 @@ def merge(
     run = _run(found, settings, allow_files)
     if missing:
         flags = {_job_key(key): flag_for(key) for key in missing}
-        reasons = [why for key, why in questions.items() if _job_key(key) in flags]
-        raise IncompleteError(flags, map(_tidy, dict.fromkeys(reasons)), run)
+        raise IncompleteError(flags, map(_tidy, _reasons(found, flags)), run)
     _validate(run)
     return run
+
+
+def _reasons(found: list[Findings], flags: Mapping[str, str]) -> list[str]:
+    asked = dict.fromkeys(why for each in found for key, why in each.questions.items() if _job_key(key) in flags)
+    reasons = [f"{why[:1].upper()}{why[1:]}" if why.startswith(("the ", "it ")) else why for why in asked]
+    names = sorted({name for why in asked for name in unknown_names(why) if name.isidentifier() or name.isdecimal()})
+    variables = (
+        f"--set env.{names[0]}=VALUE gives a script's variable: here {', '.join(map('${}'.format, names))}"
+        if names
+        else ""
+    )
+    return [*reasons[:_MOST_REASONS], variables]
 
 
 def _is_of_job(key: str) -> bool:
@@ -130,7 +141,7 @@ def _given(overrides: Mapping[str, Any]) -> Findings:
     found = Findings(COMMAND_LINE, "flags")
     for key, value in dotted(overrides).items():
         key = VOCABULARY if key == "model.vocab_size" else key
-        found.state(key, value, flag_for(key).removesuffix("=..."), Basis.GIVEN)
+        found.state(key, value, flag_for(key).removesuffix("=VALUE"), Basis.GIVEN)
     return found
 
 
@@ -170,7 +181,8 @@ def _run(found: list[Findings], settings: dict[str, Setting], allow_files: bool)
     job = {name: nested.pop(name) for name in _ORDER if name in nested} | nested
     several = len({each.file for each in found if each.kind}) > 1
     notes = [_tidy(f"{each.file}: {note}" if several and each.kind else note) for each in found for note in each.notes]
-    unmodelled = tuple(dict.fromkeys(_tidy(text) for each in found for text in each.unmodelled))
+    texts = dict.fromkeys(_tidy(text) for each in found for text in each.unmodelled)
+    unmodelled = tuple(text for text in texts if f"{text}: true" not in texts)
     notes += [f"not modelled: {text}" for text in unmodelled]
     kinds = tuple(dict.fromkeys((printable(each.file), each.kind) for each in found if each.kind))
     return ImportedRun(job, measured, tuple(dict.fromkeys(notes)), unmodelled, settings, kinds, allow_files)

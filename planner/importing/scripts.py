@@ -99,7 +99,9 @@ def _nothing_started(shell: Interpreter) -> tuple[Started, list[Findings]]:
 def _assumptions(shell: Interpreter) -> Iterator[str]:
     told = {name: value for name, value in shell.assumed.items() if not _INCIDENTAL.search(name.upper())}
     values = [
-        f"${name} = {value}" for name, value in told.items() if value and len(value) < 60 and not is_unknown(value)
+        f"${name} = {value}"
+        for name, value in told.items()
+        if value and len(value) < 60 and not is_unknown(value) and ("/" not in value or "MODEL" in name)
     ]
     unset = [f"${name}" for name, value in told.items() if not value]
     for taken, names in (("at their defaults", values), ("as unset", unset)):

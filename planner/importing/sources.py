@@ -14,6 +14,9 @@ from ...models.files.text import read_text
 UNKNOWN_OPENS, UNKNOWN_CLOSES = "\ue000", "\ue001"
 _OR = "\ue002"  # before each flag that an unknown value may hold
 _UNKNOWN = re.compile(f"{UNKNOWN_OPENS}([^{UNKNOWN_CLOSES}{_OR}]*+)([^{UNKNOWN_CLOSES}]*+){UNKNOWN_CLOSES}")
+# Within the marks nothing may be special to the shell, since `eval` parses a word again.
+_HIDDEN = {ord(sign): 0xE100 + ord(sign) for sign in " \t\n\"#$&'()*;<>?[\\]`{|}!"}
+_SHOWN = {hidden: sign for sign, hidden in _HIDDEN.items()}
 
 
 class Source(NamedTuple):
@@ -34,7 +37,7 @@ class Command(NamedTuple):
 
 def unknown(name: str, flags: Iterable[str] = ()) -> str:
     """`flags` are those that it has under some branches of its script."""
-    return f"{UNKNOWN_OPENS}{_OR.join((name, *flags))}{UNKNOWN_CLOSES}"
+    return f"{UNKNOWN_OPENS}{_OR.join((name, *flags)).translate(_HIDDEN)}{UNKNOWN_CLOSES}"
 
 
 def undecided(name: str) -> str:
@@ -47,7 +50,7 @@ def is_unset(word: str) -> bool:
 
 
 def unknown_names(word: str) -> list[str]:
-    return [name for name, _ in _UNKNOWN.findall(word)]
+    return [name.translate(_SHOWN) for name, _ in _UNKNOWN.findall(word)]
 
 
 def possible_flags(word: str) -> list[str]:
@@ -64,7 +67,7 @@ def is_unknown(word: object) -> bool:
 
 def spelt(word: str) -> str:
     """For a message: an unknown value as `$NAME`."""
-    return _UNKNOWN.sub(r"$\1", word)
+    return _UNKNOWN.sub(r"$\1", word).translate(_SHOWN)
 
 
 @dataclass

@@ -3,14 +3,16 @@
 import shlex
 
 from ....models.base.errors import InputError
+from ....models.base.values import CURRENT_YEAR
 from ....models.catalogue import numerics_notes, numerics_of
+from ....models.catalogue.gpus import known_gpu
 from ....models.frameworks.megatron_layers import needs_hybrid_model
 from ....models.frameworks.megatron_settings import offloaded_modules
 from ....models.frameworks.stack import Features
 from ....models.layout.layout import Layout
 from ....models.memory.parameters import vocabulary_rows
 from ....models.workload.workload import Workload, features_of
-from ..common import Launch, Setting, Written, refuse_model, torchrun
+from ..common import Launch, Setting, Written, nodes, refuse_model, torchrun
 from .limits import differences, refuse_unbuildable
 from .model_flags import model_flags
 from .notes import lora_note, plan_notes
@@ -73,7 +75,29 @@ def write(workload: Workload, layout: Layout) -> Written:
 def launch(workload: Workload, layout: Layout) -> Launch:
     if lora := workload.stack.lora:  # rather than train every weight
         return Launch({}, f"echo {shlex.quote(lora_note(lora))} >&2\nexit 2\n", ())
-    return Launch({}, _COMMAND.format(torchrun=torchrun(workload, layout), script=_script(workload)), _SETTINGS)
+    command = _COMMAND.format(torchrun=torchrun(workload, layout), script=_script(workload))
+    return Launch({}, f"{_beyond_the_flags(workload, layout)}\n{command}", _SETTINGS)
+
+
+def _beyond_the_flags(workload: Workload, layout: Layout) -> str:
+    gpu, stack, entry = workload.gpu, workload.stack, known_gpu(workload.gpu.name)
+    keys = {
+        "cluster.gpu": entry and entry.name,
+        "cluster.gpus_per_node": gpu.gpus_per_node,
+        "cluster.scaleout_gbps": gpu.scaleout_gbps,
+        "cluster.pod_gpus": gpu.pod_gpus,
+        "cluster.oversubscription": gpu.pod_gpus and gpu.oversubscription,
+        "train.mean_document_len": stack.mean_document_len,
+        "software.year": stack.age_years and CURRENT_YEAR - stack.age_years,
+        "software.routing": stack.routing == "dropless" and stack.routing,
+        "layout.offload.activations": isinstance(share := stack.offload.activations, float) and share,
+    }
+    if entry and gpu.scaleout_gbps == entry.scaleout_gbps:
+        del keys["cluster.scaleout_gbps"]
+    if entry and gpu.gpus_per_node == entry.gpus_per_node and nodes(workload, layout)[1] == gpu.host_gpus:
+        del keys["cluster.gpus_per_node"]
+    lines = "".join(f"#MESHPLAN {key}={value}\n" for key, value in keys.items() if value)
+    return f"# For `meshplan import` and `meshplan check`: what the plan assumes, and no flag says.\n{lines}"
 
 
 def _script(workload: Workload) -> str:

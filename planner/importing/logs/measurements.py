@@ -24,7 +24,7 @@ def read_measurements(scans: list[Scan], found: Findings) -> None:
     if len(by_rank) > 1:
         state(RESERVED_BY_RANK, [by_rank[rank] for rank in sorted(by_rank)], "memory")
     if set().union(*(scan.memory_steps for scan in scans)) == {1}:
-        found.note("memory is of the first step only, before the optimizer had its state: later steps may need more")
+        found.note("memory is of the first step, whose passes ran without the optimizer's state: later ones need more")
     if failures := [scan.out_of_memory for scan in scans if scan.out_of_memory is not None]:
         state("measured.oom", True, "out of memory")
         found.note(f"the run ran out of memory{_shortfall(failures[0])}")

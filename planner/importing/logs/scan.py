@@ -19,7 +19,7 @@ _COLOURS = re.compile(r"(?:\x1b|\^\[|\\033|\\x1b|#033|\u241b|\ufffd)\[[\d;?]{0,2
 _RANK = re.compile(r"\[(?:rank|default)(\d{1,6})\]|\A *+(\d{1,6}): ")
 _DATE = re.compile(r"\b(20[1-9]\d)-[01]\d-[0-3]\d[ T]\d\d:")
 _DEFINING = re.compile(r"parallel_size|batch_size$|^seq_length|^num_layers$|^hidden_size|^recompute|^fp8$|^world")
-_UNNAMED_BAR = re.compile(r"(?:^|[]:}] ?|Train\w*+:)\s*+\d++%\|[^|\n]*+$")
+_BAR = re.compile(r"\d%\|[^|\n]*+$")
 _NAMED_BAR = re.compile(r"[a-z)]: +\d++%\|[^|\n]*+$")
 
 
@@ -38,6 +38,7 @@ class Scan:
         self.allocated_gib = self.reserved_gib = 0.0
         self.reserved_by_rank: dict[int, float] = {}
         self.memory_steps: set[int] = set()  # the first few after which Megatron reported memory
+        self.memory_ranks: set[int] = set()
         self.batch: int | None = None  # of the latest iteration
         self.out_of_memory: str | None = None
         self.year: int | None = None
@@ -149,6 +150,8 @@ class Scan:
             self._has_started = True
         if len(self.memory_steps) < 4:
             self.memory_steps.add(number(match[1]))
+        if (rank := re.search(r"\[Rank (\d{1,3})\] $", self._line_before(match))) is not None:
+            self.memory_ranks.add(int(rank[1]))
         self._peak(float(match[2]) / 1024, float(match[3]) / 1024)
 
     def _titan_step(self, match: re.Match[str]) -> None:
@@ -187,7 +190,7 @@ class Scan:
     def _progress(self, match: re.Match[str]) -> None:
         """Loading, tokenizing and evaluating have bars too: the first two have names, and the last its own total."""
         before, total = self._line_before(match), number(match[2])
-        if _NAMED_BAR.search(before) and not re.search(r"Train\w*+: ", before) or not _UNNAMED_BAR.search(before):
+        if not _BAR.search(before) or (_NAMED_BAR.search(before) and "Train" not in before):
             return
         self._bar_total = self._bar_total or number(self.facts.get("total_steps", (match[2],))[0])
         if total == self._bar_total and (rate := float(match[3])):

@@ -12,6 +12,7 @@ from ..configs import read_mapping
 from ..findings import PARAMETERS, VOCABULARY, Basis, Findings
 from ..sources import Files, Source
 from .dumps import braced_dump, call_dump, megatron_dump, yaml_dump
+from .footprint import read_footprint
 from .scan import Scan, number
 from .torchtitan import read_torchtitan
 
@@ -91,6 +92,7 @@ def _read_megatron(scan: Scan, found: Findings) -> None:
             found.state("layout.zero", stage and int(stage[1]), "zero_optimization.stage")
     elif billions := scan.facts.get("billions"):  # with a dump the shape is sure, and this count is only a formula's
         found.state(PARAMETERS, round(float(billions[0]) * 1e9) or None, "Total number of parameters")
+        read_footprint(scan, found)
     if scan.batch:
         found.state("train.global_batch_size", scan.batch, "--global-batch-size")
     if vocabulary := scan.facts.get("vocabulary"):

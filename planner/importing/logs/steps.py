@@ -25,7 +25,7 @@ class Steps:
         """`value` is the mean over the steps since the last that was logged. Ranks repeat a step, and some lag."""
         before = self._last
         if before is not None and step <= before:
-            if self.is_started and before - step <= WARM_UP_STEPS or step == before:
+            if before - step <= WARM_UP_STEPS:
                 return
             self.start()
             before = None

@@ -86,7 +86,7 @@ class Arguments:
     def __getitem__(self, name: str) -> Any:
         value = self._values.get(name, by_name()[name].default)
         if is_unknown(value):
-            variables = " and ".join(f"${each}" for each in dict.fromkeys(unknown_names(value)))
+            variables = " and ".join(unknown(each) for each in dict.fromkeys(unknown_names(value)))
             raise UnsettledError(f"{self.source(name)} depends on {variables}, which the script does not settle")
         return value
 

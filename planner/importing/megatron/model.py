@@ -1,5 +1,6 @@
 """The model that Megatron's arguments build."""
 
+from math import log
 from typing import Any
 
 from ....models.architecture.model import Architecture
@@ -45,7 +46,7 @@ def _vocabulary(args: Arguments, known: Known, model: Architecture) -> int:
 
 
 def _vocabulary_by_name(args: Arguments, model: Architecture) -> int:
-    kind = args.text("tokenizer_type")
+    kind = args.text("tokenizer_type") or "GPT2BPETokenizer" * ("merge_file" in args.others)
     named = (
         f"{args.text('tokenizer_model')} {args.others.get('patch_tokenizer_type', '')} {_TOKENIZERS.get(kind, kind)}"
     )
@@ -222,6 +223,8 @@ def _scaling(args: Arguments, latent: bool) -> Fields | None:
     is_yarn = args["rope_type"] != "rope" if latent else args["position_embedding_type"] == "yarn"
     if not is_yarn or args["rotary_scaling_factor"] == 1:
         return None
+    mscale, all_dim, slope = args["mscale"], args["mscale_all_dim"], 0.1 * log(max(args["rotary_scaling_factor"], 1))
+    is_derived = (mscale and all_dim) or (mscale, all_dim) == (1, 0)  # as transformers would derive it
     return {
         "kind": "yarn",
         "factor": args["rotary_scaling_factor"],
@@ -230,6 +233,7 @@ def _scaling(args: Arguments, latent: bool) -> Fields | None:
         "beta_fast": args["yarn_beta_fast"] or 32.0,
         "beta_slow": args["yarn_beta_slow"] or 1.0,
         "truncate": args["yarn_correction_range_round_to_int"],
-        "mscale": args["mscale"],
-        "mscale_all_dim": args["mscale_all_dim"],
+        "mscale": mscale,
+        "mscale_all_dim": all_dim,
+        "attention_factor": None if is_derived else (1 + mscale * slope) / (1 + abs(all_dim) * slope),
     }

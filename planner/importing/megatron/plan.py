@@ -45,7 +45,7 @@ def read_plan(args: Arguments, deepspeed_config: str) -> None:
     args.tell_later("layout.vpp", lambda known: _chunks_a_stage(args, known), *_VIRTUAL, *_SPLITS[:2])
     args.found.later("layout.schedule", _schedule, args.source(_VIRTUAL[0]), Basis.DEFAULT)
     args.tell_later("layout.stage_layers", lambda known: _stage_layers(args, known), *_SPLITS)
-    args.tell("layout.rank_order", lambda: REPLICAS_OUTERMOST if args[_ORDER] else None, _ORDER)
+    args.tell_later("layout.rank_order", lambda known: _rank_order(args, known), _ORDER)
     sharding = ("use_distributed_optimizer", "use_megatron_fsdp", "use_torch_fsdp2", "zero_stage", "deepspeed_config")
     args.tell("layout.zero", lambda: _zero(args, deepspeed_config), *sharding)
     if args.get("num_distributed_optimizer_instances") != 1:
@@ -100,6 +100,10 @@ def _chunks_a_stage(args: Arguments, known: Known) -> int:
     if (size := args["num_layers_per_virtual_pipeline_stage"]) and size > 0 and not args[_VIRTUAL[0]]:
         return max((known.model().num_layers + sum(_ends(args))) // pp // size, 1)
     return args[_VIRTUAL[0]] or 1
+
+
+def _rank_order(args: Arguments, known: Known) -> str | None:
+    return REPLICAS_OUTERMOST if known.count("layout.pp", 1) > 1 and args[_ORDER] else None
 
 
 def _schedule(known: Known) -> str:

@@ -35,6 +35,8 @@ def _precision(args: Arguments) -> str:
         return "fp4"
     if args["fp8"] or args["fp8_hybrid"] or args["fp8_e4m3"]:
         return "fp8"
+    if not (args["bf16"] or args["fp16"]) and args.origin == "flags":
+        args.found.note("precision: with neither --bf16 nor --fp16, Megatron trains in fp32")
     return "bf16" if args["bf16"] else "fp16" if args["fp16"] else "fp32"
 
 

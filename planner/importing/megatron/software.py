@@ -36,6 +36,7 @@ def has_own_layers(args: Arguments) -> bool:
     if "transformer_impl" in args:
         return args.get("transformer_impl") == "local"
     old_flags = any(map(args.get, ("checkpoint_activations", "use_legacy_models", "deepspeed")))
+    old_flags |= "--activations" in args.source("recompute_method")
     return bool(old_flags or (args.origin == "dump" and "add_bias_linear" not in args and "rank" in args.others))
 
 

@@ -86,7 +86,14 @@ def _other_than_priced(args: Arguments) -> Iterator[str]:
         yield "Megatron's local layers, priced as Transformer Engine's"
     if sharded and args.get("overlap_grad_reduce") and args.get("overlap_param_gather") is False:
         yield absent("overlap_param_gather")
-    if sharded and args.get("fp8") and args.get("fp8_param_gather") is False:
+    plain_adam = args.get("optimizer") == "adam" and not args.get("optimizer_cpu_offload")
+    if (
+        sharded
+        and plain_adam
+        and args.get("megatron_fsdp_main_params_dtype") == "fp32"
+        and args.get("fp8")
+        and args.get("fp8_param_gather") is False
+    ):
         yield absent("fp8_param_gather")
     if experts and args.get("moe_permute_fusion") is False and not args.get("deepspeed"):
         yield absent("moe_permute_fusion")

@@ -120,6 +120,8 @@ class Flow(ABC):
         return self.run_all(node.children)
 
     def _on_subshell(self, node: Node) -> Truth:
+        if self.code.startswith(b"((", node.start_byte) and self.code.endswith(b"))", 0, node.end_byte):  # after a `!`
+            return self.calculate(text_of(self, node, node.start_byte + 2, node.end_byte - 2))
         with self.subshell():
             return self.run_all(node.children)
         return None

@@ -24,6 +24,7 @@ MAX_COMMANDS = 2000
 _PROBES = frozenset({"command", "which", "type", "hash", "grep", "getopts", "pgrep", "ping", "nc", "ls"})
 _SILENT = frozenset({":", "true", "cd", "pushd", "popd", "mkdir", "module", "ulimit", "trap", "wait", "sleep", "shopt"})
 _OF_THE_MACHINE = re.compile(r"(?:rc|profile|activate|conda\.sh|lmod\.sh|modules\.sh|setvars\.sh|/init/bash)$")
+_PLACEHOLDER = re.compile(r"""(?<![<\w])<[A-Za-z][\w ./-]{0,80}+(?<! )>""")
 _HINT = re.compile(r"^#MESHPLAN[ \t]++([\w.]++)=(\S++)", re.MULTILINE)
 
 
@@ -254,7 +255,8 @@ class Interpreter(Flow):
 
 
 def _as_meant(text: str) -> str:
-    """Undoes what pasting does: a prompt, blanks after a backslash, and typographic spaces and quotes."""
+    """Undoes what pasting does: a prompt, blanks after a backslash, typographic marks, and <placeholders>."""
+    text = _PLACEHOLDER.sub(undecided("(placeholder)"), text)
     text = text.translate({0xA0: " ", 0x202F: " ", 0x200B: "", 0x201C: '"', 0x201D: '"', 0x2018: "'", 0x2019: "'"})
     return re.sub(r"(?m)^\$ ", "", re.sub(r"\\[ \t]++\n", "\\\\\n", text))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from os.path import commonprefix
+from itertools import takewhile
 
 from ....models.base.limits import MAX_JOB_BYTES, check_limit
 from ..sources import possible_flags, undecided, unknown
@@ -69,9 +69,13 @@ def merged(outcomes: list[Variables], cause: str) -> Variables:
     return result
 
 
+def _shared_start(lists: list[list[str]]) -> list[str]:
+    return [words[0] for words in takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False))]
+
+
 def _common(lists: list[list[str]], cause: str) -> list[str]:
-    start = list(commonprefix(lists))  # type: ignore[arg-type]
-    end = list(commonprefix([words[len(start) :][::-1] for words in lists]))[::-1]  # type: ignore[misc]
+    start = _shared_start(lists)
+    end = _shared_start([words[len(start) :][::-1] for words in lists])[::-1]
     while end and not end[0].startswith("--"):  # a value goes with its flag
         end.pop(0)
     middles = [words[len(start) : len(words) - len(end)] for words in lists]

@@ -24,6 +24,7 @@ _ATOMS = frozenset(
 )
 _PARAMETER = re.compile(rb"\$\{([#!](?=[\w@*]))?(\w++|[@*#?$!])(?:\[([^]]*+)\])?(:?[-=+?]|##?|%%?|//?|\^\^?|,,?|:)?")
 _BARE_VARIABLE = re.compile(r"\$\{?(\w++)\}?")
+_LEADING_BLANKS = re.compile(rb"\A(?:\s|\\\n)++")
 _LONGEST_EDITED = 500
 
 
@@ -102,8 +103,8 @@ def _literal(code: bytes, quoted: bool) -> Iterator[Piece]:
 
 def _atom(context: Context, node: Node, quoted: bool) -> Iterator[Piece]:
     code = context.code[node.start_byte : node.end_byte]
-    text = (code.lstrip() or code).decode(errors="replace")  # in a string, the grammar counts leading blanks in
-    start = node.end_byte - len(code.lstrip() or code)
+    code = _LEADING_BLANKS.sub(b"", code, count=1)  # in a string, the grammar counts them in
+    text, start = code.decode(errors="replace"), node.end_byte - len(code)
     yield from _literal(context.code[node.start_byte : start], quoted)
     if node.type == "string":
         pieces = list(_pieces(context, node, start + 1, node.end_byte - 1, True))

@@ -20,7 +20,7 @@ class PastedFile(Frozen):
 
 class PastedRun(Frozen):
     files: tuple[PastedFile, ...]
-    job: Annotated[dict[str, Any], Field(description="Job keys that fill gaps and override.")] = {}
+    job: dict[str, Any] = Field(default_factory=dict, description="Job keys that fill gaps and override.")
 
 
 @router.post("/import")
