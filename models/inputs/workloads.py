@@ -10,6 +10,7 @@ from ..hardware.table import CostTable
 from ..jobs.job import Job
 from ..jobs.results import Estimate
 from ..layout.seating import Arrangement
+from ..workload.reported import model_key
 from ..workload.resolve import layout_of_job
 from ..workload.setup import Setup
 from ..workload.workload import Workload
@@ -23,9 +24,8 @@ def workload_of(job: Job, gpu_index: int = 0, table: CostTable | None = None, *,
     """With `shared`, jobs that differ only in layout, batch or price reuse what the earlier ones worked out."""
     gpu, framework = job.cluster.gpus[gpu_index], FRAMEWORKS[job.software.framework]
     stack = framework.stack(job, gpu)
-    setup = (_recent_setup if shared else Setup)(
-        job.model, gpu, framework, stack, job.train.seq_len, table or builtin_table(gpu)
-    )
+    table = table.for_model(model_key(job.model)) if table else builtin_table(gpu)
+    setup = (_recent_setup if shared else Setup)(job.model, gpu, framework, stack, job.train.seq_len, table)
     if len(setup.memo) > MOST_SHARED_RESULTS:
         setup.memo.clear()
     price = job.cluster.prices_per_gpu_hour[gpu_index]
