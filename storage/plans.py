@@ -43,6 +43,11 @@ class StoredPlan(NamedTuple):
     stale: bool
 
 
+class Recommended(NamedTuple):
+    plan_id: int
+    because: str | None  # None where it is also the first of its search
+
+
 def insert_plans(
     store: Store, search_id: int, created_at: datetime, job: Job, result: SearchResult
 ) -> tuple[Plan, ...]:
@@ -90,6 +95,12 @@ def load_plan(store: Store, plan_id: int) -> StoredPlan:
         row = find_row(store, _view.c.plan_id, plan_id, "plan", fix="`meshplan plans` lists the stored ones.")
         details = find_row(store, plan_details.c.plan_id, plan_id, "plan")
     return StoredPlan(Plan.model_validate_json(details.estimate_json), row.search_id, row.created_at, row.stale)
+
+
+def recommended_of_search(store: Store, search_id: int) -> Recommended:
+    """Of a search that has plans."""
+    (row,) = list_plans(store, PlanFilter(search_id=search_id, recommended=True))
+    return Recommended(row["plan_id"], row["recommended_because"])
 
 
 def plans_of_search(store: Store, search_id: int) -> tuple[Plan, ...]:

@@ -6,11 +6,13 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Annotated, Any
 
+from pydantic import BeforeValidator, ValidationInfo
+
 from ..base.errors import InputError
 from ..base.fields import Name, Reading, Section, as_name, choice, listed, real, validate
 from ..base.limits import check_limit
 from ..base.messages import did_you_mean, located, shown
-from ..base.scalars import folded
+from ..base.scalars import Note, folded, parse_count, parse_real
 from ..catalogue.gpus import known_gpu
 from ..files.documents import read_document
 from ..files.text import PathLike
@@ -25,6 +27,17 @@ MAX_POOLS = 32
 MAX_FLEET_JOBS = 200
 LONGEST_DEADLINE_DAYS = 10**6
 LARGEST_COST = 10**15
+
+
+def parse_money(value: object, note: Note) -> float:
+    """Budgets are spoken of as 800k or 5M."""
+    if isinstance(value, str) and value.rstrip()[-1:].isalpha():
+        return parse_count(value.strip("$\u20ac\u00a3\u00a5 "), note, binary=False)
+    return parse_real(value, note, thousands=True)
+
+
+def _money(value: object, info: ValidationInfo) -> float:
+    return parse_money(value, (info.context or Reading()).about("max_cost"))
 
 
 class PoolEntry(ClusterSection):
@@ -47,7 +60,7 @@ class FleetFile(Section):
     fleet: Any
     jobs: Any
     objective: Annotated[FleetObjective, choice(FleetObjective, {"time": "makespan"})] = "makespan"
-    max_cost: Annotated[float, real(1e-6, LARGEST_COST, thousands=True)] | None = None
+    max_cost: Annotated[float, real(1e-6, LARGEST_COST), BeforeValidator(_money)] | None = None
     time_budget_s: Annotated[float, real(0, 10**6, thousands=True)] = 30.0
 
 

@@ -40,6 +40,7 @@ def command(
     stale: Annotated[
         bool | None, typer.Option("--stale/--fresh", help="Only those whose cost table is, or is not, out of date.")
     ] = None,
+    recommended: Annotated[bool, typer.Option("--recommended", help="Only each search's recommended plan.")] = False,
     sort: Annotated[
         Order,
         typer.Option(metavar="ORDER", case_sensitive=False, help=f"Best first by: {', '.join(Order)}."),
@@ -56,7 +57,9 @@ def command(
 
     refuse_two_formats(as_csv, as_json)
     note_missing_database(db)
-    where = PlanFilter(search, model, gpu, num_gpus, framework and framework.strip().lower(), stale)
+    where = PlanFilter(
+        search, model, gpu, num_gpus, framework and framework.strip().lower(), stale, recommended or None
+    )
     with open_store(db, create=False) as store:
         # One more than is shown tells whether there are more, without counting them all.
         rows = list_plans(store, with_stored_names(store, where), order=sort.value, limit=limit + 1, offset=offset)

@@ -1,7 +1,6 @@
 """`meshplan size`."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -26,29 +25,7 @@ from .plan_table import layout_text, plan_row, settings_text
 
 if TYPE_CHECKING:
     from ...models.jobs.job import Job
-    from ...models.jobs.results import Plan
-    from ...storage.store import Store
-    from ..search.space import Space
-
-LONGEST_DEADLINE_DAYS = 10**6
-
-
-class Answer(NamedTuple):
-    """For one GPU type."""
-
-    gpu: str
-    status: str  # proven; budget: a smaller count might do; infeasible
-    num_gpus: int | None = None
-    train_days: float | None = None  # these three count failures, where the job has `reliability`
-    gpu_hours: float | None = None
-    cost: float | None = None
-    search_id: int | None = None
-    plan: "Plan | None" = None
-    reasons: tuple[str, ...] = ()
-    cheaper: "Answer | None" = None  # with a deadline: a larger count that takes fewer GPU-hours
-
-    def as_json(self) -> dict[str, object]:
-        return self._asdict() | {"cheaper": self.cheaper and self.cheaper.as_json()}
+    from ..search.size_answers import Answer, Goal
 
 
 @takes_job(JOB_FLAGS, LAYOUT_FLAGS, SEARCH_FLAGS)
@@ -57,114 +34,162 @@ def command(
     deadline_days: Annotated[
         float | None, typer.Option(metavar="D", help="Finish in this many days. Needs the total tokens.")
     ] = None,
+    max_cost: Annotated[
+        str | None, typer.Option(metavar="COST", help="The soonest for this much money. Needs the tokens and prices.")
+    ] = None,
     no_store: Annotated[bool, typer.Option("--no-store", help="Do not store the plans.")] = False,
     as_json: JsonOption = False,
     db: DbOption = None,
 ) -> None:
-    """The fewest GPUs of each type that fit the job, or that finish it by a deadline. Exits 3 when none will.
+    """The fewest GPUs of each type that fit or meet a deadline, or the soonest for a cost. Exits 3 if none will.
 
     It tries whole servers up to --max-gpus, or the GPU counts that the job lists, if it lists several.
     """
     from .. import api
     from ..search.run import spaces_of
-    from ..search.size import counts_to_try
+    from ..search.size_answers import Answer, Sizer
 
-    if deadline_days is not None and not 0 < deadline_days <= LONGEST_DEADLINE_DAYS:
-        fix = f"Give a number of days above 0, up to {LONGEST_DEADLINE_DAYS:,}."
-        raise InputError(f"{deadline_days:g} is no deadline", field="--deadline-days", fix=fix)
-    job = arguments.load()
-    if deadline_days and job.train.total_tokens is None:
-        fix = "Give them, as in --total-tokens 15T."
-        raise InputError("a deadline needs the tokens to train on", field="train.total_tokens", fix=fix)
+    job, gpu_names = _job_on_capable_gpus(arguments)
+    goal = _goal(job, deadline_days, max_cost)
     if len(job.cluster.num_gpus) == 1:
         print_note("cluster.num_gpus: left aside, since size finds it; --max-gpus sets the most to try")
-    answers = []
+    lacking = (f"It has no {job.train.precision} matmuls.",)
+    by_gpu = {name: Answer(name, "infeasible", reasons=lacking) for name in gpu_names}
     with api.opened(db, create=not no_store) as store, progress_bar() as update:
-        spaces = spaces_of(job, api.active_tables(store, [gpu.name for gpu in job.cluster.gpus]))
+        spaces = spaces_of(job, api.active_tables(store, gpu_names))
         for done, space in enumerate(spaces):
             update(space.workload.gpu.name, done, len(spaces))
-            space = replace(space, num_gpus=counts_to_try(job, space))
-            answers.append(_answer(job, space, deadline_days, store, save=not no_store))
+            by_gpu[space.workload.gpu.name] = Sizer(job, space, store, save=not no_store).answer(goal)
+    answers = list(by_gpu.values())
     if as_json:
-        print_json({"deadline_days": deadline_days, "sizes": [answer.as_json() for answer in answers]})
+        print_json({"deadline_days": goal.days, "max_cost": goal.max_cost, "sizes": [it.as_json() for it in answers]})
     else:
-        _print_answers(job, answers, deadline_days)
+        _print_answers(job, answers, goal)
     for answer in answers:
         if answer.status == "budget":
-            print_warning(f"{answer.gpu}: the time budget ran out before all smaller counts were ruled out")
+            others = "other" if goal.max_cost else "smaller"
+            print_warning(f"{answer.gpu}: the time budget ran out before all {others} counts were ruled out")
     if not any(answer.plan for answer in answers):
         raise typer.Exit(EXIT_NOTHING_FITS)
 
 
-def _answer(job: "Job", space: "Space", days: float | None, store: "Store", *, save: bool) -> Answer:
-    from .. import api
-    from ..search import size
-    from ..search.run import timer
+def _job_on_capable_gpus(arguments: JobArguments) -> tuple["Job", list[str]]:
+    """Without the GPUs that lack its precision, unless all do. Also the names of all its GPUs."""
+    from ...models.inputs.jobs import load_sweep
 
-    gpu = space.workload.gpu.name
-    found = size.fewest_in_time(space, days, timer(job.search.time_budget_s)) if days else size.fewest_that_fit(space)
-    if found.num_gpus is None:
-        # A search of the doublings says why: what keeps them from fitting, or how long the fastest takes.
-        counts = job.cluster.num_gpus if len(job.cluster.num_gpus) > 1 else ()
-        result = api.search(size.job_on(job, space, counts, "time", top=1), store, store=False)
-        reasons = result.reasons
-        if result.plans and days:
-            best = result.plans[0]
-            most, best_days = max(space.num_gpus), number((best.with_failures or best).train_days)
-            fix = "Allow more GPUs." if 2 * best.num_gpus > most else "More GPUs would need a larger batch."
-            reasons = (f"No count up to {most:,} finishes in time; {best.num_gpus:,} take {best_days} days. {fix}",)
-        return Answer(gpu, "infeasible" if found.proven else "budget", reasons=reasons)
-
-    def planned(num_gpus: int) -> Answer:
-        result = api.search(size.job_on(job, space, (num_gpus,), "time", job.search.top), store, store=save)
-        plan, status = result.plans[0], "proven" if found.proven else "budget"
-        run = plan.with_failures or plan
-        return Answer(gpu, status, num_gpus, run.train_days, run.gpu_hours, run.cost, result.search_id, plan)
-
-    fewest = planned(found.num_gpus)
-    # More GPUs that take fewer GPU-hours also take fewer days, and so meet the deadline.
-    if days and (counts := size.rounder_counts(job, space, found.num_gpus)):
-        for plan in api.search(size.job_on(job, space, counts, "gpu_hours", top=1), store, store=False).plans:
-            if ((plan.with_failures or plan).gpu_hours or 0) < (fewest.gpu_hours or 0):
-                return fewest._replace(cheaper=planned(plan.num_gpus))
-    return fewest
+    try:
+        job = arguments.load()
+        return job, [gpu.name for gpu in job.cluster.gpus]
+    except InputError as error:
+        if error.field != "train.precision":
+            raise
+    cells = load_sweep(arguments.source(), overrides=arguments.job_overrides)
+    prices = {cell.cluster.gpus[0]: cell.cluster.prices_per_gpu_hour[0] for cell in cells}
+    capable = [gpu for gpu in prices if gpu.peak_tflops(cells[0].train.precision)]
+    narrowed = {"cluster.gpu": capable, "cluster.price_per_gpu_hour": {gpu.name: prices[gpu] for gpu in capable}}
+    return arguments._replace(overrides=arguments.overrides | narrowed).load(), [gpu.name for gpu in prices]
 
 
-def _print_answers(job: "Job", answers: list[Answer], days: float | None) -> None:
-    print_heading(f"{job.model.name}: the fewest GPUs that {f'finish in {days:g} days' if days else 'fit'}")
+def _goal(job: "Job", days: float | None, cost_text: str | None) -> "Goal":
+    from ...models.base.messages import located
+    from ...models.inputs.fleets import LARGEST_COST, LONGEST_DEADLINE_DAYS, parse_money
+    from ..search.size_answers import Goal
+
+    with located(within="--max-cost"):
+        cost = None if cost_text is None else parse_money(cost_text, print_note)
+    for flag, value, most in (("--deadline-days", days, LONGEST_DEADLINE_DAYS), ("--max-cost", cost, LARGEST_COST)):
+        if value is not None and not 0 < value <= most:
+            raise InputError(f"{value:g} is no limit", field=flag, fix=f"Give a number above 0, up to {most:,}.")
+    if (days or cost) and job.train.total_tokens is None:
+        problem = f"{'a deadline' if days else '--max-cost'} needs the tokens to train on"
+        raise InputError(problem, field="train.total_tokens", fix="Give them, as in --total-tokens 15T.")
+    for gpu, price in zip(job.cluster.gpus, job.cluster.prices_per_gpu_hour, strict=True):
+        if cost and price is None:
+            problem, fix = f"--max-cost needs a price for {gpu.name}", "Give one with --price-per-gpu-hour."
+            raise InputError(problem, field="cluster.price_per_gpu_hour", fix=fix)
+    return Goal(days, cost)
+
+
+def _print_answers(job: "Job", answers: list["Answer"], goal: "Goal") -> None:
+    from ...models.catalogue.evidence import DATASHEET_NOTE
+
+    question = f"the fewest GPUs that {f'finish in {goal.days:g} days' if goal.days else 'fit'}"
+    print_heading(f"{job.model.name}: {f'the soonest for {goal.max_cost:,.10g}' if goal.max_cost else question}")
     print_text(settings_text(job.settings()))
-    figures = {"train_days": "days", "gpu_hours": "GPU-\nhours", "cost": "cost"}
-    figures = {name: title for name, title in figures.items() if any(getattr(each, name) for each in answers)}
-    planned = [each for answer in answers for each in (answer, answer.cheaper) if each and each.plan]
-    rows = [
-        [
-            answer.gpu if answer in answers else "  or, cheaper",
-            f"{plan.num_gpus:,}",
-            str(plan.plan_id or MISSING),
-            layout_text(plan_row(plan)),
-            percent(plan.mfu),
-            *(number(getattr(answer, name)) for name in figures),
-        ]
-        for answer in planned
-        if (plan := answer.plan)
-    ]
-    if rows:
-        print_table(["GPU", "count", "plan", "best layout", "MFU", *figures.values()], rows, left=(0, 3), wrap=3)
-        if not figures:
+    labelled = [pair for answer in answers for pair in _with_alternatives(answer)]
+    planned = [answer for _, answer in labelled if answer.plan]
+    if planned:
+        _print_sizes(labelled)
+        print_text("\n".join(["", *map(_plan_text, planned), ""]))
+        if not planned[0].train_days:
             print_text("Give --total-tokens for days and GPU-hours, and --price-per-gpu-hour for the cost.")
         elif job.reliability:
             print_text("Days, GPU-hours and cost count failures, restarts and checkpoints.")
-        _print_pointer(planned)
+        if any(answer.datasheet_only for answer in answers):
+            print_text(DATASHEET_NOTE)
+        for answer in answers:
+            if answer.meets_at_slow_end is False:
+                print_text(_risk_text(answer, goal))
+        _print_pointer(planned, goal)
     for answer in answers:
         if not answer.plan:
             print_text(f"\n{answer.gpu}: {' '.join(answer.reasons)}")
 
 
-def _print_pointer(answers: list[Answer]) -> None:
+def _with_alternatives(answer: "Answer") -> list[tuple[str, "Answer"]]:
+    from ...models.catalogue.evidence import marked
+
+    rows = [(marked(answer.gpu, answer.datasheet_only), answer)]
+    if answer.cheaper and answer.safe and answer.cheaper.plan == answer.safe.plan:
+        return [*rows, ("  cheaper, safe", answer.safe)]
+    return rows + [
+        (f"  or, {why}", other) for why, other in (("cheaper", answer.cheaper), ("safe", answer.safe)) if other
+    ]
+
+
+def _print_sizes(labelled: list[tuple[str, "Answer"]]) -> None:
+    def likely(answer: "Answer") -> str:
+        return " to ".join(map(number, answer.likely_days)) if answer.likely_days else MISSING
+
+    columns = {
+        "count": [f"{answer.num_gpus:,}" if answer.num_gpus else "none" for _, answer in labelled],
+        "plan": [str((answer.plan and answer.plan.plan_id) or MISSING) for _, answer in labelled],
+        "MFU": [percent(answer.plan.mfu if answer.plan else None) for _, answer in labelled],
+        "days": [number(answer.train_days) for _, answer in labelled],
+        "likely": [likely(answer) for _, answer in labelled],
+        "GPU-\nhours": [number(answer.gpu_hours) for _, answer in labelled],
+        "cost": [number(answer.cost) for _, answer in labelled],
+    }
+    shown = {title: cells for title, cells in columns.items() if set(cells) != {MISSING}}
+    print_table(["GPU", *shown], zip((label for label, _ in labelled), *shown.values(), strict=True))
+
+
+def _plan_text(answer: "Answer") -> str:
+    text = f"- {answer.num_gpus:,} x {answer.gpu}: {layout_text(plan_row(answer.plan))}"
+    if other := answer.recommended:
+        name = f"plan {other.plan_id}, " if other.plan_id else ""
+        text += f". Recommended there: {name}{layout_text(plan_row(other))}, {answer.recommended_because}."
+    return text
+
+
+def _risk_text(answer: "Answer", goal: "Goal") -> str:
+    assert answer.likely_days and answer.train_days
+    slow_days = answer.likely_days[1]
+    risk = f"take {number(slow_days)} days"
+    if goal.max_cost and answer.cost:
+        risk += f" and cost {number(answer.cost * slow_days / answer.train_days)}"
+    safe = answer.safe and (f"{answer.safe.num_gpus:,}" if answer.safe.num_gpus != answer.num_gpus else "Another plan")
+    remedy = f"{safe} would still do." if safe else "No count was found that would still do."
+    return f"At the slow end of their likely range, {answer.num_gpus:,} x {answer.gpu} {risk}. {remedy}"
+
+
+def _print_pointer(answers: list["Answer"], goal: "Goal") -> None:
     chosen, sentences = answers[0], []
     if len(answers) > 1 and all(answer.cost for answer in answers):
-        chosen = min(answers, key=lambda answer: answer.cost or 0)
-        sentences.append(f"The cheapest of these: {chosen.num_gpus:,} x {chosen.gpu}.")
+        chosen = min(answers, key=lambda answer: (answer.train_days if goal.max_cost else answer.cost) or 0)
+        sentences.append(
+            f"The {'soonest' if goal.max_cost else 'cheapest'} of these: {chosen.num_gpus:,} x {chosen.gpu}."
+        )
     if chosen.plan and chosen.plan.plan_id:
         sentences.append(f"`meshplan show {chosen.plan.plan_id}` explains {'it' if sentences else 'the first plan'}.")
     if sentences:

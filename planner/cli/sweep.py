@@ -46,7 +46,7 @@ def command(
 
     refuse_two_formats(csv == STDOUT, as_json)
     check_outputs({"--report": report, "--csv": None if csv == STDOUT else csv}, [arguments.path, locate(db)])
-    jobs = load_sweep(arguments.source(), overrides=arguments.overrides)
+    jobs = load_sweep(arguments.source(), overrides=arguments.job_overrides)
     for note in dict.fromkeys(note for job in jobs for note in job.notes):
         print_note(note)
     with open_store(db) as store:

@@ -1,4 +1,4 @@
-"""The fewest GPUs that fit a job, or that finish it by a deadline.
+"""The fewest GPUs that fit a job or finish it by a deadline, and the soonest for a cost, all by balanced layouts.
 
 Neither is monotone in the count: 96 GPUs may have no layout where 64 and 128 do. So every count below the answer is
 ruled out, by the solver, by the bound or by the timeline.
@@ -12,18 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.base.errors import InputError
-from ...models.base.values import SECONDS_PER_DAY, Objective
+from ...models.base.values import SECONDS_PER_DAY, SECONDS_PER_HOUR, Objective
 from ...models.costs.step import LayoutPrices
 from ...models.jobs.job import Cluster, Job, SearchSettings
 from .best_first import best_first
-from .candidates import Candidates, bounded, peak_step_s
-from .solve import feasible_for, fewest_gpus
+from .candidates import Candidates, bounded, checked_price, peak_step_s
+from .solve import Feasible, feasible_for, fewest_gpus
 from .space import SERVER_GPUS, Space, is_power_of_two, odd_factor
 
 
 class Size(NamedTuple):
     num_gpus: int | None  # None: no count will do
-    proven: bool  # else the time budget ran out, and a smaller count might do
+    proven: bool  # else the time budget ran out, and another count might do better
 
 
 def counts_to_try(job: Job, space: Space) -> tuple[int, ...]:
@@ -60,9 +60,7 @@ def fewest_in_time(space: Space, days: float, out_of_time: Callable[[], bool]) -
                 proven = False
                 break
             if left and (feasible := feasible_for(replace(part, num_gpus=left), pipeline)).layouts:
-                candidates = Candidates([bounded(prices, feasible, "time")], "time")
-                sizes = np.array([axes.mesh.stage_gpus * pipeline.pp for axes in feasible.layouts])
-                best = min(best, _fewest_within(candidates, sizes, step_limit_s))
+                best = min(best, _fewest_within(*_priced(prices, feasible), step_limit_s))
         return None if best == inf else int(best)
 
     num_gpus = _doublings_first(space, counts.tolist(), fewest)
@@ -81,13 +79,50 @@ def _fewest_within(candidates: Candidates, sizes: np.ndarray, step_limit_s: floa
     )
 
 
-def rounder_counts(job: Job, space: Space, fewest: int) -> tuple[int, ...]:
-    """Larger counts that may need fewer GPU-hours: those listed, or up to twice as many with plain factors."""
-    larger = [count for count in space.num_gpus if count > fewest]
+def soonest_for(space: Space, max_cost: float, out_of_time: Callable[[], bool]) -> Size:
+    """With `reliability`, the cost counts failures. The time budget never cuts the powers of two short."""
+    workload, steps = space.workload, space.workload.train.total_steps
+    assert steps
+    most_gpu_s = max_cost / checked_price(workload) * SECONDS_PER_HOUR / steps  # in one step
+    prices, best_s, best = LayoutPrices(workload), inf, None
+    space.pipelines  # noqa: B018 - raises if the pins suit no count
+    for doublings in (True, False):
+        part = replace(space, num_gpus=tuple(n for n in space.num_gpus if is_power_of_two(n) == doublings))
+        for pipeline in part.pipelines if part.num_gpus and part.has_pipelines else ():
+            counts = np.array([count for count in part.num_gpus if count % pipeline.pp == 0])
+            peak_s = peak_step_s(workload, counts)
+            left = tuple(counts[(peak_s < best_s) & (peak_s * counts <= most_gpu_s)].tolist())
+            if left and out_of_time() and not doublings:
+                return Size(best, proven=False)
+            if left and (feasible := feasible_for(replace(part, num_gpus=left), pipeline)).layouts:
+                candidates, sizes = _priced(prices, feasible)
+                affordable = np.flatnonzero(candidates.bounds * sizes <= most_gpu_s)
+                for number in affordable[np.argsort(candidates.bounds[affordable], kind="stable")].tolist():
+                    if candidates.bounds[number] >= best_s:
+                        break
+                    if (step_s := candidates.value(number)) < best_s and step_s * sizes[number] <= most_gpu_s:
+                        best_s, best = step_s, int(sizes[number])
+    return Size(best, proven=True)
+
+
+def _priced(prices: LayoutPrices, feasible: Feasible) -> tuple[Candidates, np.ndarray]:
+    """Also the GPU count of each."""
+    sizes = np.array([axes.mesh.stage_gpus * feasible.pipeline.pp for axes in feasible.layouts])
+    return Candidates([bounded(prices, feasible, "time")], "time"), sizes
+
+
+def plain_counts(job: Job, space: Space) -> tuple[int, ...]:
+    """Those listed; or else those whose odd factor is 3, or divides the batch or a rack."""
     if len(job.cluster.num_gpus) > 1:
-        return tuple(larger)
-    batch = job.train.global_batch_size
-    return tuple(n for n in larger if n <= 2 * fewest and (odd_factor(n) == 3 or batch % odd_factor(n) == 0))
+        return space.num_gpus
+    wholes = (3, job.train.global_batch_size, space.workload.gpu.gpus_per_node)
+    return tuple(n for n in space.num_gpus if any(whole % odd_factor(n) == 0 for whole in wholes))
+
+
+def rounder_counts(job: Job, space: Space, fewest: int) -> tuple[int, ...]:
+    """Larger counts that may need fewer GPU-hours: those listed, or the plain ones up to twice as many."""
+    most = inf if len(job.cluster.num_gpus) > 1 else 2 * fewest
+    return tuple(count for count in plain_counts(job, space) if fewest < count <= most)
 
 
 def job_on(job: Job, space: Space, counts: tuple[int, ...], objective: Objective, top: int) -> Job:

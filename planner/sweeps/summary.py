@@ -5,9 +5,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...models.base.values import SECONDS_PER_DAY, SECONDS_PER_HOUR
+from ...models.catalogue.evidence import datasheet_only
 from ...models.jobs.job import Job, Lora, Software, Train
 from ...models.jobs.results import CalendarTime
-from ...models.layout.layout import LAYOUT_COLUMNS
+from ...models.layout.layout import LAYOUT_COLUMNS, Layout
 from ...storage.cells import StoredCell, load_cells
 from ...storage.store import Store
 
@@ -37,6 +38,7 @@ class Series(NamedTuple):
     gpu: str
     settings: dict[str, Any]  # those that vary in its comparison
     points: list[Point]
+    datasheet_only: bool = False
 
     def efficiency(self, point: Point) -> float:
         return min(other.gpu_hours for other in self.points) / point.gpu_hours
@@ -66,15 +68,19 @@ class Summary(NamedTuple):
     rows: list[dict[str, Any]]  # one for each cell, with the same plain keys
     comparisons: list[Comparison]
     counts_failures: bool
+    recommended_layouts: dict[int, Layout]  # by cell, where the recommended plan is not the best on paper
 
 
 def summarise(jobs: Mapping[str, Job], store: Store) -> Summary:
     """`jobs` is by cell key."""
     rows: list[dict[str, Any]] = []
     points: dict[Point, Job] = {}
+    recommended = {}
     for key, cell in load_cells(store, list(jobs)):
         if cell.best:
             points[_point(len(rows), jobs[key], cell)] = jobs[key]
+        if cell.recommended and cell.recommended.rank > 1:
+            recommended[len(rows)] = cell.recommended.layout
         rows.append(_row(jobs[key], cell))
     comparisons = [
         _compare(alike, points, rows)
@@ -83,7 +89,7 @@ def summarise(jobs: Mapping[str, Job], store: Store) -> Summary:
     for comparison in comparisons:
         for point in comparison.front:
             rows[point.cell]["pareto"] = True
-    return Summary(rows, comparisons, any(job.reliability for job in jobs.values()))
+    return Summary(rows, comparisons, any(job.reliability for job in jobs.values()), recommended)
 
 
 def pareto_front(points: Iterable[Point], spend: str) -> list[Point]:
@@ -123,8 +129,22 @@ def _row(job: Job, cell: StoredCell) -> dict[str, Any]:
     if job.reliability:
         for name in CalendarTime.model_fields:
             row[f"{name}_with_failures" if name in _FIGURES else name] = failures and getattr(failures, name)
-    row |= plan.layout.columns() if plan else dict.fromkeys(LAYOUT_COLUMNS)
-    return row | {"reason": " ".join(cell.reasons) or None}
+    layout, switches = (plan.layout.columns(), plan.layout.switches()) if plan else ({}, {})
+    row |= {name: layout.get(name) for name in LAYOUT_COLUMNS}
+    # Apart from the settings of the same names, which tell one cell from another.
+    row["switches"] = ",".join(f"{name}={str(value).lower()}" for name, value in switches.items()) or None
+    row["reason"] = " ".join(cell.reasons) or None
+    low_s, high_s = plan.step_time_interval_s if plan else (None, None)
+    recommended = cell.recommended
+    return row | {
+        "expected_step_time_s": plan and plan.expected_step_time_s,
+        "step_time_low_s": low_s,
+        "step_time_high_s": high_s,
+        "recommended_plan_id": recommended and recommended.plan_id,
+        "recommended_expected_step_time_s": recommended and recommended.expected_step_time_s,
+        "recommended_because": cell.recommended_because,
+        "datasheet_only": plan and datasheet_only(job.cluster.gpus[0], plan.cost_table_id),
+    }
 
 
 def _point(number: int, job: Job, cell: StoredCell) -> Point:
@@ -145,7 +165,7 @@ def _compare(points: list[Point], jobs: Mapping[Point, Job], rows: Sequence[Mapp
     for alike in _grouped(points, lambda point: (jobs[point].cluster.gpus, jobs[point].train, jobs[point].software)):
         row = rows[alike[0].cell]
         alike.sort(key=lambda point: rows[point.cell]["num_gpus"])
-        series.append(Series(row["gpu"], {name: row[name] for name in varied}, alike))
+        series.append(Series(row["gpu"], {name: row[name] for name in varied}, alike, row["datasheet_only"]))
     return Comparison(row["model"], row["seq_len"], row["total_tokens"], spend, pareto_front(points, spend), series)
 
 

@@ -52,7 +52,7 @@ def test_each_query_answers_its_question(cli, any_db, tmp_path, monkeypatch):
     )
     cells = run("sweep", tmp_path / "sweep.json")["cells"]
     with open_store(any_db) as store:
-        content, factors = table_content(find_gpu(A100), [], None), {"megatron": {"matmul": 1.2}}
+        content, factors = table_content(find_gpu(A100), [], None, {}, {}), {"megatron": {"matmul": 1.2}}
         set_active_table(store, A100, save_table(store, A100, "test", content, factors))
     run("replan")
 

@@ -44,11 +44,10 @@ ${shape(index, x(mark.x), y(mark.y), mark.tooltip)}\
 </figure>
 </%def>\
 <p>${wording.tally_text(summary)} These are predictions by meshplan ${version}; <code>meshplan show PLAN</code> explains
-a plan and gives its likely range.
-% if summary.counts_failures:
-${wording.FAILURES_NOTE}
-% endif
-</p>
+a plan and gives its likely range.</p>
+% for note in wording.footnotes(summary):
+<p>${note}</p>
+% endfor
 % for comparison, pair in zip(summary.comparisons, plots):
 <h2>${wording.comparison_title(comparison)}</h2>
 <div class="plots">
@@ -63,6 +62,9 @@ ${figure(plot)}\
 </ul>
 <h3>Pareto front</h3>
 ${self.table(wording.front_table(summary, comparison))}\
+% for line in wording.recommendations(summary, (point.cell for point in comparison.front)):
+<p>${line}</p>
+% endfor
 <% scaling = wording.scaling_table(summary, comparison) %>\
 % if scaling.rows:
 <h3>Where scaling stops paying</h3>
@@ -72,3 +74,6 @@ ${self.table(scaling)}\
 % endfor
 <h2>Every cell</h2>
 ${self.table(wording.cells_table(summary))}\
+% for line in wording.recommendations(summary, range(len(summary.rows))):
+<p>${line}</p>
+% endfor

@@ -14,7 +14,8 @@ def cells_csv(summary: Summary) -> str:
     def flat(value: object) -> object:
         return " ".join(map(str, value)) if isinstance(value, tuple) else value
 
-    return csv_text([list(summary.rows[0]), *([flat(value) for value in row.values()] for row in summary.rows)])
+    names = list(summary.rows[0])
+    return csv_text([names, *([flat(row[name]) for name in names] for row in summary.rows)])
 
 
 def print_summary(counts: Counts, summary: Summary) -> None:
@@ -24,6 +25,8 @@ def print_summary(counts: Counts, summary: Summary) -> None:
         print_text(f"Pareto front of days against {wording.SPEND_NAMES[comparison.spend]}:")
         front, scaling = wording.front_table(summary, comparison), wording.scaling_table(summary, comparison)
         print_table(front.headers, front.rows, left=front.left, wrap=1)
+        for line in wording.recommendations(summary, (point.cell for point in comparison.front)):
+            print_text(f"- {line}")
         if scaling.rows:
             scales = True
             print_text("\nWhere scaling stops paying:")
@@ -35,8 +38,8 @@ def print_summary(counts: Counts, summary: Summary) -> None:
             print_text(f"{wording.cell_text(unfit[-1], wording.varied_settings(summary))}: {unfit[-1]['reason']}\n")
     if scales:
         print_text(wording.SCALING_RULE)
-    if summary.counts_failures:
-        print_text(wording.FAILURES_NOTE)
+    for note in wording.footnotes(summary):
+        print_text(note)
     print_text(wording.tally_text(summary))
     done = f"{counts.done_before:,} done before, {counts.done_now:,} done now, {counts.failed:,} failed"
     print_text(f"{counts.total:,} in all: {done}.")

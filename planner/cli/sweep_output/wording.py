@@ -1,16 +1,18 @@
 """A summary as tables of text, which the terminal and the HTML report share."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ....models.catalogue.evidence import DATASHEET_NOTE, marked
 from ...sweeps.summary import NOMINAL_TOKENS, PAYING_EFFICIENCY, SETTINGS, Comparison, Series, Summary
 from ..common import MISSING, number, percent
-from ..plan_table import cluster_text, layout_text
+from ..plan_table import layout_text
 
 SPEND_NAMES = {"cost": "cost", "gpu_hours": "GPU-hours"}
 SCALING_RULE = f"Scaling pays while a GPU-hour does {PAYING_EFFICIENCY:.0%} or more of the work that it does at best."
 FAILURES_NOTE = "Days, GPU-hours and cost count failures, restarts and checkpoints."
+RECOMMENDED_NOTE = "> the recommended plan of its cell: the best on average over plausible sites."
 _STATUSES = {
     "proven": "with a proven best plan",
     "budget": "with a plan that the time budget left unproven",
@@ -38,7 +40,12 @@ def comparison_title(comparison: Comparison) -> str:
 
 
 def series_text(series: Series) -> str:
-    return ", ".join([series.gpu, *(_setting_text(name, value) for name, value in series.settings.items())])
+    return ", ".join(
+        [
+            marked(series.gpu, series.datasheet_only),
+            *(_setting_text(name, value) for name, value in series.settings.items()),
+        ]
+    )
 
 
 def front_table(summary: Summary, comparison: Comparison) -> Table:
@@ -48,8 +55,27 @@ def front_table(summary: Summary, comparison: Comparison) -> Table:
         row = summary.rows[point.cell]
         setup = f"{row['num_gpus']:,} x {series_text(series_of[point])}: {layout_text(row)}"
         figures = [percent(row["mfu"]), number(point.days), number(point.gpu_hours), *[number(point.cost)] * priced]
-        rows.append([str(row["plan_id"]), setup, *figures])
+        rows.append([_plan_text(row), setup, *figures])
     return Table(["plan", "cluster and layout", "MFU", "days", "GPU-hours", *["cost"] * priced], rows, (1,))
+
+
+def recommendations(summary: Summary, cells: Iterable[int]) -> list[str]:
+    """For those of the cells whose best plan on paper is not the recommended one."""
+    return [
+        f"In place of plan {row['plan_id']}, run plan {row['recommended_plan_id']}, {layout_text(layout.columns())}: "
+        f"{row['recommended_because']}."
+        for row, layout in ((summary.rows[cell], summary.recommended_layouts.get(cell)) for cell in cells)
+        if layout
+    ]
+
+
+def footnotes(summary: Summary) -> list[str]:
+    notes = {
+        RECOMMENDED_NOTE: bool(summary.comparisons),
+        DATASHEET_NOTE: any(row["datasheet_only"] for row in summary.rows),
+        FAILURES_NOTE: summary.counts_failures,
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def scaling_table(summary: Summary, comparison: Comparison) -> Table:
@@ -72,7 +98,7 @@ def cells_table(summary: Summary) -> Table:
         figures = [number(row["step_time_s"], 4), percent(row["mfu"])]
         figures += [number(row[name + suffix]) for name in ("train_days", "gpu_hours", "cost")]
         outcome = layout_text(row) if row["plan_id"] else row["reason"]
-        rows.append([str(row["plan_id"] or MISSING), cell_text(row, varied), row["status"], outcome, *figures])
+        rows.append([_plan_text(row), cell_text(row, varied), row["status"], outcome, *figures])
     headers = ["plan", "cell", "status", "best layout, or why none", "step s", "MFU", "days", "GPU-hours", "cost"]
     return Table(headers, rows, (1, 2, 3))
 
@@ -82,7 +108,12 @@ def varied_settings(summary: Summary) -> list[str]:
 
 
 def cell_text(row: Mapping[str, Any], settings: list[str]) -> str:
-    return ", ".join([f"{row['model']} on {cluster_text(row)}", *(_setting_text(name, row[name]) for name in settings)])
+    cluster = f"{row['num_gpus']:,} x {marked(row['gpu'], row['datasheet_only'])}"
+    return ", ".join([f"{row['model']} on {cluster}", *(_setting_text(name, row[name]) for name in settings)])
+
+
+def _plan_text(row: Mapping[str, Any]) -> str:
+    return f"{'>' * (row['plan_id'] == row['recommended_plan_id'])}{row['plan_id']}" if row["plan_id"] else MISSING
 
 
 def _setting_text(name: str, value: Any) -> str:

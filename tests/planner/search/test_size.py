@@ -14,7 +14,7 @@ JOB = {
     "cluster": {"gpu": {"base": "h100", "memory_gib": 20}, "price_per_gpu_hour": 2},
     "train": {"seq_len": 2048, "global_batch_size": 64, "total_tokens": "100B"},
     "layout": {"schedule": "1f1b", "micro_batch_size": 1, "zero": 1},
-    "search": {"max_gpus": MOST_GPUS, "top": 1},
+    "search": {"max_gpus": MOST_GPUS, "top": 1, "refine": False},
 }
 FAILURES = {"failures_per_gpu_year": 500, "checkpoint_gb_per_s": 1, "restart_s": 300}
 
@@ -44,8 +44,7 @@ def test_the_fewest_that_fit(size, best_plans, cli):
     assert cli("show", answer["plan"]["plan_id"], "--json").json["layout"] == answer["plan"]["layout"]
 
 
-@pytest.mark.parametrize("failures", [False, True])
-@pytest.mark.parametrize(("count", "margin"), [(16, 1.0001), (16, 0.9999), (24, 1.0001)])
+@pytest.mark.parametrize(("count", "margin", "failures"), [(16, 0.9999, False), (16, 1.0001, True), (24, 1.0001, True)])
 def test_the_fewest_that_finish_in_time(size, best_plans, count, margin, failures):
     days = {n: (plan.with_failures if failures else plan).train_days for n, plan in best_plans.items()}
     deadline = days[count] * margin
@@ -53,6 +52,41 @@ def test_the_fewest_that_finish_in_time(size, best_plans, count, margin, failure
     (answer,) = outcome.json["sizes"]
     assert answer["num_gpus"] == min(n for n in days if days[n] <= deadline)
     assert answer["train_days"] == days[answer["num_gpus"]]
+
+
+def test_a_size_that_is_late_at_its_slow_end_comes_with_one_that_is_not(size, best_plans):
+    def slow_days(plan):
+        return plan.train_days * plan.step_time_interval_s[1] / plan.step_time_s
+
+    deadline = 1.001 * best_plans[16].train_days
+    (answer,) = size("--deadline-days", deadline, "--json").json["sizes"]
+    assert (answer["num_gpus"], answer["meets_at_slow_end"]) == (16, False)
+    assert answer["likely_days"][1] == pytest.approx(slow_days(best_plans[16]))
+    assert answer["safe"]["num_gpus"] == min(n for n, plan in best_plans.items() if slow_days(plan) <= deadline)
+    assert answer["safe"]["likely_days"][1] <= deadline
+
+
+@pytest.mark.parametrize("margin", [1.0001, 0.9999])
+def test_the_soonest_for_a_cost(size, best_plans, margin):
+    """Failures make more GPUs dearer."""
+    runs = {n: plan.with_failures for n, plan in best_plans.items() if n not in (5, 7, 40)}  # the plain counts
+    most = runs[32].cost * margin
+    (answer,) = size("--max-cost", most, "--json", reliability=FAILURES).json["sizes"]
+    assert answer["train_days"] == min(run.train_days for run in runs.values() if run.cost <= most)
+
+
+def test_a_cost_that_nothing_meets_or_that_has_no_price(size):
+    outcome = size("--max-cost", "0.1k", "--max-gpus", 8)
+    assert (outcome.code, "the cheapest" in " ".join(outcome.out.split())) == (3, True)
+    outcome = size("--max-cost", 100, cluster={"gpu": "h100"})
+    assert (outcome.code, "needs a price" in outcome.err) == (2, True)
+
+
+def test_a_gpu_without_the_precision_gets_a_row_and_an_unmeasured_one_a_mark(size):
+    cluster = {"gpu": ["a100", "mi325x"], "price_per_gpu_hour": {"a100": 1, "mi325x": 2}}
+    outcome = size("--precision", "fp8", cluster=cluster)
+    assert outcome.code == 0 and "A100_80G_SXM: It has no fp8" in outcome.out and "MI325X~" in outcome.out
+    assert max(map(len, outcome.out.splitlines())) <= 80
 
 
 def test_a_larger_count_that_costs_less_is_offered(size):

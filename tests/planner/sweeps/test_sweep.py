@@ -9,6 +9,7 @@ from html.parser import HTMLParser
 import pytest
 
 import meshplan
+from meshplan.models.catalogue import find_gpu
 from meshplan.models.inputs.jobs import load_sweep
 from meshplan.planner.calibration.tables import table_content
 from meshplan.planner.search import run
@@ -51,7 +52,9 @@ def test_a_new_cost_table_makes_new_cells_of_its_gpu_alone(cli, sweep_file, db):
     before = cli("sweep", path, "--json").json["cells"]
     gpu = meshplan.load_job(sweep_file("one")).cluster.gpus[0]
     with open_store(db) as store:
-        table_id = save_table(store, gpu.name, "test", table_content(gpu, [], None), {"megatron": {"matmul": 2.0}})
+        table_id = save_table(
+            store, gpu.name, "test", table_content(gpu, [], None, {}, {}), {"megatron": {"matmul": 2.0}}
+        )
         set_active_table(store, gpu.name, table_id)
         after = cli("sweep", path, "--json")
         assert counts(after) == [2, 1, 1, 0]
@@ -59,6 +62,55 @@ def test_a_new_cost_table_makes_new_cells_of_its_gpu_alone(cli, sweep_file, db):
         assert cli("show", after.json["cells"][0]["plan_id"], "--json").json["cost_table_id"] == table_id
         set_active_table(store, gpu.name, None)
     assert cli("sweep", path, "--json").json["cells"] == before
+
+
+def slow_down(store, gpu):
+    table_id = save_table(store, gpu.name, "test", table_content(gpu, [], None, {}, {}), {"megatron": {"matmul": 2.0}})
+    set_active_table(store, gpu.name, table_id)
+
+
+@pytest.mark.parametrize("order", [("replan", "sweep"), ("sweep", "replan")])
+def test_replan_and_sweep_store_a_search_once_also_after_a_rollback(cli, sweep_file, db, order):
+    path, gpu = sweep_file(cluster__num_gpus=4), find_gpu("h100")
+
+    def searches_after_both():
+        assert [cli(command, *[path] * (command == "sweep")).code for command in order] == [0, 0]
+        return len(cli("sql", "SELECT 1 FROM searches", "--json").json)
+
+    assert searches_after_both() == 1
+    with open_store(db) as store:
+        slow_down(store, gpu)
+        assert searches_after_both() == 2
+        set_active_table(store, gpu.name, None)
+    assert searches_after_both() == 2
+
+
+def test_a_sweep_that_went_stale_midway_says_so(cli, sweep_file, db, monkeypatch):
+    search = run.run_search
+
+    def search_while_calibrating(job, **given):
+        with open_store(db) as store:
+            slow_down(store, job.cluster.gpus[0])
+        return search(job, **given)
+
+    monkeypatch.setattr(run, "run_search", search_while_calibrating)
+    outcome = cli("sweep", sweep_file(cluster__num_gpus=4), "--json")
+    assert "H100_80G_SXM changed meanwhile" in outcome.err and outcome.json["warnings"]
+
+
+def test_the_recommended_plan_and_an_unmeasured_gpu_are_marked_everywhere(cli, sweep_file, tmp_path, monkeypatch):
+    search, advice = run.run_search, {"recommended_rank": 2, "recommended_because": "it leans less on the host"}
+    monkeypatch.setattr(run, "run_search", lambda job, **given: search(job, **given).model_copy(update=advice))
+    path = sweep_file(cluster__num_gpus=4, cluster__gpu={"base": "mi325x", "name": "new"})
+    out = cli("sweep", path, "--report", tmp_path / "report.html", "--csv", tmp_path / "cells.csv").out
+    for text in (" ".join(out.split()), (tmp_path / "report.html").read_text()):
+        assert "In place of plan 1, run plan 2" in text and "leans less" in text
+        assert "4 x new~" in text and "datasheet" in text
+    (row,) = csv.DictReader((tmp_path / "cells.csv").read_text().splitlines())
+    assert (row["plan_id"], row["recommended_plan_id"], row["datasheet_only"]) == ("1", "2", "True")
+    assert "recommends plan 2: it leans less" in cli("show", 1).out
+    assert [plan["plan_id"] for plan in cli("plans", "--recommended", "--json").json] == [2]
+    assert "leans less" in " ".join(cli("plans").out.split())
 
 
 def test_a_failure_is_recorded_and_nothing_fitting_is_a_result(cli, sweep_file, any_db):
@@ -152,7 +204,7 @@ def test_each_model_has_its_own_front(cli, sweep_file, fields, days, spend):
         rivals = [other for other in rows if other["model"] == row["model"] and other is not row]
         assert row["pareto"] == (not any(o[days] <= row[days] and o[spend] <= row[spend] for o in rivals))
     text = cli("sweep", path).out
-    listed = re.findall(r"^ *(\d+)  \d+ x ", text, re.MULTILINE)
+    listed = re.findall(r"^ *>?(\d+)  \d+ x ", text, re.MULTILINE)
     assert sorted(map(int, listed)) == sorted(row["plan_id"] for row in rows if row["pareto"])
     assert "Where scaling stops paying" in text
     assert max(map(len, text.splitlines())) <= 80
