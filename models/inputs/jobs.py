@@ -229,6 +229,8 @@ def _job(written: JobFile, model: Architecture, cluster: Cluster, file: str | No
             f"total_tokens: taken as {train.total_tokens:,} tokens, which is hardly one step; "
             "for billions or trillions, write 500B or 15T"
         )
+    if written.layout.gpus_per_rack:
+        notes += [f"gpus_per_rack: {gpu.name} has no racks" for gpu in cluster.gpus if not gpu.has_racks]
     if 0 < model.learned_positions < train.seq_len:
         notes.append(f"seq_len: longer than the {model.learned_positions:,} positions that the model has weights for")
     notes += [*_idle_settings(written, model), *dict.fromkeys(filter(None, map(pod_note, cluster.gpus)))]

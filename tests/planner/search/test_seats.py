@@ -75,19 +75,27 @@ def test_a_count_that_is_not_whole_racks_takes_64_of_each(num_gpus, racks, warns
 
 
 def test_a_search_weighs_straddling_against_idle_gpus_at_their_cost():
-    job = changed(RACKS, layout={"pp": [3, 4]}, search={"objective": "cost"}, cluster={"scaleout_gbps": 6400})
+    """A dense model gains little from whole groups, so the two kinds of plan lie close."""
+    layout = {"ep": 1, "pp": [1, 2], "tp": [1, 2], "zero": 1}
+    sections = {"layout": layout, "train": {"global_batch_size": 4608}, "search": {"objective": "cost", "top": 8}}
+    job = changed(RACKS, model="llama-3.1-8b", **sections)
     plans = run_search(job).plans
     assert {(plan.num_gpus, plan.layout.idle_gpus) for plan in plans} == {(576, None), (576, 64)}
     assert [plan.cost for plan in plans] == sorted(plan.cost for plan in plans)
+    by_ranks_alone = [plan.step_time_s * plan.layout.num_gpus for plan in plans]
+    assert by_ranks_alone != sorted(by_ranks_alone)
     for plan in plans[:2]:
         assert_pastes(job_to_dict(job), plan)
 
 
 def test_a_ceiling_of_whole_racks_has_no_further_rack():
-    job = changed(RACKS, layout={"pp": 3}, search={"use_all_gpus": False})
-    plans = run_search(job).plans
-    assert max(plan.placement.racks for plan in plans) <= 8 and not any(plan.layout.idle_gpus for plan in plans)
-    assert_pastes(job_to_dict(job), plans[0])
+    """544 ranks in groups of 32 would tile nine racks."""
+    sections = {"layout": {"dp": 544, "pp": 1, "ep": 32}, "train": {"global_batch_size": 544}}
+    job = changed(RACKS, model="qwen3-30b-a3b", search={"use_all_gpus": False}, **sections)
+    best = run_search(job).plans[0]
+    assert (best.num_gpus, best.placement.racks, best.placement.idle_gpus) == (544, 8, 0)
+    assert estimate_job(changed(job, cluster={"num_gpus": 544})).placement.racks == 9
+    assert_pastes(job_to_dict(job), best)
 
 
 @pytest.mark.parametrize(("degrees", "tried"), [("auto", True), ("pow2", False)])
