@@ -140,7 +140,7 @@ def _tables_for(job: Job, db: Database) -> tuple[dict[str, CostTable], tuple[str
         return {}, ()
     from .calibration.caveats import table_caveats
 
-    return tables, tuple(table_caveats(job.cluster.gpus, tables))
+    return tables, tuple(table_caveats(job.cluster.gpus, tables, job.software.framework))
 
 
 def _search(

@@ -1,77 +1,75 @@
-"""How well five of a site's runs predict its others, for each site among the built-in measured runs.
+"""How well a few of a site's runs predict its others.
 
-    python scripts/site_fit_accuracy.py [--draws N] [--write]
+    python scripts/site_fit_accuracy.py [RUNS...] [--draws N]
 
-A site is one source's runs on one GPU and framework, eight or more. Each draw fits the site factors to five of them,
-as `meshplan calibrate --runs` does, and scores the rest. The shipped constants were fitted on all these runs, so the
-test is repeated from the constants' priors, which saw none. `--write` puts the table into docs/calibration.md.
+A site is one source's timed runs on one GPU and framework, eight or more. Each draw fits five of them, as
+`meshplan calibrate --runs` does, and scores the rest. Without files it takes the built-in runs. Figures are percent.
 """
 
 import argparse
-import re
 from collections import defaultdict
 from pathlib import Path
 from random import Random
 
 import numpy as np
 
-from meshplan.models.catalogue.cost_tables import builtin_table
-from meshplan.models.catalogue.fitted import DEFAULT_CONSTANTS
-from meshplan.models.inputs.runs import read_runs
-from meshplan.models.workload.constants import Constants
-from meshplan.planner.calibration.site_fit import TimedJob, fit_site, predicted_times_s
-from meshplan.planner.calibration.sources.training_runs import TIME_FIELDS
+from meshplan.models.estimates.sites import Belief, draw_sites, likely_range, run_spread
+from meshplan.models.inputs.runs import MeasuredRun, read_runs
+from meshplan.models.inputs.workloads import workload_of
+from meshplan.models.workload.reported import model_key
+from meshplan.models.workload.resolve import layout_of_job
+from meshplan.planner.calibration.site_fit import TimedRun, fit_site
 from meshplan.planner.validation import BUILTIN_RUNS_PATH
 
 FITTED_RUNS = 5
 SMALLEST_SITE = 8
-PAGE = Path(__file__).parents[1] / "docs" / "calibration.md"
-HEADER = "| Source | Runs | Shipped constants | With five runs | Priors | With five runs |"
+MOST_SCORED = 40  # of a site's other runs, in each draw
 
 
-def sites_by_source() -> dict[str, list[list[TimedJob]]]:
-    sites = defaultdict(list)
-    for run in read_runs(BUILTIN_RUNS_PATH):
-        if field := next((field for field in TIME_FIELDS.values() if getattr(run.measured, field)), None):
-            key = run.source, run.job.cluster.gpus[0].name, run.job.software.framework
-            sites[key].append(TimedJob(run.job, field, getattr(run.measured, field)))
-    by_source = defaultdict(list)
-    for (source, _, _), runs in sorted(sites.items()):
-        if len(runs) >= SMALLEST_SITE:
-            by_source[source].append(runs)
-    return by_source
+def timed(run: MeasuredRun) -> TimedRun:
+    workload, measured = workload_of(run.job, shared=True), run.measured
+    time_s = measured.step_time_s or measured.compute_time_s or 0.0
+    return TimedRun(workload, layout_of_job(workload, run.job), time_s, compute_only=not measured.step_time_s)
 
 
-def errors(runs: list[TimedJob], constants: Constants, seed: int) -> list[float]:
-    """Mean absolute error on the runs that were not fitted, in percent: without the site factors, and with them."""
+def scores(run: TimedRun, belief: Belief) -> tuple[float, float, bool, float]:
+    """The error before and after, whether the likely range holds, and its high end over its low."""
+    before_s, after_s, *drawn_s = run.times_s(np.vstack([0 * belief.mean, belief.mean, draw_sites(belief)]))
+    low_s, high_s = np.exp(likely_range(np.log(drawn_s), run_spread(run.workload)))
+    return abs(before_s / run.time_s - 1), abs(after_s / run.time_s - 1), low_s <= run.time_s <= high_s, high_s / low_s
+
+
+def one_draw(runs: list[TimedRun], seed: int) -> np.ndarray:
     shuffled = Random(seed).sample(runs, len(runs))
-    fitted, others = shuffled[:FITTED_RUNS], shuffled[FITTED_RUNS:]
-    table = builtin_table(runs[0].job.cluster.gpus[0])
-    own = table.with_factors(runs[0].job.software.framework, fit_site(table, fitted, constants).factors)
-    measured_s = np.array([run.time_s for run in others])
-    return [100 * np.abs(predicted_times_s(it, others, constants) / measured_s - 1).mean() for it in (table, own)]
+    fit, others = fit_site(shuffled[:FITTED_RUNS]), shuffled[FITTED_RUNS:][:MOST_SCORED]
+    rows = [scores(run, fit.models.get(model_key(run.workload.model), fit.site)) for run in others]
+    return np.mean(rows, axis=0) * [100, 100, 100, 1]
+
+
+def print_row(label: str, figures: np.ndarray) -> None:
+    print(f"{label:22}" + "".join(f"{figure:12.{2 if figure < 3 else 1}f}" for figure in figures), flush=True)
+
+
+def score_fits(runs: list[MeasuredRun], draws: int) -> None:
+    sites: dict[str, dict[object, list[MeasuredRun]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        sites[run.source][run.job.cluster.gpus[0].name, run.job.software.framework].append(run)
+    print(f"{'source':22}{'error':>12}{'after five':>12}{'range holds':>12}{'high/low':>12}")
+    means = []
+    for source, own in sorted(sites.items()):
+        if large := [list(map(timed, site)) for site in own.values() if len(site) >= SMALLEST_SITE]:
+            means.append(np.mean([one_draw(site, seed) for site in large for seed in range(draws)], axis=0))
+            print_row(source, means[-1])
+    print_row("mean of sources", np.mean(means, axis=0))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="*", type=Path, default=[BUILTIN_RUNS_PATH])
     parser.add_argument("--draws", type=int, default=5)
-    parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
-    lines, figures = [HEADER, "|---|" + "--:|" * 5], []
-
-    def add(label: str, runs: object, row: np.ndarray) -> None:
-        lines.append(f"| {label} | {runs} | " + " | ".join(f"{figure:.1f}" for figure in row) + " |")
-        print(lines[-1], flush=True)
-
-    print(*lines, sep="\n")
-    for source, sites in sites_by_source().items():
-        draws = [(runs, seed) for runs in sites for seed in range(arguments.draws)]
-        rows = [errors(runs, DEFAULT_CONSTANTS, seed) + errors(runs, Constants(), seed) for runs, seed in draws]
-        figures.append(np.mean(rows, axis=0))
-        add(source, sum(map(len, sites)), figures[-1])
-    add("**Mean of sources**", "", np.mean(figures, axis=0))
-    if arguments.write:
-        PAGE.write_text(re.sub(rf"{re.escape(HEADER)}\n(\|.*\n)*", "\n".join(lines) + "\n", PAGE.read_text()))
+    runs = [run for path in arguments.runs for run in read_runs(path) if not run.measured.oom]
+    score_fits([run for run in runs if run.measured.step_time_s or run.measured.compute_time_s], arguments.draws)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,15 @@ from ...models.hardware.gpu import Gpu
 from ...models.hardware.kernels import Collective
 from ...models.hardware.table import CostTable
 
+NOTABLE_MARGIN = 0.03
 
-def table_caveats(gpus: Sequence[Gpu], tables: Mapping[str, CostTable]) -> Iterator[str]:
+
+def table_caveats(gpus: Sequence[Gpu], tables: Mapping[str, CostTable], framework: str | None = None) -> Iterator[str]:
     """`tables` holds the active tables of the GPUs and of their bases."""
     for gpu in gpus:
         table = tables.get(gpu.name)
+        if table and framework and abs(margin := table.site_memory(framework).margin) >= NOTABLE_MARGIN:
+            yield f"memory on {gpu.name} includes a margin of {margin:+.0%}, from the runs in cost table {table.cost_table_id}"
         if table is None and gpu.base in tables:
             yield (
                 f"the cost table of {gpu.base} does not apply to {gpu.name}, which has built-in costs: "

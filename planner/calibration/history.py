@@ -9,8 +9,16 @@ from ...models.hardware.kernels import Timing
 from ...storage.cost_tables import list_tables, load_table
 from ...storage.store import Store
 from .comparison import kernel_changes
-from .tables import card_of_table, kernel_times_s, load_cost_table, measurements_of
-from .update import TableUpdate, activate, is_waiting
+from .tables import (
+    card_of_table,
+    is_waiting,
+    kernel_times_s,
+    load_cost_table,
+    measurements_of,
+    memory_margins,
+    waiting_tables,
+)
+from .update import TableUpdate, activate
 
 
 def describe_tables(store: Store, gpu: str | None = None) -> list[dict[str, Any]]:
@@ -21,6 +29,7 @@ def describe_tables(store: Store, gpu: str | None = None) -> list[dict[str, Any]
             "needs_accept": is_waiting(record, records),
             "measurements": len(record.content["measurement_ids"]),
             "site_factors": record.factors,
+            "memory_margins": memory_margins(record),
         }
         for record in records
     ]
@@ -65,8 +74,7 @@ def activate_table(store: Store, cost_table_id: int) -> TableUpdate:
 
 def accept_waiting(store: Store, gpu: str | None) -> list[TableUpdate]:
     with store.writing():
-        records = list_tables(store, gpu)
-        return [_switch(store, it.gpu, it.cost_table_id) for it in records if is_waiting(it, records)]
+        return [_switch(store, record.gpu, record.cost_table_id) for record in waiting_tables(store, gpu)]
 
 
 def roll_back(store: Store, gpu: str | None) -> TableUpdate:

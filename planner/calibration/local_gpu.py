@@ -119,15 +119,14 @@ def kernels_of_job(job: Job, db: api.Database) -> list[Kernel]:
     """Those of the job's own layout; where it pins none, or several, those of its best plans."""
     from ...models.costs.calls import job_kernels
     from ...models.inputs.workloads import workload_of
-    from ...models.layout.layout import SWITCHES
+    from ...models.layout.axes import AXIS_NAMES
     from ...models.workload.resolve import layout_of_job
 
     pins, cluster = [values for _, values in job.layout if values], job.cluster
-    single = {"stage_layers", "recompute_layers", "recompute_modules", "offload", "pipeline_micro_batches", *SWITCHES}
     choices = [
         cluster.gpus,
         cluster.num_gpus,
-        *job.layout.model_dump(exclude=single).values(),
+        *job.layout.model_dump(include={*AXIS_NAMES, "pp", "vpp", "schedule"}).values(),
     ]
     if pins and (cluster.num_gpus or job.layout.dp) and all(len(values) <= 1 for values in choices):
         workload = workload_of(job)

@@ -17,7 +17,8 @@ def replan(db: api.Database, progress: api.Progress) -> list[dict[str, Any]]:
         for done, search_id in enumerate(stale):
             progress("searches", done, len(stale))
             try:
-                reports.append(_replan(store, search_id))
+                if search_id in stale_search_ids(store):  # another replan or a sweep may have been quicker
+                    reports.append(_replan(store, search_id))
             except InputError as error:
                 reports.append({"search_id": search_id, "error": str(error)})
         return reports
@@ -27,6 +28,7 @@ def _replan(store: Store, search_id: int) -> dict[str, Any]:
     stored = load_search(store, search_id)
     result = api.search_again(search_id, store)
     old, new = (next(iter(it.plans), None) for it in (stored.result, result))
+    staying = old and api.estimate(api.job_of_plan(stored.job, old), store)
     return {
         "search_id": search_id,
         "new_search_id": result.search_id,
@@ -36,7 +38,8 @@ def _replan(store: Store, search_id: int) -> dict[str, Any]:
         "old_best": _summary(old),
         "new_best": _summary(new),
         # What staying with the old plan would take by the new table: against the new best, the gain from switching.
-        "old_best_step_time_now_s": old and api.estimate(api.job_of_plan(stored.job, old), store).step_time_s,
+        "old_best_step_time_now_s": staying and staying.step_time_s,
+        "old_best_fits_now": staying and staying.fits,
     }
 
 

@@ -3,12 +3,9 @@
 An error costs a simulation, so each step takes the slopes once and solves the linearised problem to the end.
 """
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
-
-DERIVATIVE_STEP = 0.02  # of a parameter's logarithm
 
 
 class Loss(NamedTuple):
@@ -19,20 +16,6 @@ class Loss(NamedTuple):
     weights: np.ndarray | float
     prior: np.ndarray
     pull: np.ndarray
-
-
-def slopes_at(
-    errors_at: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    point: np.ndarray,
-    errors: np.ndarray,
-    previous: np.ndarray | None = None,
-) -> np.ndarray:
-    """`errors_at(point, rows)` gives some runs' errors. A slope that is zero in `previous` is not taken again."""
-    slopes = np.zeros((len(errors), len(point)))
-    for column, step in enumerate(DERIVATIVE_STEP * np.eye(len(point))):
-        rows = np.arange(len(errors)) if previous is None else np.flatnonzero(previous[:, column])
-        slopes[rows, column] = (errors_at(point + step, rows) - errors[rows]) / DERIVATIVE_STEP
-    return slopes
 
 
 def best_point(

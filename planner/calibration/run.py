@@ -20,6 +20,7 @@ from .sources.imports import Import
 from .sources.nccl import read_nccl_logs
 from .sources.profiles import card_of, read_profile
 from .sources.training_runs import read_site_runs
+from .tables import waiting_tables
 from .update import TableUpdate, update_tables
 
 
@@ -43,6 +44,7 @@ class Calibration:
     tables: list[TableUpdate] = field(default_factory=list)
     skipped: Literal["fresh", "busy", "locked"] | None = None
     notes: list[str] = field(default_factory=list)
+    waiting: list[TableRecord] = field(default_factory=list)  # for --accept, from this run or an earlier one
 
 
 def calibrate(request: Request, db: api.Database, progress: api.Progress) -> Calibration:
@@ -52,21 +54,27 @@ def calibrate(request: Request, db: api.Database, progress: api.Progress) -> Cal
         raise InputError("calibrate does not run under torchrun", fix=fix)
     imports = _read_files(request)
     with api.opened(db, create=True) as store:
-        if request.max_age is None:
-            if imports:
-                return _imported(store, imports, request.accept)
-            if request.accept and (accepted := accept_waiting(store, request.gpu.name if request.gpu else None)):
-                return Calibration(accepted)
-        with calibration_lock(store) as locked:
-            if not locked:
-                return Calibration(skipped="locked", notes=["another calibrate is running on this database"])
-            if not imports:
-                return _profiled(store, request, progress)
-            fresh = {one.gpu: _fresh(store, one.gpu, request) for one in imports}
-            due = [one for one in imports if not fresh[one.gpu]]
-            calibration = _imported(store, due, request.accept) if due else Calibration(skipped="fresh")
-            calibration.notes += [_fresh_note(record) for record in fresh.values() if record]
-            return calibration
+        calibration = _calibrated(store, request, imports, progress)
+        calibration.waiting = waiting_tables(store, request.gpu.name if request.gpu else None)
+        return calibration
+
+
+def _calibrated(store: Store, request: Request, imports: list[Import], progress: api.Progress) -> Calibration:
+    if request.max_age is None:
+        if imports:
+            return _imported(store, imports, request.accept)
+        if request.accept and (accepted := accept_waiting(store, request.gpu.name if request.gpu else None)):
+            return Calibration(accepted)
+    with calibration_lock(store) as locked:
+        if not locked:
+            return Calibration(skipped="locked", notes=["another calibrate is running on this database"])
+        if not imports:
+            return _profiled(store, request, progress)
+        fresh = {one.gpu: _fresh(store, one.gpu, request) for one in imports}
+        due = [one for one in imports if not fresh[one.gpu]]
+        calibration = _imported(store, due, request.accept) if due else Calibration(skipped="fresh")
+        calibration.notes += [_fresh_note(record) for record in fresh.values() if record]
+        return calibration
 
 
 def _read_files(request: Request) -> list[Import]:
@@ -75,7 +83,7 @@ def _read_files(request: Request) -> list[Import]:
     imports = [one for path in request.profiles for one in read_profile(path, request.gpu)]
     imports += read_nccl_logs(request.nccl_logs, request.gpu, request.collectives, request.ranks, request.nodes)
     for path in request.runs:
-        own = read_site_runs(path)
+        own = read_site_runs(path, request.gpu, request.job)
         wanted = [one for one in own if request.gpu is None or one.gpu == request.gpu.name]
         if not wanted:
             problem = f"its runs are on {', '.join(one.gpu for one in own)}"

@@ -7,6 +7,7 @@ from ...models.hardware.kernels import Collective, Kernel
 from ...models.hardware.measurements import kernel_of
 from ...models.hardware.rooflines import floor_time_s
 from ...storage.measurements import Measurement
+from .reports import MEMORY_OP
 
 MAX_SPREAD = 0.25  # of the median
 SPREAD_FLOOR_US = 2.0  # the timer's own jitter
@@ -28,6 +29,8 @@ def screened(card: Gpu | None, measurement: Measurement) -> Measurement:
 
 
 def _fault(card: Gpu | None, measurement: Measurement) -> str | None:
+    if measurement.op == MEMORY_OP and measurement.source == "runs":
+        return None
     time_us, spread_us = measurement.time_us, measurement.spread_us or 0.0
     kernel = measured_kernel(card, measurement)
     if time_us < 1e-3 or (kernel and time_us > MAX_TIME_US):

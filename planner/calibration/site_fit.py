@@ -1,105 +1,152 @@
-"""Site factors from a few measured training steps.
+"""Site factors, and how well they are known, from a few measured training steps.
 
-Five runs cannot settle six factors, so the fit is Bayesian: all factors share one prior shift, each strays a little
-from it, and the runs move them only as far as they give reason to.
+Five runs cannot settle six factors, so the fit is Bayesian: it starts from how much sites differ, and the runs move
+and narrow that only as far as they give reason to. A step's time has corners, as where the host becomes slower than
+the GPU, so its slopes are taken across the sites that are still plausible and not at one point.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from ...models.catalogue.fitted import DEFAULT_CONSTANTS
-from ...models.estimates.estimate import estimate_layout
-from ...models.hardware.table import CostTable
-from ...models.inputs.jobs import load_job
-from ...models.inputs.workloads import workload_of
-from ...models.jobs.job import Job
-from ...models.workload.constants import Constants
-from ...models.workload.resolve import layout_of_job
+from ...models.estimates.sites import Belief, run_spread, step_times_at, unknown_site
+from ...models.layout.layout import Layout
+from ...models.workload.reported import model_key
 from ...models.workload.site_spread import SITE_FACTORS
-from ...storage.measurements import Measurement
-from .robust_fit import Loss, best_point, slopes_at
-from .sources.training_runs import TIME_FIELDS
+from ...models.workload.workload import Workload
+from .robust_fit import Loss, best_point
+from .site_prior import Unknowns
 
-# Standard deviations of natural logarithms.
-SHARED_SPREAD = 0.05
-OWN_SPREAD = {"matmul": 0.08, "attention": 0.15, "memory_bound": 0.3, "launch": 0.4, "scaleup": 0.3, "scaleout": 0.4}
-# These are other hardware than the GPU. They share its shift only if they decide this much of some run's time.
-SEEN_FROM_SHARE = {"launch": 0.1, "scaleup": 1e-3, "scaleout": 1e-3}
-RUN_NOISE = 0.05
-NOISE_DEGREES_OF_FREEDOM = 4  # Student's t: one odd run must not drag the rest
-FACTOR_RANGE = (0.25, 8.0)
+NOISE_DEGREES_OF_FREEDOM = 3  # Student's t: one odd run must not drag the rest
+SHIFT_CHANCES = {0.0: 0.4, 0.1: 0.3, 0.3: 0.3}  # of a site that is simply slower throughout, by its deviation
+LOG_CHANCES = {True: 0.85, False: 0.15}  # that the links are still as their logs found them
+SEEN_FROM_SHARE = 1e-3  # of some run's time
+FACTOR_RANGE = (0.125, 16.0)
 
-ITERATIONS = 8
-CONVERGED = 2e-3
+ITERATIONS = 6
+CONVERGED = 0.01
+STEPS = (1.0, 0.5, 0.2)  # tried in turn along each Gauss-Newton step
+TRUSTS = np.linspace(1, 0, 5)
+OWN_RUN_WEIGHT = 0.3  # of a run's error with itself in the fit, beside its error when left out
 
 
-class TimedJob(NamedTuple):
-    job: Job
-    field: str  # of an estimate
+class TimedRun(NamedTuple):
+    workload: Workload
+    layout: Layout
     time_s: float
+    compute_only: bool = False
+    outdated: Collection[str] = ()  # the links that have changed since
+
+    def times_s(self, sites: np.ndarray) -> np.ndarray:
+        return step_times_at(self.workload, self.layout, sites, "none" if self.compute_only else "all")
 
 
 class SiteFit(NamedTuple):
-    factors: dict[str, float]
-    runs: int
-    error_before: float  # mean absolute, as a fraction, on these same runs
-    error_after: float
+    site: Belief  # for a model that has no run
+    models: dict[str, Belief]
+    trust: float  # the share of the most probable change that was made
+    before: np.ndarray  # by run: the logarithm of predicted over measured time, as is the next
+    after: np.ndarray
 
 
-def timed_jobs(measurements: Iterable[Measurement]) -> dict[str, list[TimedJob]]:
-    """The training runs among the measurements, by framework."""
-    by_framework = defaultdict(list)
-    for measurement in measurements:
-        if measurement.op in TIME_FIELDS:
-            job = load_job(measurement.shape["job"], allow_files=False)
-            timed = TimedJob(job, TIME_FIELDS[measurement.op], measurement.time_us * 1e-6)
-            by_framework[str(job.software.framework)].append(timed)
-    return dict(by_framework)
+class _Line(NamedTuple):
+    """The runs' errors near one point."""
+
+    errors: np.ndarray
+    slopes: np.ndarray  # by run and unknown
+    noise: np.ndarray
 
 
-def predicted_times_s(
-    table: CostTable, runs: Sequence[TimedJob], constants: Constants = DEFAULT_CONSTANTS
-) -> np.ndarray:
-    times_s = []
-    for job, field, _ in runs:
-        workload = replace(workload_of(job, 0, table), constants=constants)
-        layout = layout_of_job(workload, job)
-        times_s.append(getattr(estimate_layout(workload, layout), field))
-    return np.array(times_s)
+def fit_site(runs: Sequence[TimedRun], logged_links: Collection[str] = ()) -> SiteFit:
+    """Of runs on one GPU and framework. Their workloads' tables give the kernel times; their factors are not read."""
+    keys = [model_key(run.workload.model) for run in runs]
+    noise = np.array([run_spread(run.workload) for run in runs])
+    unknowns = Unknowns(unknown_site(runs[0].workload).covariance, logged_links, dict(zip(keys, noise, strict=True)))
+    sums = np.array([unknowns.summing(key, run.outdated) for key, run in zip(keys, runs, strict=True)])
+    nothing = np.zeros(unknowns.size)
 
+    def errors_at(points: np.ndarray) -> np.ndarray:
+        """By point and run."""
+        return np.log([run.times_s(points @ own.T) / run.time_s for run, own in zip(runs, sums, strict=True)]).T
 
-def fit_site(table: CostTable, runs: Sequence[TimedJob], constants: Constants = DEFAULT_CONSTANTS) -> SiteFit:
-    """The most probable factors for runs on one GPU and framework, by Gauss-Newton steps on logarithms."""
-    framework, measured = runs[0].job.software.framework, np.log([run.time_s for run in runs])
-
-    def factors(logs: np.ndarray) -> dict[str, float]:
-        return {name: round(float(value), 4) for name, value in zip(SITE_FACTORS, np.exp(logs), strict=True)}
-
-    def misses(logs: np.ndarray, _rows: object = None) -> np.ndarray:
-        return np.log(predicted_times_s(table.with_factors(framework, factors(logs)), runs, constants)) - measured
-
-    logs = np.zeros(len(SITE_FACTORS))
-    before = missed = misses(logs)
-    # Runs that all miss by much the same show a site that is simply slower, and the prior must let it be.
-    shared = max(SHARED_SPREAD, abs(float(np.median(before))) if len(runs) > 1 else 0.0)
-    for _ in range(ITERATIONS):
-        slopes = slopes_at(misses, logs, missed)
-        previous, logs = logs, best_point(_loss(shared, slopes), logs, missed, slopes, tuple(np.log(FACTOR_RANGE)))
-        missed = misses(logs)
-        if np.abs(logs - previous).max() < CONVERGED:
+    fitted = Belief(nothing, unknowns.covariance(np.ones(len(SITE_FACTORS), dtype=bool), 0.0))
+    before = errors = errors_at(nothing[None])[0]
+    slopes = _slopes(runs, sums, fitted)
+    seen = np.abs(slopes).max(axis=0) >= SEEN_FROM_SHARE
+    line = _Line(errors, np.einsum("rf,rfu->ru", slopes, sums), noise)
+    prior = _prior(unknowns, seen, line)
+    loss = _loss(prior)
+    for iteration in range(ITERATIONS):
+        if iteration:
+            line = _Line(errors, np.einsum("rf,rfu->ru", _slopes(runs, sums, fitted), sums), noise)
+        bounds = tuple(np.full(unknowns.size, np.log(end)) for end in FACTOR_RANGE)
+        step = best_point(loss, fitted.mean, errors / noise, line.slopes / noise[:, None], bounds) - fitted.mean
+        points = fitted.mean + np.outer([0.0, *STEPS], step)
+        tried = errors_at(points)
+        best = int(np.argmin([_cost(loss, point, own / noise) for point, own in zip(points, tried, strict=True)]))
+        moved, errors = np.abs(points[best] - fitted.mean).max(), tried[best]
+        line = line._replace(errors=errors)
+        fitted = Belief(points[best], _narrowed(prior, line))
+        if iteration and moved < CONVERGED:
             break
-    error_before, error_after = (float(np.abs(np.expm1(errors)).mean()) for errors in (before, missed))
-    return SiteFit(factors(logs), len(runs), error_before, error_after)
+
+    after = errors_at(np.outer(TRUSTS, fitted.mean))
+    trusted = _trusted(before, after, line, fitted)
+    trust = float(TRUSTS[trusted])
+    doubt = np.outer(fitted.mean, fitted.mean) * (1 - trust) ** 2
+    fitted = Belief(trust * fitted.mean, trust * fitted.covariance + (1 - trust) * prior + doubt)
+    models = {key: unknowns.belief(fitted, key) for key in unknowns.models}
+    return SiteFit(unknowns.belief(fitted), models, trust, before, after[trusted])
 
 
-def _loss(shared: float, slopes: np.ndarray) -> Loss:
-    """Runs on one node say nothing of the network, nor do runs that the GPU bounds say anything of the host."""
-    shares = np.abs(slopes).max(axis=0) >= [SEEN_FROM_SHARE.get(name, 0) for name in SITE_FACTORS]
-    own = np.diag([OWN_SPREAD[name] ** 2 for name in SITE_FACTORS])
-    pull = np.linalg.inv(np.linalg.cholesky(shared**2 * np.outer(shares, shares) + own))
-    freedom = NOISE_DEGREES_OF_FREEDOM  # the negative logarithm of Student's t is a scaled Cauchy loss
-    return Loss("cauchy", RUN_NOISE * freedom**0.5, freedom + 1, np.zeros(len(SITE_FACTORS)), pull)
+def _slopes(runs: Sequence[TimedRun], sums: np.ndarray, fitted: Belief) -> np.ndarray:
+    """By run and site factor: of the time's logarithm, between that factor's plausible low and high."""
+    slopes = []
+    for run, own in zip(runs, sums, strict=True):
+        reach = np.sqrt(np.diag(own @ fitted.covariance @ own.T))
+        high, low = np.log(run.times_s(own @ fitted.mean + np.vstack([np.diag(reach), -np.diag(reach)]))).reshape(2, -1)
+        slopes.append((high - low) / (2 * reach))
+    return np.array(slopes)
+
+
+def _prior(unknowns: Unknowns, seen: np.ndarray, line: _Line) -> np.ndarray:
+    """It allows a slowdown of everything, and links unlike their logs, as far as that explains the runs better."""
+    cases = list(product(SHIFT_CHANCES, LOG_CHANCES))
+    covariances = [unknowns.covariance(seen, shift, heeds_logs) for shift, heeds_logs in cases]
+    log_chances = np.log([SHIFT_CHANCES[shift] * LOG_CHANCES[heeds_logs] for shift, heeds_logs in cases])
+    for index, covariance in enumerate(covariances):
+        spread = line.slopes @ covariance @ line.slopes.T + np.diag(line.noise**2)
+        log_chances[index] -= (np.linalg.slogdet(spread)[1] + line.errors @ np.linalg.solve(spread, line.errors)) / 2
+    return np.average(covariances, axis=0, weights=np.exp(log_chances - log_chances.max()))
+
+
+def _loss(prior: np.ndarray) -> Loss:
+    """For errors in units of their noise. The negative logarithm of Student's t is a scaled Cauchy loss."""
+    pull, freedom = np.linalg.inv(np.linalg.cholesky(prior)), NOISE_DEGREES_OF_FREEDOM
+    return Loss("cauchy", freedom**0.5, freedom + 1, np.zeros(len(prior)), pull)
+
+
+def _cost(loss: Loss, point: np.ndarray, errors: np.ndarray) -> float:
+    return float(np.sum(loss.weights * np.log1p((errors / loss.noise) ** 2)) + np.sum((loss.pull @ point) ** 2))
+
+
+def _variances(line: _Line) -> np.ndarray:
+    """A run that the fit misses is taken to be that much noisier."""
+    return (NOISE_DEGREES_OF_FREEDOM * line.noise**2 + line.errors**2) / (NOISE_DEGREES_OF_FREEDOM + 1)
+
+
+def _narrowed(prior: np.ndarray, line: _Line) -> np.ndarray:
+    shared = line.slopes @ prior
+    return prior - shared.T @ np.linalg.solve(shared @ line.slopes.T + np.diag(_variances(line)), shared)
+
+
+def _trusted(before: np.ndarray, after: np.ndarray, line: _Line, fitted: Belief) -> int:
+    """Which of TRUSTS predicts best each run from the others. So a fit that would only make other runs worse, as
+    when its runs disagree for reasons that no factor has, is not made."""
+    leverage = np.einsum("ru,uv,rv->r", line.slopes, fitted.covariance, line.slopes) / _variances(line)
+    left_out = before + np.outer(TRUSTS, after[0] / (1 - leverage) - before)
+    can_tell = len(before) > 2
+    scores = can_tell * np.abs(np.expm1(left_out)).mean(axis=1) + OWN_RUN_WEIGHT * np.abs(np.expm1(after)).mean(axis=1)
+    return int(scores.round(4).argmin())

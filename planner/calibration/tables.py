@@ -1,6 +1,7 @@
 """From a stored table's record to the table that the engine reads."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -8,11 +9,13 @@ from ...models.catalogue.cost_tables import builtin_table
 from ...models.hardware.gpu import Gpu
 from ...models.hardware.kernels import Kernel
 from ...models.hardware.measurements import mean_times_s
-from ...models.hardware.table import CostTable
-from ...storage.cost_tables import TableRecord, load_table
+from ...models.hardware.table import CostTable, ModelSite
+from ...storage.cost_tables import TableRecord, list_tables, load_table
 from ...storage.measurements import Measurement, load_measurements
 from ...storage.store import Store
+from .reports import reports_by_framework
 from .screening import measured_kernel
+from .site_memory import site_memory
 
 MAX_LOADED_TABLES = 32
 
@@ -27,22 +30,42 @@ def load_cost_table(store: Store, cost_table_id: int) -> CostTable:
     if table is None:
         if len(_loaded) >= MAX_LOADED_TABLES:
             _loaded.clear()
-        measurements = measurements_of(store, record).values()
-        table = _loaded[key] = build_table(card_of_table(record), measurements, record.factors, cost_table_id)
+        table = _loaded[key] = table_of_record(record, measurements_of(store, record).values())
     return table
 
 
-def build_table(
-    card: Gpu | None,
-    measurements: Collection[Measurement],
-    factors: Mapping[str, Mapping[str, float]] | None = None,
-    cost_table_id: int | None = None,
-) -> CostTable:
-    """Without a card the measurements are a CPU's, and the table is empty whichever GPU asks it."""
+def table_of_record(record: TableRecord, measurements: Collection[Measurement]) -> CostTable:
+    card, sites = card_of_table(record), record.content.get("sites", {})  # tables of format 0001 have none
     if card is None:
-        return CostTable(cost_table_id=cost_table_id)
-    times_s = kernel_times_s(card, measurements)
-    return CostTable(card, times_s, fallback=builtin_table(card), cost_table_id=cost_table_id, factors=factors)
+        return CostTable(cost_table_id=record.cost_table_id)
+    failed = reports_by_framework((None, it) for it in measurements if it.shape.get("oom"))
+    models: dict[str, Any] = defaultdict(lambda: ModelSite({}, {}))
+    for framework, site in sites.items():
+        for key, own in site.get("models", {}).items():
+            models[key].factors[framework], models[key].covariances[framework] = own["factors"], own["covariance"]
+    return CostTable(
+        card,
+        kernel_times_s(card, measurements),
+        fallback=builtin_table(card),
+        cost_table_id=record.cost_table_id,
+        factors=record.factors,
+        covariances={framework: site["covariance"] for framework, site in sites.items() if "covariance" in site},
+        memory={
+            name: site_memory(name, margin, failed.get(name, ())) for name, margin in memory_margins(record).items()
+        },
+        models=models,
+    )
+
+
+def build_table(card: Gpu | None, measurements: Collection[Measurement]) -> CostTable:
+    """Kernel times alone. Without a card the measurements are a CPU's, and the table is empty whichever GPU asks."""
+    return CostTable(card, kernel_times_s(card, measurements), fallback=builtin_table(card)) if card else CostTable()
+
+
+def memory_margins(record: TableRecord) -> dict[str, float]:
+    """By framework."""
+    sites = record.content.get("sites", {})
+    return {framework: site["memory_margin"] for framework, site in sites.items() if "memory_margin" in site}
 
 
 def kernel_times_s(card: Gpu | None, measurements: Iterable[Measurement]) -> dict[Kernel, float]:
@@ -50,10 +73,22 @@ def kernel_times_s(card: Gpu | None, measurements: Iterable[Measurement]) -> dic
     return mean_times_s((kernel, time_s) for kernel, time_s in timed if kernel)
 
 
-def table_content(card: Gpu | None, measurement_ids: Iterable[int], held_back: str | None) -> dict[str, Any]:
+def table_content(
+    card: Gpu | None,
+    measurement_ids: Iterable[int],
+    held_back: str | None,
+    sites: Mapping[str, Any] | None = None,
+    outdated_to: Mapping[str, int] | None = None,
+) -> dict[str, Any]:
     """What is stored of a table beside its site factors. Later versions must go on reading these keys."""
     described = card and card.model_dump(mode="json", exclude={"aliases", "sources", "doubts"})
-    return {"card": described, "measurement_ids": sorted(measurement_ids), "held_back": held_back}
+    return {
+        "card": described,
+        "measurement_ids": sorted(measurement_ids),
+        "held_back": held_back,
+        "sites": sites or {},
+        "outdated_to": outdated_to or {},
+    }
 
 
 def card_of_table(record: TableRecord) -> Gpu | None:
@@ -62,3 +97,22 @@ def card_of_table(record: TableRecord) -> Gpu | None:
 
 def measurements_of(store: Store, record: TableRecord | None) -> dict[int, Measurement]:
     return load_measurements(store, record.content["measurement_ids"]) if record else {}
+
+
+def is_waiting(record: TableRecord, records: Sequence[TableRecord]) -> bool:
+    """Whether it was held back for --accept, and nothing has happened to its GPU's tables since."""
+    own = [other for other in records if other.gpu == record.gpu]
+    active_id = next((other.cost_table_id for other in own if other.active), None)
+    return bool(record.content["held_back"]) and record == own[-1] and record.parent_id == active_id
+
+
+def waiting_tables(store: Store, gpu: str | None = None) -> list[TableRecord]:
+    records = list_tables(store, gpu)
+    return [record for record in records if record.content["held_back"] and is_waiting(record, records)]
+
+
+def waiting_note(record: TableRecord) -> str:
+    return (
+        f"cost table {record.cost_table_id} of {record.gpu} is far from the last one ({record.content['held_back']}), "
+        "so it is stored but not active. If it is right, run `meshplan calibrate --accept`."
+    )

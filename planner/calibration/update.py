@@ -1,24 +1,19 @@
-"""Stores measurements, and builds the next cost table from them and the active one."""
+"""Stores measurements, with the next cost table that they and the active one give."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from ...models.hardware.gpu import Gpu
-from ...models.hardware.kernels import Timing
-from ...models.hardware.measurements import COLLECTIVE_OPS
-from ...models.hardware.table import CostTable
 from ...storage.cost_tables import TableRecord, list_tables, save_table, set_active_table
-from ...storage.measurements import Measurement, add_measurements
+from ...storage.measurements import add_measurements, stored_ids
 from ...storage.plans import PlanFilter, count_plans
 from ...storage.store import Store
-from .comparison import Change, change_of, kernel_changes
+from .drafting import Draft, draft_table
+from .reports import RUN_OPS
 from .screening import screened
-from .site_fit import fit_site, predicted_times_s, timed_jobs
 from .sources.imports import Import
-from .sources.training_runs import TIME_FIELDS
-from .tables import build_table, card_of_table, kernel_times_s, measurements_of, table_content
+from .tables import is_waiting, measurements_of, table_content
 
 Status = Literal["activated", "needs_accept", "unchanged"]
 
@@ -33,62 +28,95 @@ class TableUpdate:
     usable: int = 0
     set_aside: list[dict[str, Any]] = field(default_factory=list)  # op, shape, reason
     changes: list[dict[str, Any]] = field(default_factory=list)  # against the table that was active
-    site_fits: dict[str, dict[str, Any]] = field(default_factory=dict)  # by framework
+    site_fits: dict[str, dict[str, Any]] = field(default_factory=dict)  # by framework, as is the next
+    site_memory: dict[str, dict[str, Any]] = field(default_factory=dict)
+    conflicts: list[str] = field(default_factory=list)
     held_back: str | None = None
     stale_plans: int = 0
 
 
 def update_tables(store: Store, imports: Sequence[Import], accept: bool = False) -> list[TableUpdate]:
-    """One new table at most for each GPU. It is one transaction: if it is cut short, nothing has changed."""
+    """One new table at most for each GPU. They are fitted with no lock held, and stored in one transaction: if it is
+    cut short, nothing has changed. Where another process changed a GPU's tables meanwhile, all starts over."""
     by_gpu: dict[str, list[Import]] = defaultdict(list)
     for one in imports:
         by_gpu[one.gpu].append(one)
-    with store.writing():
-        return [_update(store, own, accept) for own in by_gpu.values()]
+    while True:
+        pending = [_Pending(store, own, accept) for own in by_gpu.values()]
+        with store.writing():
+            if all(list_tables(store, one.gpu) == one.records for one in pending):
+                return [one.store_in(store) for one in pending]
 
 
-def _update(store: Store, imports: list[Import], accept: bool) -> TableUpdate:
-    gpu, card = imports[0].gpu, imports[0].card
-    records = list_tables(store, gpu)
-    active = next((record for record in records if record.active), None)
-    checked = [screened(one.card, measurement) for one in imports for measurement in one.measurements]
-    ids, added = add_measurements(store, checked)
-    new = {key: measurement for key, measurement in zip(ids, checked, strict=True) if not measurement.set_aside}
-    update = TableUpdate(gpu, added=added, usable=len(new))
-    for measurement in checked:
-        if measurement.set_aside:
-            shape = {} if measurement.op in TIME_FIELDS else measurement.shape
-            update.set_aside.append({"op": measurement.op, "shape": shape, "reason": measurement.set_aside})
-    old = measurements_of(store, active)
-    holders = [record for record in records if new.keys() <= set(record.content["measurement_ids"])]
-    if not new:
-        return update
-    if active and new.keys() <= old.keys():
-        update.cost_table_id, update.active = active.cost_table_id, True
-        return update
-    if holders and not accept:
-        latest = holders[-1]
-        update.cost_table_id = latest.cost_table_id
-        if is_waiting(latest, records):
-            update.status, update.held_back = "needs_accept", latest.content["held_back"]
+class _Pending:
+    """One GPU's update, worked out from its tables as they stood."""
+
+    def __init__(self, store: Store, imports: list[Import], accept: bool):
+        self.gpu, self.card, self.accept = imports[0].gpu, imports[0].card, accept
+        self.source = ", ".join(dict.fromkeys(one.source for one in imports))
+        self.checked = [screened(one.card, measurement) for one in imports for measurement in one.measurements]
+        self.usable = [measurement for measurement in self.checked if not measurement.set_aside]
+        with store.reading():
+            self.records = list_tables(store, self.gpu)
+            self.active = next((record for record in self.records if record.active), None)
+            ids, old = stored_ids(store, self.usable), measurements_of(store, self.active)
+        holders = [record for record in self.records if set(ids) <= _members(record)] if ids else []
+        self.holder = self.active if self.active in holders else next(reversed(holders), None)
+        self.draft: Draft | None = None
+        if not ids or (self.holder and (self.holder.active or not accept)):
+            return
+        # A folder of logs is often given again with one more. What has been replaced since does not come back.
+        known = old.keys() | self._replaced()
+        known = old.keys() if known >= set(ids) and accept else known
+        unknown = (measurement for key, measurement in zip(ids, self.usable, strict=True) if key not in known)
+        self.new = list({(it.subject, it.time_us, it.measured_at): it for it in unknown}.values())
+        if self.new:
+            self.draft = draft_table(self.card, self.active, old, self.new)
+
+    def store_in(self, store: Store) -> TableUpdate:
+        ids, added = add_measurements(store, self.checked)
+        usable = {key for key, measurement in zip(ids, self.checked, strict=True) if not measurement.set_aside}
+        update = TableUpdate(self.gpu, added=added, usable=len(usable))
+        update.set_aside = [
+            {"op": it.op, "shape": {} if it.op in RUN_OPS else it.shape, "reason": it.set_aside}
+            for it in self.checked
+            if it.set_aside
+        ]
+        if self.draft:
+            self._store_table(store, self.draft, update)
+        elif self.holder:
+            update.cost_table_id, update.active = self.holder.cost_table_id, self.holder.active
+            if is_waiting(self.holder, self.records):
+                update.status, update.held_back = "needs_accept", self.holder.content["held_back"]
         return update
 
-    members = _survivors(old, new.values()) | new
-    same = [record for record in holders if record.content["measurement_ids"] == sorted(members)]
-    if same:
-        update.cost_table_id = same[-1].cost_table_id
-    else:
-        before = build_table(card_of_table(active) if active else card, old.values(), active and active.factors)
-        factors, changes = _refit(card, before, members.values(), update)
-        changes = _kernel_changes(card, before, old.values(), new.values()) + changes
-        update.changes = [asdict(change) for change in changes]
-        update.held_back = None if accept else "; ".join(str(change) for change in changes if change.far) or None
-        source = ", ".join(dict.fromkeys(one.source for one in imports))
-        update.cost_table_id = save_table(store, gpu, source, table_content(card, members, update.held_back), factors)
-    update.status, update.active = ("needs_accept", False) if update.held_back else ("activated", True)
-    if update.active:
-        update.stale_plans = activate(store, gpu, update.cost_table_id)
-    return update
+    def _store_table(self, store: Store, draft: Draft, update: TableUpdate) -> None:
+        learnt, members = draft.learnt, {*draft.kept, *filter(None, stored_ids(store, self.new))}
+        update.changes, update.conflicts = [asdict(change) for change in learnt.changes], learnt.conflicts
+        update.site_fits, update.site_memory = learnt.site_fits, learnt.site_memory
+        update.held_back = None if self.accept else "; ".join(str(it) for it in learnt.changes if it.far) or None
+        for record in self.records:
+            if is_waiting(record, self.records) and _members(record) - members - _members(self.active):
+                update.conflicts.append(
+                    f"cost table {record.cost_table_id} was waiting for --accept, and its measurements are not in the "
+                    "new one: give its files again if they are right"
+                )
+        if same := [record for record in self.records if self.accept and _members(record) == members]:
+            update.cost_table_id = same[-1].cost_table_id
+        else:
+            content = table_content(self.card, members, update.held_back, learnt.sites, draft.outdated_to)
+            update.cost_table_id = save_table(store, self.gpu, self.source, content, learnt.factors)
+        update.status, update.active = ("needs_accept", False) if update.held_back else ("activated", True)
+        if update.active:
+            update.stale_plans = activate(store, self.gpu, update.cost_table_id)
+
+    def _replaced(self) -> set[int]:
+        """The measurements of the tables that the active one descends from."""
+        by_id, found = {record.cost_table_id: record for record in self.records}, set()
+        record = self.active
+        while record := by_id.get(record.parent_id or 0) if record else None:
+            found |= _members(record)
+        return found
 
 
 def activate(store: Store, gpu: str, cost_table_id: int | None) -> int:
@@ -97,61 +125,5 @@ def activate(store: Store, gpu: str, cost_table_id: int | None) -> int:
     return count_plans(store, PlanFilter(gpu=gpu, stale=True))
 
 
-def is_waiting(record: TableRecord, records: Sequence[TableRecord]) -> bool:
-    """Whether it was held back for --accept, and nothing has happened to its GPU's tables since."""
-    own = [other for other in records if other.gpu == record.gpu]
-    active_id = next((other.cost_table_id for other in own if other.active), None)
-    return bool(record.content["held_back"]) and record == own[-1] and record.parent_id == active_id
-
-
-def _survivors(old: Mapping[int, Measurement], new: Collection[Measurement]) -> dict[int, Measurement]:
-    """The old measurements that the new ones do not replace."""
-    subjects = {measurement.subject for measurement in new}
-    stacks = {(measurement.op, _stack(measurement)) for measurement in new if measurement.source == "profile"}
-    profiled = {op for op, _ in stacks}
-    sizes: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for measurement in new:
-        if measurement.op in COLLECTIVE_OPS:
-            sizes[_series(measurement)].append(measurement.shape["size_bytes"])
-
-    def replaced(measurement: Measurement) -> bool:
-        if measurement.op in COLLECTIVE_OPS:  # two logs seldom have the very same sizes
-            span = sizes.get(_series(measurement))
-            return bool(span and min(span) / 1.5 <= measurement.shape["size_bytes"] <= max(span) * 1.5)
-        outdated = measurement.op in profiled and (measurement.op, _stack(measurement)) not in stacks
-        return outdated or measurement.subject in subjects
-
-    return {key: measurement for key, measurement in old.items() if not replaced(measurement)}
-
-
-def _series(collective: Measurement) -> tuple[Any, ...]:
-    return collective.op, collective.shape["ranks"], collective.shape["nodes"]
-
-
-def _stack(measurement: Measurement) -> tuple[str | None, ...]:
-    libraries = ("fla-core", "mamba-ssm") if measurement.op in ("scan", "convolution") else ()
-    names = ("torch", "triton", "cuda", "rocm", "cudnn", *libraries)
-    return tuple((measurement.software or {}).get(name) for name in names)
-
-
-def _kernel_changes(
-    card: Gpu | None, before: CostTable, old: Collection[Measurement], new: Collection[Measurement]
-) -> list[Change]:
-    new_s = kernel_times_s(card, new)
-    if card:
-        return kernel_changes({kernel: before.timing(card, kernel) for kernel in new_s}, new_s)
-    return kernel_changes({kernel: Timing(s, "measured") for kernel, s in kernel_times_s(None, old).items()}, new_s)
-
-
-def _refit(
-    card: Gpu | None, before: CostTable, members: Collection[Measurement], update: TableUpdate
-) -> tuple[dict[str, dict[str, float]], list[Change]]:
-    """Factors are fitted anew for every table: a slow network that they stood in for may now be measured itself."""
-    table, factors, changes = build_table(card, members), {}, []
-    for framework, runs in timed_jobs(members).items():
-        fit = fit_site(table, runs)
-        factors[framework], update.site_fits[framework] = fit.factors, fit._asdict()
-        old_s, new_s = (predicted_times_s(it, runs) for it in (before, table.with_factors(framework, fit.factors)))
-        pairs = [(1.0, float(ratio)) for ratio in new_s / old_s]
-        changes.append(change_of(f"{framework} training steps", pairs, was_measured=framework in before.factors))
-    return factors, changes
+def _members(record: TableRecord | None) -> set[int]:
+    return set(record.content["measurement_ids"]) if record else set()

@@ -8,7 +8,16 @@ import typer
 from ...models.base.errors import InputError
 from .common import DbOption, JsonOption, counted, percent, print_json, print_note, print_text, print_warning
 from .job_options import JobArguments
-from .measuring import DeviceOption, print_activation, print_changes, print_some, slow_progress
+from .measuring import (
+    EXIT_WAITING,
+    DeviceOption,
+    FailIfWaitingOption,
+    print_activation,
+    print_changes,
+    print_some,
+    signed,
+    slow_progress,
+)
 
 if TYPE_CHECKING:
     from ...models.hardware.gpu import Gpu
@@ -28,16 +37,21 @@ def command(
     ] = None,
     profiles: Annotated[list[Path] | None, _option("--from", "FILE", "A profile. Each source may repeat.")] = None,
     nccl: Annotated[list[Path] | None, _option("--nccl", "LOG", "The output of nccl-tests.")] = None,
-    runs: Annotated[list[Path] | None, _option("--runs", "FILE", "Training steps measured at your site.")] = None,
+    runs: Annotated[
+        list[Path] | None, _option("--runs", "FILE", "A training log, or a table of measured runs.")
+    ] = None,
     gpu: Annotated[
         str | None, _option("--gpu", "GPU", "Whose table it is. Default: the device that was measured.")
     ] = None,
-    job: Annotated[Path | None, _option("--job", "JOB", "Take the GPU from this job, and profile its shapes.")] = None,
+    job: Annotated[
+        Path | None, _option("--job", "JOB", "Gives the GPU, the shapes to profile, and what a log lacks.")
+    ] = None,
     collective: Annotated[list[str] | None, _option("--collective", "NAME", "For a log that does not name it.")] = None,
     ranks: Annotated[int | None, _option("--ranks", "N", "For a log without its devices.", min=1, max=2**20)] = None,
     nodes: Annotated[int | None, _option("--nodes", "N", "For a log without its devices.", min=1, max=2**20)] = None,
     age: Annotated[str | None, _option("--if-older-than", "AGE", "Such as 7d: skip if the table is newer.")] = None,
     accept: Annotated[bool, typer.Option("--accept", help="Activate a table that is far from the last.")] = False,
+    fail_if_waiting: FailIfWaitingOption = False,
     device: DeviceOption = "auto",
     db: DbOption = None,
     as_json: JsonOption = False,
@@ -45,6 +59,7 @@ def command(
     """Store measurements, and build a new cost table from them. With no source, profile this device first."""
     from ..calibration.run import Request, calibrate
     from ..calibration.schedule import parse_age
+    from ..calibration.tables import waiting_note
 
     if more:
         sources = [files for files in (profiles, nccl, runs) if files]
@@ -72,6 +87,8 @@ def command(
     print_some(calibration.notes, print_note)
     for update in calibration.tables:
         _warn(update)
+    for record in calibration.waiting:
+        print_warning(waiting_note(record))
     if as_json:
         print_json(_document(calibration))
     elif calibration.skipped:
@@ -84,6 +101,8 @@ def command(
     else:
         for update in calibration.tables:
             _print_update(update)
+    if fail_if_waiting and calibration.waiting:
+        raise typer.Exit(EXIT_WAITING)
 
 
 def _gpu(name: str | None, job: "Job | None") -> "Gpu | None":
@@ -102,7 +121,8 @@ def _document(calibration: "Calibration") -> dict[str, Any]:
     """The first table's fields stand at the top too: there is seldom more than one."""
     tables = [asdict(update) for update in calibration.tables]
     top = tables[0] if tables else {"status": "skipped", "cost_table_id": None, "added": 0}
-    return {**top, "skipped": calibration.skipped, "notes": calibration.notes, "tables": tables}
+    waiting = [record.cost_table_id for record in calibration.waiting]
+    return {**top, "skipped": calibration.skipped, "waiting": waiting, "notes": calibration.notes, "tables": tables}
 
 
 def _warn(update: "TableUpdate") -> None:
@@ -113,11 +133,7 @@ def _warn(update: "TableUpdate") -> None:
     )
     if update.set_aside and not update.usable:
         print_warning(f"every measurement of {update.gpu} was set aside, so it has no new table")
-    if update.status == "needs_accept":
-        print_warning(
-            f"cost table {update.cost_table_id} is far from the last one ({update.held_back}), so it is stored but not "
-            "active. If it is right, run `meshplan calibrate --accept`."
-        )
+    print_some([f"conflict: {text}" for text in update.conflicts], print_warning)
 
 
 def _print_update(update: "TableUpdate") -> None:
@@ -129,6 +145,12 @@ def _print_update(update: "TableUpdate") -> None:
         errors = f"{percent(fit['error_before'])} to {percent(fit['error_after'])}"
         runs = counted(fit["runs"], "run")
         print_text(f"Site factors for {framework}: {factors}. On its {runs}, the error goes from {errors}.")
+    for framework, memory in update.site_memory.items():
+        if memory["margin"] or memory["ran_out"]:
+            failed = f" Not offered again: {counted(memory['ran_out'], 'layout')} that ran out." * bool(
+                memory["ran_out"]
+            )
+            print_text(f"Memory margin for {framework}: {signed(memory['margin'])}.{failed}")
     if update.status == "activated":
         print_activation(update)
     elif update.status == "needs_accept":

@@ -18,6 +18,10 @@ DeviceOption = Annotated[str, typer.Option("--device", metavar="NAME", help="aut
 JobOption = Annotated[
     Path | None, typer.Option("--job", metavar="JOB", help="Time this job's exact shapes too.", show_default=False)
 ]
+FailIfWaitingOption = Annotated[
+    bool, typer.Option("--fail-if-waiting", help="Exit with code 4 while a cost table waits for --accept.")
+]
+EXIT_WAITING = 4
 LOG_EVERY_S = 15
 LISTED = 10
 

@@ -1,6 +1,7 @@
 # Set the image, and a nodeSelector where the cluster has several kinds of GPU. Then:
 #   kubectl create secret generic meshplan --from-literal=db=postgresql://USER:PASSWORD@HOST/DATABASE
 #   kubectl apply -f meshplan-calibrate.yaml
+# The job fails with code 4 while a table that is far from the last waits for --accept.
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -18,7 +19,7 @@ spec:
           containers:
             - name: calibrate
               image: your-image-with-meshplan # pip install 'meshplan[gpu,postgres]', and a C compiler for Triton
-              command: ["sh", "-c", "meshplan calibrate --if-older-than 7d && meshplan replan"]
+              command: ["sh", "-c", "meshplan calibrate --if-older-than 7d --fail-if-waiting && meshplan replan"]
               env:
                 - name: MESHPLAN_DB
                   valueFrom:

@@ -1,58 +1,91 @@
-"""The measurements in a file of training runs."""
+"""The measurements in a file of training runs, or in one run's log."""
 
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ....models.base.errors import InputError
 from ....models.base.fields import as_name
 from ....models.base.messages import located
+from ....models.costs.step import layout_costs
+from ....models.hardware.gpu import Gpu
 from ....models.inputs.jobs import job_to_dict
-from ....models.inputs.runs import MeasuredRun, read_runs
-from ....models.inputs.workloads import estimate_job
+from ....models.inputs.runs import Measured, read_runs
+from ....models.inputs.workloads import workload_of
+from ....models.jobs.job import Job
+from ....models.workload.resolve import layout_of_job
 from ....storage.measurements import Measurement
+from ..reports import MEMORY_OP, TIME_FIELDS
 from .imports import Import
+from .training_logs import is_training_log, read_training_log
 
-TIME_FIELDS = {"training_step": "step_time_s", "training_compute": "compute_time_s"}  # by a measurement's op
 MOST_TIMES_THE_ESTIMATE = 8
+MEMORY_FIELDS = ("peak_allocated_gib", "peak_reserved_gib")
+MOST_OF_CAPACITY = 1.08  # gigabytes taken for GiB, at worst
 
 
-def read_site_runs(path: Path) -> list[Import]:
-    """One import for each GPU in the file."""
+class _Run(NamedTuple):
+    name: str
+    job: Job
+    measured: Measured
+
+
+def read_site_runs(path: Path, gpu: Gpu | None = None, job: Job | None = None) -> list[Import]:
+    """One import for each GPU in the file. `gpu` and `job` tell what a log does not."""
+    if is_training_log(path):
+        runs = [_Run(as_name(path.name), *read_training_log(path, gpu, job))]
+    else:
+        runs = [_Run(run.id, run.job, run.measured) for run in read_runs(path)]
     imports: dict[str, Import] = {}
-    runs, untimed = read_runs(path), 0
+    silent = 0
     for run in runs:
-        with located(file=f"{path}, {run.id}"):
+        with located(file=str(path) if run.name == path.name else f"{path}, {run.name}"):
             measurements = _measurements(run)
-        untimed += not measurements
+        silent += not measurements
         if measurements:
-            gpu = run.job.cluster.gpus[0]
-            own = imports.setdefault(gpu.name, Import(f"runs {as_name(path.name)}", gpu.name, gpu))
+            card = run.job.cluster.gpus[0]
+            own = imports.setdefault(card.name, Import(f"runs {as_name(path.name)}", card.name, card))
             own.measurements += measurements
             own.notes += [f"{path}: {note}" for note in run.job.notes]
     if not imports:
-        raise InputError("no run in it has a time", file=str(path), fix="Give measured.step_time_s for each run.")
-    if untimed:
-        next(iter(imports.values())).notes.append(f"{path}: left out {untimed} run(s) without a time")
+        fix = "Give measured.step_time_s, a peak of memory or `oom: true` for each run."
+        raise InputError("no run in it has a time or says anything of memory", file=str(path), fix=fix)
+    if silent:
+        next(iter(imports.values())).notes.append(f"{path}: left out {silent} run(s) with neither time nor memory")
     return list(imports.values())
 
 
-def _measurements(run: MeasuredRun) -> list[Measurement]:
-    times_s = {op: time_s for op, field in TIME_FIELDS.items() if (time_s := getattr(run.measured, field))}
-    if run.measured.oom or not times_s:
+def _measurements(run: _Run) -> list[Measurement]:
+    job, measured = run.job, run.measured
+    times_s = {op: time_s for op, field in TIME_FIELDS.items() if (time_s := getattr(measured, field))}
+    used_gib = {field: gib for field in MEMORY_FIELDS if (gib := getattr(measured, field))}
+    if not (times_s or used_gib or measured.oom):
         return []
-    job, estimate = run.job, estimate_job(run.job)
-    peak_tflops = job.cluster.gpus[0].peak_tflops(job.train.precision) or 0
-    least_s = estimate.model_flops / (estimate.num_gpus * peak_tflops * 1e12)
-    # Neither changes a time, and a run is known by its shape: with them, the same run could be stored twice.
-    bare = job.model_copy(update={"name": "run", "model": job.model.model_copy(update={"numerics": None})})
-    shape = {"job": job_to_dict(bare)}
+    workload = workload_of(job, shared=True)
+    layout, gpu, precision, shape = layout_of_job(workload, job), workload.gpu, job.train.precision, _shape(job)
+    least_s = workload.step_flops / (layout.num_gpus * (gpu.peak_tflops(precision) or gpu.bf16_tflops) * 1e12)
     measurements = []
-    for op, time_s in times_s.items():
-        fault, predicted_s = None, getattr(estimate, TIME_FIELDS[op])
+    for op, time_s in times_s.items() if not measured.oom else ():
+        fault = None
+        predicted_s = layout_costs(workload, layout).simulate(0, "all" if op == "training_step" else "none")[0]
         if time_s < least_s:
-            fault = f"impossible: {run.id} took {time_s:g} s, and its FLOPs take {least_s:.3g} s at the datasheet peak"
+            fault = (
+                f"impossible: {run.name} took {time_s:g} s, and its FLOPs take {least_s:.3g} s at the datasheet peak"
+            )
         elif time_s > MOST_TIMES_THE_ESTIMATE * predicted_s:
-            fault = f"implausible: {run.id} took {time_s / predicted_s:.0f} times its estimate; is the time in seconds?"
-        measurements.append(
-            Measurement(estimate.gpu, op, job.train.precision, shape, time_s * 1e6, "runs", set_aside=fault)
-        )
+            fault = (
+                f"implausible: {run.name} took {time_s / predicted_s:.0f} times its estimate; is the time in seconds?"
+            )
+        measurements.append(Measurement(gpu.name, op, precision, shape, time_s * 1e6, "runs", set_aside=fault))
+    if used_gib or measured.oom:
+        fault = None
+        if not measured.oom and (most_gib := max(used_gib.values())) > MOST_OF_CAPACITY * gpu.memory_gib:
+            fault = f"impossible: {run.name} used {most_gib:g} GiB of {gpu.memory_gib:g}; is that of one GPU, in GiB?"
+        memory = shape | {"oom": measured.oom} | used_gib
+        measurements.append(Measurement(gpu.name, MEMORY_OP, precision, memory, 0.0, "runs", set_aside=fault))
     return measurements
+
+
+def _shape(job: Job) -> dict[str, Any]:
+    """A run is known by its shape. With what changes no time in it, the same run could be stored twice."""
+    model, search = job.model.model_copy(update={"numerics": None}), job.search.model_copy(update={"refine": False})
+    return {"job": job_to_dict(job.model_copy(update={"name": "run", "model": model, "search": search}))}

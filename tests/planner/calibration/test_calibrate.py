@@ -29,7 +29,7 @@ def test_the_loop_from_a_profile_to_new_plans_and_back(cli, sql, profile, job):
     assert cli("tables", "rollback").code == 0
     assert meshplan.estimate(job).step_time_s == old.step_time_s
     assert sql("SELECT plan_id, stale FROM plans ORDER BY 1") == [(1, 0), (2, 0), (3, 1)]
-    assert "is the same" in cli("replan").out
+    assert "Nothing to replan" in cli("replan").out  # the first search is fresh again
     assert cli("tables", "rollback").code == 2
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from meshplan.planner.calibration.robust_fit import Loss, best_point, slopes_at
+from meshplan.planner.calibration.robust_fit import Loss, best_point
 
 SHAPES = {"soft_l1": lambda squares: 2 * np.sqrt(1 + squares) - 2, "cauchy": np.log1p}
 
@@ -21,6 +21,5 @@ def test_it_finds_the_least_loss_of_a_line_with_an_outlier(shape, highest):
 
     start = np.array([0.05, 0.05])
     errors = inputs @ start - measured
-    slopes = slopes_at(lambda point, rows: inputs[rows] @ point - measured[rows], start, errors)
-    found = best_point(loss, start, errors, slopes, (np.full(2, -0.5), np.full(2, highest)))
+    found = best_point(loss, start, errors, inputs, (np.full(2, -0.5), np.full(2, highest)))
     assert found == pytest.approx(grid[costs.argmin()], abs=0.004)
