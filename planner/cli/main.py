@@ -42,7 +42,8 @@ COMMANDS = {
     "Your hardware": {
         "validate": "Score predictions against measured runs, built in or your own.",
         "profile": "Time kernels on this device.",
-        "calibrate": "Build a cost table from profiles, nccl-tests logs or training runs.",
+        "trials": "The layouts most worth a short real run, with their launch folders.",
+        "calibrate": "Build a cost table from profiles, nccl-tests logs or training logs.",
         "tables": "List, compare and roll back cost tables.",
         "replan": "Search again where stored plans are stale.",
         "verify": "Run one rank of a plan on one GPU: predicted against measured.",

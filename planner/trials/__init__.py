@@ -1,0 +1,1 @@
+"""Short real runs that settle which layout is best at a site."""
