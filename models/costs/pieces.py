@@ -80,6 +80,18 @@ class Pricer:
             lambda pieces, pp: Rows[tuple[Mesh[int], Sharding[int]]](partial(self._sync_row, pieces, pp), self.sites)
         )
 
+    def borrow_from(self, other: "Pricer") -> None:
+        """Shares the prices that switches, recomputed modules and offload leave alone. `other` is of the same job."""
+        own, theirs = self.workload.stack, other.workload.stack
+        if own.style._replace(loss=theirs.style.loss) != theirs.style:
+            return
+        of_loss, shared = self._pass_times, other._pass_times
+        self._pass_times = shared
+        if own.style != theirs.style:
+            self._pass_times = cache(lambda of: (of_loss if of.sections[0].block.role == "head" else shared)(of))
+        elif len({(each.offload.optimizer, each.offload.weights, each.dp_overlap) for each in (own, theirs)}) == 1:
+            self._sync_rows = other._sync_rows
+
     def collective_s(self, collective: Collective) -> float:
         return self.workload.setup.benchmark_s(collective) * self.slowdowns.link(collective.nodes)
 
