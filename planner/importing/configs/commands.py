@@ -67,7 +67,8 @@ def read_command(command: Command, files: Files) -> list[Findings] | None:
 
 def _without_loose_variables(words: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
     """A variable from outside is a flag's value if it follows one. Elsewhere it stands for further flags."""
-    kept, loose = [words[0]], []
+    kept = [words[0]]
+    loose: list[str] = []
     for before, word in pairwise(words):
         if not is_all_unknown(word):
             kept.append(word)

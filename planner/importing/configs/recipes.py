@@ -123,9 +123,11 @@ def _torchtitan(program: Program, function: str, root: Object, config: Config) -
 def _kernels(options: Options, made: dict[str, Object]) -> None:
     found, graphs = options.found, f"training.{Training.NO_GRAPHS}"
     options.put("software.cuda_graphs", "none" if options.flag(graphs) else "full", graphs)
-    options.put("software.fused_loss", "chunked" in options.word(f"loss.{CLASS}"), f"loss.{CLASS}")
     lists = (each.fields.get("local_compile_regions") for each in made.values())
     regions = next((each for each in lists if isinstance(each, list)), None)
+    chunked = "chunked" in options.word(f"loss.{CLASS}")
+    if chunked or regions != ["loss"]:  # a loss that is only compiled is left to the framework's practice
+        options.put("software.fused_loss", chunked, f"loss.{CLASS}")
     basis = Basis.DEFAULT if regions is None else Basis.STATED
     found.state("software.compiled", regions not in ([], ["loss"]), "model.local_compile_regions", basis)
     overlaps = any("AsyncTensorParallel" in name for name in made)
