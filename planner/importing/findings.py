@@ -16,9 +16,15 @@ GPUS_PER_HOST = "run.gpus_per_host"  # processes that the launcher starts on eac
 ACCUMULATION = "run.accumulation"  # micro-batches a step on each data-parallel rank
 VOCABULARY = "run.vocab_size"  # of a model whose shape is given, but whose tokenizer is only named
 PARAMETERS = "run.parameters"  # as a log counts them
+REFUSAL = "run.refusal"  # why the framework would not start it, where no key of the job can show that
 TOKENS_PER_GPU_S = "run.tokens_per_s_per_gpu"
 TIMED_STEPS = "run.timed_steps"
 RESERVED_BY_RANK = "run.peak_reserved_gib_by_rank"
+JOB_KEY_FOR = {  # what the user gives in place of each
+    **dict.fromkeys((NODES, GPUS_PER_HOST), "cluster.num_gpus"),
+    ACCUMULATION: "train.global_batch_size",
+    VOCABULARY: "model.vocab_size",
+}
 
 
 class Basis(IntEnum):
@@ -184,10 +190,7 @@ class Known:
 
 def flag_for(key: str) -> str:
     """How the user gives this key."""
-    if key in (NODES, GPUS_PER_HOST):
-        return "--num-gpus"
-    key = "model.vocab_size" if key == VOCABULARY else key
-    key = "train.global_batch_size" if key == ACCUMULATION else key
+    key = JOB_KEY_FOR.get(key, key)
     return "--" + key.split(".", 1)[-1].replace(".", "-").replace("_", "-") if key in _FLAGGED else f"--set {key}=VALUE"
 
 

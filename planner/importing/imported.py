@@ -15,9 +15,7 @@ from ...models.inputs.jobs import load_job
 from ...models.inputs.runs import Measured
 from ...models.jobs.job import Job
 from .findings import (
-    ACCUMULATION,
-    GPUS_PER_HOST,
-    NODES,
+    JOB_KEY_FOR,
     VOCABULARY,
     Basis,
     Findings,
@@ -132,15 +130,13 @@ def _is_stated(key: str, found: list[Findings]) -> bool:
 
 
 def _job_key(key: str) -> str:
-    return {NODES: "cluster.num_gpus", GPUS_PER_HOST: "cluster.num_gpus", ACCUMULATION: "train.global_batch_size"}.get(
-        key, key
-    )
+    return JOB_KEY_FOR.get(key, key)
 
 
 def _given(overrides: Mapping[str, Any]) -> Findings:
     found = Findings(COMMAND_LINE, "flags")
     for key, value in dotted(overrides).items():
-        key = VOCABULARY if key == "model.vocab_size" else key
+        key = VOCABULARY if key == JOB_KEY_FOR[VOCABULARY] else key
         found.state(key, value, flag_for(key).removesuffix("=VALUE"), Basis.GIVEN)
     return found
 

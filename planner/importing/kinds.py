@@ -38,6 +38,7 @@ _BY_SUFFIX: dict[str, Kind] = {
     ".py": "python",
 }
 _LOG_SUFFIXES = (".log", ".out", ".err")
+_MEASURED_RUN = re.compile(r'[\s\[]*+\{[^\n]*?"(?:measured|step_time_s)"')
 _COLLECTIVE_TEST = re.compile(r"algbw +busbw")
 
 
@@ -45,6 +46,8 @@ def kind_of(start: str, name: str = "") -> Kind | None:
     """From a text's start. The name's suffix only settles what the content leaves open."""
     suffixes = [suffix.lower() for suffix in PurePath(name).suffixes if suffix != ".gz"]
     named = _BY_SUFFIX.get(suffix := "".join(suffixes[-1:]))
+    if _MEASURED_RUN.match(start):  # its notes may quote a log
+        return None
     if named != "python" and LOG_LINE.search(_REMARK.sub("", start)):
         return "log"
     if _SCRIPT_START.match(start) and named != "python":

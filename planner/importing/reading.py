@@ -43,7 +43,12 @@ def read_texts(
     sources = [
         Source(name, plain_text(text.encode(errors="replace").decode().replace("\0", ""))) for name, text in pairs
     ]
-    return _read([_Text(each, _kind(each), [each.text]) for each in sources], overrides, False, required)
+    return _read(
+        [_Text(each, _kind(each, len(each.text) > START_BYTES), [each.text]) for each in sources],
+        overrides,
+        False,
+        required,
+    )
 
 
 def _file(path: str, stack: ExitStack) -> _Text:
@@ -52,13 +57,14 @@ def _file(path: str, stack: ExitStack) -> _Text:
     blocks = _blocks(path)
     stack.callback(blocks.close)  # type: ignore[attr-defined]
     start = Source(path, plain_text(next(blocks, "")), Path(os.path.expanduser(path)).parent)  # noqa: PTH111
-    if (kind := _kind(start)) == "log":
-        return _Text(start, kind, chain([start.text], blocks))
-    if os.path.isfile(path):  # noqa: PTH113
+    rest = next(blocks, "")
+    if (kind := _kind(start, is_long=bool(rest))) == "log":
+        return _Text(start, kind, chain([start.text, rest], blocks))
+    if os.path.isfile(path):  # noqa: PTH113 (a pipe can be read only once)
         return _Text(start._replace(text=read_text(path, MAX_CONFIG_BYTES)), kind)
-    with located(file=path):  # a pipe can be read only once
-        check_limit(len(start.text) + len(rest := next(blocks, "")), START_BYTES, "bytes through a pipe")
-    return _Text(start._replace(text=start.text + rest), kind)
+    with located(file=path):
+        check_limit(len(start.text) + len(rest), START_BYTES, "bytes of a config through a pipe")
+    return _Text(start, kind)
 
 
 def _blocks(path: str) -> Iterator[str]:
@@ -66,8 +72,12 @@ def _blocks(path: str) -> Iterator[str]:
         yield from text_blocks(file, START_BYTES)
 
 
-def _kind(source: Source) -> Kind:
-    if kind := kind_of(source.text[:START_BYTES], source.name):
+def _kind(source: Source, is_long: bool) -> Kind:
+    """Only a log is long and shows nothing of itself at first."""
+    kind = kind_of(source.text[:START_BYTES], source.name)
+    if is_long and kind in (None, "script") and not source.name.endswith(".sh"):
+        return "log"
+    if kind:
         return kind
     first = next((line.strip() for line in source.text[:START_BYTES].split("\n") if line.strip()), None)
     problem = f"this is no launch script, config or training log: it starts {shown(first)}" if first else "it is empty"

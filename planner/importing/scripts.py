@@ -24,12 +24,17 @@ _NAMES_A_NOTE = 12
 
 def read_scripts(sources: list[Source], files: Files, given: Mapping[str, str]) -> list[Findings]:
     """A script that another one starts is read through that one. One that only sets variables sets them for all."""
-    shells = [_walked(source, files, Variables(dict(given), set(given))) for source in sources]
-    alone = [shell for shell in shells if shell.source.name not in files.fetched] or shells[:1]
+    shells, named = [], set()
+    for source in sources:
+        files.fetched.clear()
+        shells.append(_walked(source, files, Variables.given(given)))
+        named |= files.fetched - {source.name}
+    files.fetched = named
+    alone = [shell for shell in shells if shell.source.name not in named] or shells[:1]
     if settings := [shell for shell in alone if not any(map(_may_train, shell.started))]:
         values = {name: value for shell in settings for name, value in shell.variables.values.items()} | dict(given)
         launches = [shell.source for shell in alone if shell not in settings]
-        alone = [_walked(source, files, Variables(dict(values), set(values))) for source in launches] or alone
+        alone = [_walked(source, files, Variables.given(values)) for source in launches] or alone
     return [found for shell in alone for found in _findings(shell, files)]
 
 

@@ -6,7 +6,7 @@ from .findings import PARAMETERS, Basis, Findings, Known, Lacking, Later, Settin
 
 # A log's figures hold only for its own values of these.
 _OF_THE_RUN = (
-    *("cluster.num_gpus", "train.seq_len", "train.global_batch_size"),
+    *("cluster.num_gpus", "train.seq_len", "train.global_batch_size", "train.precision"),
     *(f"layout.{axis}" for axis in ("tp", "pp", "cp", "ep", "zero", "micro_batch_size", "recompute")),
 )
 _SAME_SIZE = 0.03  # padding, and frameworks' own formulas, move a count by less

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from ...models.base.errors import InputError, MeshplanError
 from ...models.base.values import Frozen
 from ...storage.errors import NotFoundError
+from ..importing.imported import IncompleteError
 from .workers import QueueFullError
 
 RETRY_AFTER_S = 2
@@ -54,6 +55,9 @@ def add_error_handlers(app: FastAPI) -> None:
     async def _ours(request: Request, error: MeshplanError) -> Response:
         if isinstance(error, NotFoundError):
             return refusal(404, error.problem)
+        if isinstance(error, IncompleteError):  # one problem for each key, so that a form can ask for them
+            problems = [_problem(["body", "job", *key.split(".")], str(error)) for key in error.missing]
+            return refusal(422, problems)
         if isinstance(error, InputError):
             source = "query" if error.field in request.query_params else "body"
             message = f"{error.problem.rstrip('.')}. {error.fix}" if error.fix else error.problem

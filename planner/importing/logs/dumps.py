@@ -78,7 +78,9 @@ def yaml_dump(text: str) -> dict[str, Any] | None:
     if first is None:
         return None
     indent = " " * (len(lines[first]) - len(lines[first].lstrip()))
-    block = takewhile(lambda line: line.strip() and line.startswith(indent) and line[:1] != "[", lines[first:])
+    block = takewhile(
+        lambda line: line.strip() and line.startswith(indent) and not line.startswith(("[", "---")), lines[first:]
+    )
     try:
         return parse_document("\n".join(line[len(indent) :] for line in block), ".yaml")
     except InputError:

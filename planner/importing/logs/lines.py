@@ -16,7 +16,7 @@ class Line(NamedTuple):
 
 
 def _line(tool: Tool, pattern: str, defines_run: bool = False) -> Line:
-    count, real = r"(\d[\d,]{0,19}+)", r"(\d{1,12}+(?:\.\d++)?(?:[eE][-+]?\d{1,2})?)"
+    count, real = r"(\d{1,15}+(?:,\d{3}){0,4}+)", r"(\d{1,12}+(?:\.\d++)?(?:[eE][-+]?\d{1,2})?)"
     return Line(tool, re.compile(pattern.replace("<n>", count).replace("<x>", real)), defines_run)
 
 
@@ -29,6 +29,7 @@ STEP_LINES = {
         r"(?:(?:[^|\n]*+\|){0,8}? *+global.batch.size[:=] *+<n> )?",
     ),
     "memory": _line("Megatron-LM", rf"\(after <n> iterations\) {_MEGATRON_MEMORY}"),
+    "bridge_memory": _line("NeMo", r"mem-max-allocated-gigabytes: <x>[^\n]{0,300}?mem-max-reserved-gigabytes: <x>"),
     "titan_step": _line(
         "torchtitan", r"step:(?<!validate step:) ++<n> ++loss:.{0,60}?memory: *+<x>GiB\S*+ ++[tw]ps: <n>"
     ),
@@ -43,11 +44,13 @@ STEP_LINES = {
     "engine_memory": _line("DeepSpeed", r"MaxMemAllocated=<x>GB"),
     "engine_step": _line("DeepSpeed", r"global_step=<n>, RunningAvgSamplesPerSec=[^,\n]*+, CurrSamplesPerSec=<x>"),
     "progress": _line("", r"\| <n>/<n> \[[\d:]++<[^,\n]{1,20}+, *+<x>(s/it|it/s)"),
+    "loss": _line("Trainer", r"\{'loss': "),
     "swift_memory": _line("Trainer", r"memory\(GiB\)': '?<x>"),
     "axolotl_memory": _line("Trainer", r"max_allocated \(GiB\)': '?<x>'?, 'memory/device_reserved \(GiB\)': '?<x>"),
-    "start": _line("", r"Training starts at step|\*{5} Running training|\[before the start of training step"),
+    "start": _line("", r"raining(?: starts at step|(?<=\* Running training)|(?<=the start of training) step)"),
     "out_of_memory": _line(
-        "", r"out of memory(?:(?<=CUDA out of memory)|(?<=HIP out of memory)|(?<=rror: out of memory))([^\n]{0,500}+)"
+        "",
+        r"out of memory(?:(?<=CUDA out of memory)|(?<=HIP out of memory)|(?<=rror: out of memory)|(?<= 'out of memory))([^\n]{0,500}+)",
     ),
 }
 # Those that come once in a run. The last of each is kept.
@@ -81,12 +84,14 @@ FACT_LINES = {
     "micro_batch": _line("Trainer", r"Instantaneous batch size per device = <n>", True),
     "global_batch": _line("Trainer", r"Total train batch size \([^)\n]*+\) = <n>", True),
     "accumulation": _line("Trainer", r"Gradient Accumulation steps = <n>", True),
-    "total_steps": _line("Trainer", r"Total optimization steps = <n>"),
     "trained": _line("Trainer", r"train_steps_per_second'?\"? *+[:=] '?<x>"),
-    "recomputes": _line("Trainer", r"Gradient checkpointing enabled|incompatible with gradient checkpointing"),
+    "recomputes": _line(
+        "Trainer", r" checkpointing(?:(?<=Gradient checkpointing) enabled|(?<=with gradient checkpointing))"
+    ),
     "zero": _line("DeepSpeed", r"Creating (?:torch\.)?(\w++) ZeRO stage (\d) optimizer"),
-    "host_killed": _line("", r"oom[-_]kill|DefaultCPUAllocator: (?:can't|not enough)"),
+    "host_killed": _line("", r"oom[-_]kill"),
 }
+SHARD_LINE = re.compile(r"\(tensor, pipeline\) model parallel rank \((\d{1,2}), (\d{1,3})\): (\d{1,14}+)")
 STAGE_LINE = re.compile(r"is building stage_idx (\d{1,4}+) with modules \[([^]\n]*+)\]")
 # Where a dump of settings begins.
 DUMPS = {
@@ -94,6 +99,7 @@ DUMPS = {
     "sections": re.compile(r"\t- job:\n"),
     "json": re.compile(r"Running with configs: (?=\{)"),
     "yaml": re.compile(r"Experiment configuration \*"),
+    "task": re.compile(r"- Task Configuration -"),
     "engine": re.compile(r"json = (?=\{)"),
     "trainer": re.compile(r"Training/evaluation parameters \w++\("),
     "model": re.compile(r"Model config \w++ (?=\{)"),

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from operator import itemgetter
 from typing import Literal
 
+from ....models.base.values import GIB
 from .dumps import megatron_dump
-from .lines import DUMPS, FACT_LINES, STAGE_LINE, STEP_LINES, Tool
+from .lines import DUMPS, FACT_LINES, SHARD_LINE, STAGE_LINE, STEP_LINES, Tool
 from .steps import Steps
 
 # Seconds a step, tokens a second on each GPU, or sequences a second in all. The first that a log has is used.
@@ -32,6 +33,7 @@ class Scan:
         self.tools: Counter[Tool] = Counter()
         self.facts: dict[str, tuple[str, ...]] = {}
         self.stages: dict[int, str] = {}  # each chunk's modules
+        self.shards: dict[tuple[int, int], int] = {}  # parameters, by tp and pp rank
         self.dumps: dict[str, str] = {}  # from the start of the line on which each begins
         self.arguments: dict[str, str] = {}  # Megatron's
         self.series: defaultdict[Series, Steps] = defaultdict(Steps)
@@ -43,7 +45,7 @@ class Scan:
         self.out_of_memory: str | None = None
         self.year: int | None = None
         self.notes: dict[str, None] = {}
-        self._has_started = self._has_stepped = False
+        self._has_started = self._has_stepped = self._has_loss = False
         self._lines = 0  # of steps that have no number
         self._bar_total: int | None = None
         self._open: set[str] = set()  # dumps that go on in the next block
@@ -72,10 +74,15 @@ class Scan:
             else:
                 (self._fact if kind == "fact" else self._dump)(name, match)
         self.stages |= {int(match[1]): match[2] for match in STAGE_LINE.finditer(block)}
+        self.shards |= {(int(match[1]), int(match[2])): int(match[3]) for match in SHARD_LINE.finditer(block)}
 
     def _fact(self, name: str, match: re.Match[str]) -> None:
         if FACT_LINES[name].defines_run and self.facts.get(name, match.groups("")) != match.groups(""):
             self._another_run()
+        if name in ("mesh", "degrees") and self._has_stepped:  # a set-up begins, and logs only what is on
+            self.facts = {other: it for other, it in self.facts.items() if FACT_LINES[other].defines_run}
+            self.stages.clear()
+            self._start(match)
         self.facts[name] = match.groups("")
 
     def _dump(self, name: str, match: re.Match[str]) -> None:
@@ -115,7 +122,7 @@ class Scan:
         self.out_of_memory = None
 
     def _start(self, _: re.Match[str]) -> None:
-        self._has_started, self._has_stepped, self._bar_total = True, False, None
+        self._has_started, self._has_stepped, self._has_loss = True, False, False
         for steps in self.series.values():
             steps.start()
 
@@ -154,6 +161,9 @@ class Scan:
             self.memory_ranks.add(int(rank[1]))
         self._peak(float(match[2]) / 1024, float(match[3]) / 1024)
 
+    def _bridge_memory(self, match: re.Match[str]) -> None:
+        self._peak(float(match[1]) * 1e9 / GIB, float(match[2]) * 1e9 / GIB)
+
     def _titan_step(self, match: re.Match[str]) -> None:
         self._step("tokens", number(match[1]), number(match[3]))
         self._peak(reserved_gib=(gib := float(match[2])))
@@ -188,14 +198,19 @@ class Scan:
         self._step("sequences", number(match[1]), float(match[2]))
 
     def _progress(self, match: re.Match[str]) -> None:
-        """Loading, tokenizing and evaluating have bars too: the first two have names, and the last its own total."""
+        """Loading, tokenizing and evaluating have bars too: the first two have names, and the last follows a loss."""
         before, total = self._line_before(match), number(match[2])
         if not _BAR.search(before) or (_NAMED_BAR.search(before) and "Train" not in before):
             return
-        self._bar_total = self._bar_total or number(self.facts.get("total_steps", (match[2],))[0])
+        if total != self._bar_total and not self._has_loss:
+            self._bar_total = total
+            self.series.pop("progress", None)
         if total == self._bar_total and (rate := float(match[3])):
             self.tools["Trainer"] += 1
             self._step("progress", number(match[1]), rate if match[4] == "s/it" else 1 / rate)
+
+    def _loss(self, _: re.Match[str]) -> None:
+        self._has_loss = self._bar_total is not None
 
     def _swift_memory(self, match: re.Match[str]) -> None:
         self._peak(reserved_gib=float(match[1]))

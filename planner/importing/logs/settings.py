@@ -27,7 +27,11 @@ _FEWEST_ARGUMENTS = 5
 
 def tool_of(scan: Scan) -> str:
     """Tools run within one another, so the outermost that left a sign is named."""
-    signs = {"NeMo": "yaml" in scan.dumps, "Megatron-LM": scan.arguments, "Trainer": "trainer" in scan.dumps}
+    signs = {
+        "NeMo": scan.dumps.keys() & {"yaml", "task"},
+        "Megatron-LM": scan.arguments,
+        "Trainer": "trainer" in scan.dumps,
+    }
     order = ("NeMo", "Megatron-LM", "torchtitan", "nanotron", "Automodel", "Trainer", "DeepSpeed")
     return next((tool for tool in order if scan.tools[tool] or signs.get(tool)), "")  # type: ignore[index]
 
@@ -68,7 +72,7 @@ def _as_logged(basis: Basis) -> Basis:
 def _dumped_configs(scan: Scan, source: Source, files: Files) -> list[Findings]:
     if scan.arguments:
         return []
-    parsers = {"yaml": yaml_dump, "trainer": call_dump, "engine": braced_dump}
+    parsers = {"yaml": yaml_dump, "task": yaml_dump, "trainer": call_dump, "engine": braced_dump}
     dumps = {
         name: content for name, parse in parsers.items() if name in scan.dumps and (content := parse(scan.dumps[name]))
     }
@@ -87,6 +91,7 @@ def _read_megatron(scan: Scan, found: Findings) -> None:
     if scan.arguments:
         megatron.read_arguments(scan.arguments, found, origin="dump")
         found.state("cluster.num_gpus", _count(scan.arguments.get("world_size")), "world_size")
+        found.state(PARAMETERS, _built_parameters(scan), "number of parameters")
         if scan.arguments.get("deepspeed") == "True" and "engine" in scan.dumps:
             stage = re.search(r'"stage": ([0-3])', scan.dumps["engine"])
             found.state("layout.zero", stage and int(stage[1]), "zero_optimization.stage")
@@ -97,6 +102,17 @@ def _read_megatron(scan: Scan, found: Findings) -> None:
         found.state("train.global_batch_size", scan.batch, "--global-batch-size")
     if vocabulary := scan.facts.get("vocabulary"):
         found.state(VOCABULARY, number(vocabulary[0]), "padded vocab")
+
+
+def _built_parameters(scan: Scan) -> int | None:
+    """Where the log has every shard once. A fork's model may not be what its arguments say."""
+    tp, pp, ep = (
+        _count(scan.arguments.get(f"{axis}_model_parallel_size")) or 1 for axis in ("tensor", "pipeline", "expert")
+    )
+    repeats_embedding = pp > 1 and scan.arguments.get("untie_embeddings_and_output_weights") != "True"
+    return (
+        sum(scan.shards.values()) or None if len(scan.shards) == tp * pp and ep == 1 and not repeats_embedding else None
+    )
 
 
 def _count(text: str | None) -> int | None:

@@ -1,11 +1,12 @@
 """torchtitan's config, from its dump or else from the lines that it logs as it sets up."""
 
 import re
+from math import prod
 from typing import Any
 
 from ...exports.torchtitan.words import Parallelism, Training
 from ..configs import read_mapping
-from ..findings import Basis, Findings
+from ..findings import ACCUMULATION, Basis, Findings
 from ..sources import Files, Source
 from .dumps import braced_dump, sections_dump
 from .scan import Scan, number
@@ -28,7 +29,7 @@ def read_torchtitan(scan: Scan, source: Source, files: Files) -> list[Findings]:
     found = (read_mapping(content, source, files) if content else None) or []
     if found and not (dump or scan.facts.keys() & {"batch", "tokens"}):  # a part of a log: its silence is no default
         found[0].settings = {key: it for key, it in found[0].settings.items() if it.basis > Basis.DEFAULT}
-        found[0].settings.pop("run.accumulation", None)
+        found[0].settings.pop(ACCUMULATION, None)
     for each in found[:1]:
         _read_lines(scan, degrees, each)
     return found
@@ -37,9 +38,7 @@ def read_torchtitan(scan: Scan, source: Source, files: Files) -> list[Findings]:
 def _read_lines(scan: Scan, degrees: dict[str, int], found: Findings) -> None:
     """What only the run could know."""
     if degrees:
-        gpus = 1
-        for axis, size in degrees.items():
-            gpus *= 1 if axis in _WITHIN_OTHERS else size
+        gpus = prod(size for axis, size in degrees.items() if axis not in _WITHIN_OTHERS)
         found.state("cluster.num_gpus", gpus, "the device mesh")
     if batch := scan.facts.get("batch"):
         found.state("train.global_batch_size", number(batch[1]), "training.global_batch_size")

@@ -79,9 +79,18 @@ class Arguments:
             elif not _is_none(argument, value) and not (
                 spelling != argument.name and self._outranked(argument, values)
             ):
-                with located(file=found.file, within=self.source(spelling)):
-                    self._values[argument.name] = _typed(argument, spelling, value)
-                self._sources[argument.name] = self.source(spelling)
+                self._take(argument, spelling, value)
+
+    def _take(self, argument: Argument, spelling: str, value: Any) -> None:
+        try:
+            with located(file=self.found.file, within=self.source(spelling)):
+                self._values[argument.name] = _typed(argument, spelling, value)
+        except InputError:
+            if self.origin != "dump":
+                raise
+            self.found.note(f"{spelling} is {shown(value)} in the log, which cannot be read and was left out")
+        else:
+            self._sources[argument.name] = self.source(spelling)
 
     def __getitem__(self, name: str) -> Any:
         value = self._values.get(name, by_name()[name].default)
@@ -102,8 +111,8 @@ class Arguments:
         return str(self._values.get(name, ""))
 
     def source(self, name: str) -> str:
-        argument = _by_spelling().get(name)
-        return self._sources.get(name) or (argument.flag if argument else f"--{name.replace('_', '-')}")
+        argument, flag = _by_spelling().get(name), f"--{name.replace('_', '-')}"
+        return self._sources.get(name) or (argument.flag if argument and flag not in argument.also else flag)
 
     def tell(self, key: str, work_out: Callable[[], Any], *names: str) -> None:
         """States a key that follows from these arguments. The first that is present is its source."""

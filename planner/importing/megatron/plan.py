@@ -6,7 +6,7 @@ from ....models.base.limits import MAX_TOTAL_TOKENS
 from ....models.base.messages import located
 from ....models.layout.seating import REPLICAS_OUTERMOST
 from ...exports.megatron.table import BY_KEY, FSDP_STRATEGIES
-from ..findings import ACCUMULATION, Basis, Known
+from ..findings import ACCUMULATION, REFUSAL, Basis, Known
 from .arguments import Arguments
 from .layers import pattern_chunks
 from .patterns import layers_of_layout
@@ -45,6 +45,7 @@ def read_plan(args: Arguments, deepspeed_config: str) -> None:
     args.tell_later("layout.vpp", lambda known: _chunks_a_stage(args, known), *_VIRTUAL, *_SPLITS[:2])
     args.found.later("layout.schedule", _schedule, args.source(_VIRTUAL[0]), Basis.DEFAULT)
     args.tell_later("layout.stage_layers", lambda known: _stage_layers(args, known), *_SPLITS)
+    args.tell_later(REFUSAL, lambda known: _refusal(args, known), *_SPLITS)
     args.tell_later("layout.rank_order", lambda known: _rank_order(args, known), _ORDER)
     sharding = ("use_distributed_optimizer", "use_megatron_fsdp", "use_torch_fsdp2", "zero_stage", "deepspeed_config")
     args.tell("layout.zero", lambda: _zero(args, deepspeed_config), *sharding)
@@ -121,11 +122,16 @@ def _stage_layers(args: Arguments, known: Known) -> list[int] | None:
     chunks = _listed_chunks(args) or _split(args, layers, pp, vpp)
     if len(chunks) == pp * vpp and sum(chunks) == layers and min(chunks) >= 0:
         return chunks
-    args.found.note(
-        f"layout: Megatron would refuse to split {layers} layers over {pp * vpp} chunks by these flags, and a balanced "
-        "split was taken. --pipeline-model-parallel-layout gives it any split"
-    )
     return None
+
+
+def _refusal(args: Arguments, known: Known) -> str | None:
+    chunks = known.count("layout.pp", 1) * known.count("layout.vpp", 1)
+    if chunks == 1 or not known.get("model") or known.setting("layout.stage_layers"):
+        return None
+    refusal = f"these flags do not split {known.model().num_layers} layers over {chunks} chunks, as Megatron needs"
+    args.found.note(f"layout: {refusal}. A balanced split was taken, which --pipeline-model-parallel-layout can give")
+    return refusal
 
 
 def _split(args: Arguments, layers: int, pp: int, vpp: int) -> list[int]:

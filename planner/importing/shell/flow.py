@@ -366,7 +366,13 @@ class Flow(ABC):
         return self._loop(node, advance)
 
     def _on_while_statement(self, node: Node) -> Truth:
+        seen: list[tuple[Variables, str]] = []
+
         def advance() -> Truth:
+            state = self.variables.copy(), self.input
+            if state in seen:  # it retries, or waits
+                return False
+            seen[:] = [state]
             truth = self.run_all(node.children_by_field_name("condition"))
             return negated(truth) if node.children[0].type == "until" else truth
 

@@ -25,6 +25,7 @@ _PROBES = frozenset({"command", "which", "type", "hash", "grep", "getopts", "pgr
 _SILENT = frozenset({":", "true", "cd", "pushd", "popd", "mkdir", "module", "ulimit", "trap", "wait", "sleep", "shopt"})
 _OF_THE_MACHINE = re.compile(r"(?:rc|profile|activate|conda\.sh|lmod\.sh|modules\.sh|setvars\.sh|/init/bash)$")
 _PLACEHOLDER = re.compile(r"""(?<![<\w])<[A-Za-z][\w ./-]{0,80}+(?<! )>""")
+_FENCED = re.compile(r"^```\w*+ *+\n(.*?)^```", re.MULTILINE | re.DOTALL)
 _HINT = re.compile(r"^#MESHPLAN[ \t]++([\w.]++)=(\S++)", re.MULTILINE)
 
 
@@ -246,16 +247,19 @@ class Interpreter(Flow):
 
     def _find(self, path: str) -> Source | None:
         try:
-            return self.files.find(path, self.source.folder)
+            found = self.files.find(path, self.source.folder)
         except InputError:  # data, which is no part of the launch
             return None
+        return None if found and found.text == self.source.text else found  # it submits itself, or names a namesake
 
     def _inner(self, name: str, text: str) -> Source:
         return Source(name, text, self.source.folder)
 
 
 def _as_meant(text: str) -> str:
-    """Undoes what pasting does: a prompt, blanks after a backslash, typographic marks, and <placeholders>."""
+    """Undoes what pasting does: Markdown, a prompt, blanks after a backslash, typography and <placeholders>."""
+    if fenced := _FENCED.findall(text) if "<<" not in text.partition("```")[0] else ():
+        text = "".join(fenced)
     text = _PLACEHOLDER.sub(undecided("(placeholder)"), text)
     text = text.translate({0xA0: " ", 0x202F: " ", 0x200B: "", 0x201C: '"', 0x201D: '"', 0x2018: "'", 0x2019: "'"})
     return re.sub(r"(?m)^\$ ", "", re.sub(r"\\[ \t]++\n", "\\\\\n", text))

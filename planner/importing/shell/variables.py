@@ -1,6 +1,6 @@
 """A script's variables, and what is left of them after branches of which none is sure."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
@@ -16,6 +16,14 @@ class Variables:
     exported: set[str] = field(default_factory=set)
     arguments: list[str] | None = None  # None: whatever the user would type
     exports_all: bool = False
+
+    @classmethod
+    def given(cls, values: Mapping[str, Value]) -> "Variables":
+        """Those with a number for a name are the script's arguments."""
+        named = {name: value for name, value in values.items() if not name.isdecimal()}
+        last = max((int(name) for name in values.keys() - named.keys() if len(name) < 4), default=0)
+        arguments = [str(values.get(str(at), unknown(str(at)))) for at in range(1, last + 1)]
+        return cls(named, set(named), arguments or None)
 
     def copy(self) -> "Variables":
         return replace(self, values=dict(self.values), exported=set(self.exported))
