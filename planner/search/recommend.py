@@ -32,7 +32,7 @@ def recommend(plans: Sequence[Estimate], values: Sequence[float], workloads: Seq
     behind, ahead = values[best] / values[0] - 1, 1 - expected[best] / expected[0]
     return Recommendation(
         best + 1,
-        f"{behind:.1%} behind plan 1 on paper but {ahead:.1%} ahead on average, as it leans less on "
+        f"{behind:.1%} behind the first on paper but {ahead:.1%} ahead on average, as it leans less on "
         f"{FACTOR_WORDS[SITE_FACTORS[weakest]]}: a poor site adds {chosen[weakest]:.0%}, not {first[weakest]:.0%}",
     )
 
