@@ -104,14 +104,20 @@ def listed(value: object, note: Note | None = None) -> list[Any]:
     """One value or a list, as a list. With `note`, text such as "8, 16" is a list too."""
     if isinstance(value, str) and note and "," in value:
         if not _GROUPED_THOUSANDS.fullmatch(value.strip()):
-            spaced = [part.strip() for part in re.split(r",\s", value.strip(" []"))]  # as in "8,192, 16,384"
-            parts = (each for part in spaced for each in (listed(part, note) if len(spaced) > 1 else part.split(",")))
-            value = [part for part in parts if part.strip()]
+            value = _comma_separated(value.strip(" []"))
         elif ",0" not in value:
             note(f"{shown(value)} was taken as one number; for a list, put a space after each comma")
     values = value if isinstance(value, list | tuple | range) else [value]
     check_limit(len(values), MAX_LIST_LENGTH, "values in a list")
     return list(values)
+
+
+def _comma_separated(text: str) -> list[str]:
+    """Where spaces follow the commas that separate, as in "8,192, 16,384", the other commas may group thousands."""
+    spaced, parts = re.split(r",\s", text), []
+    for part in spaced:
+        parts += [part] if len(spaced) > 1 and _GROUPED_THOUSANDS.fullmatch(part.strip()) else part.split(",")
+    return [part for part in parts if part.strip()]
 
 
 def _choices(value: object, info: ValidationInfo) -> list[Any]:
