@@ -9,6 +9,7 @@ import argparse
 import random
 import tempfile
 import time
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ def compare(seed: int, db: Path) -> None:
     queue = first_come(searched_problem({"fleet": POOLS, "jobs": jobs}, db))
     for job in draw.sample(range(len(jobs)), DUE_JOBS):
         jobs[job]["deadline_days"] = 1.25 * queue[job].end_day
-    all_due = [{"deadline_days": makespan_days(queue)} | job for job in jobs]
+    all_due = [job | {"deadline_days": min(job.get("deadline_days", inf), makespan_days(queue))} for job in jobs]
     for objective, entries in (("makespan", jobs), ("cost", all_due)):
         wall_s, cpu_s = time.monotonic(), time.process_time()
         found = meshplan.allocate({"fleet": POOLS, "jobs": entries, "objective": objective}, db)

@@ -1,16 +1,19 @@
 """Stored plans: whole, or as rows of the `plans` view."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Boolean, ColumnElement, column, false, func, insert, select, table
 
+from ..models.base.scalars import folded
 from ..models.catalogue.evidence import datasheet_only
 from ..models.catalogue.gpus import known_gpu
 from ..models.jobs.job import Job
 from ..models.jobs.outlook import expected_outlook, recommended_plan
 from ..models.jobs.results import Plan, SearchResult
-from .rows import LARGEST_ID, find_row
+from ..models.layout.layout import Layout
+from .rows import LARGEST_ID, batches, find_row
 from .schema import plan_details, plan_records
 from .store import Store
 
@@ -28,7 +31,7 @@ class PlanFilter(NamedTuple):
     """Columns of the `plans` view, and the value that each must have; None takes any."""
 
     search_id: int | None = None
-    model: str | None = None
+    model: str | tuple[str, ...] | None = None  # several: any of them
     gpu: str | None = None
     num_gpus: int | None = None
     framework: str | None = None
@@ -114,11 +117,27 @@ def plans_of_search(store: Store, search_id: int) -> tuple[Plan, ...]:
         return tuple(Plan.model_validate_json(text) for text in connection.scalars(query))
 
 
+def layouts_of_plans(store: Store, plan_ids: Sequence[int]) -> dict[int, Layout]:
+    """Whole, which the `plans` view's columns are not: they lack the split and the recompute by stage."""
+    with store.reading() as connection:
+        return {
+            row.plan_id: Plan.model_validate_json(row.estimate_json).layout
+            for batch in batches(plan_ids)
+            for row in connection.execute(select(plan_details).where(plan_details.c.plan_id.in_(batch)))
+        }
+
+
 def with_stored_names(store: Store, where: PlanFilter) -> PlanFilter:
-    """`h100` finds the plans on H100_80G_SXM, and `GPT2` those of gpt2, unless plans go by those very names."""
+    """`h100` finds the plans on H100_80G_SXM, and `Qwen3` those of every qwen3, unless plans go by those very names."""
     card = known_gpu(where.gpu) if where.gpu else None
-    named = where._replace(gpu=card.name if card else where.gpu, model=where.model and where.model.strip().lower())
-    return where if named == where or list_plans(store, where, limit=1) else named
+    if card and card.name != where.gpu and not list_plans(store, PlanFilter(gpu=where.gpu), limit=1):
+        where = where._replace(gpu=card.name)
+    if isinstance(typed := where.model, str) and not list_plans(store, PlanFilter(model=typed), limit=1):
+        with store.reading() as connection:
+            names = connection.scalars(select(plan_records.c.model).distinct()).all()
+        same = tuple(name for name in names if folded(name) == folded(typed))
+        where = where._replace(model=same or tuple(name for name in names if folded(typed) in folded(name)))
+    return where
 
 
 def list_plans(
@@ -142,7 +161,13 @@ def count_plans(store: Store, where: PlanFilter | None = None) -> int:
 
 def _conditions(where: PlanFilter | None) -> list[ColumnElement[bool]]:
     wanted = (where or PlanFilter())._asdict().items()
-    return [_view.c[name] == value if _storable(value) else false() for name, value in wanted if value is not None]
+    return [_condition(name, value) for name, value in wanted if value is not None]
+
+
+def _condition(name: str, value: int | str | tuple[str, ...]) -> ColumnElement[bool]:
+    if isinstance(value, tuple):
+        return _view.c[name].in_(value)
+    return _view.c[name] == value if _storable(value) else false()
 
 
 def _storable(value: int | str) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from sqlalchemy import insert, update
 
 from ..models.inputs.fleets import fleet_to_dict
-from ..models.inputs.jobs import job_to_dict
+from ..models.inputs.jobs import job_to_dict, load_job
 from ..models.jobs.fleet import Fleet
 from ..models.jobs.job import Job
 from .errors import NotFoundError
@@ -46,6 +46,11 @@ def load_task(store: Store, task_id: int, kind: TaskKind = "search") -> TaskOutc
     if row.kind != kind:
         raise NotFoundError(f"task {task_id} is no {kind}", field="id")
     return TaskOutcome(row.state, row.search_id, row.error, row.allocation_id)
+
+
+def load_task_job(store: Store, task_id: int) -> Job:
+    """Of a search, whether or not it has ended."""
+    return load_job(json.loads(find_row(store, search_tasks.c.task_id, task_id, "task").job_json), allow_files=False)
 
 
 def interrupt_tasks(store: Store) -> None:

@@ -61,7 +61,7 @@ class FleetFile(Section):
     jobs: Any
     objective: Annotated[FleetObjective, choice(FleetObjective, {"time": "makespan"})] = "makespan"
     max_cost: Annotated[float, real(1e-6, LARGEST_COST), BeforeValidator(_money)] | None = None
-    time_budget_s: Annotated[float, real(0, 10**6, thousands=True)] = 30.0
+    time_budget_s: Annotated[float, real(0, 10**6, thousands=True)] = 45.0
 
 
 def load_fleet(source: FleetSource, *, allow_files: bool = True) -> Fleet:

@@ -2,15 +2,15 @@
 
 import json
 from datetime import datetime
-from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Path, Query, Response
 from fastapi.concurrency import run_in_threadpool
 
 from ....models.base.values import Frozen
+from ....models.files.documents import parse_document
 from ....models.inputs.fleets import load_fleet
-from ....models.jobs.fleet import AllocationStatus, FleetObjective
+from ....models.jobs.fleet import AllocationStatus, Fleet, FleetObjective
 from ....storage.allocations import list_allocations
 from ..context import ContextDep
 from ..errors import documented
@@ -26,7 +26,8 @@ _EXAMPLE = {
     "objective": "makespan",
 }
 FleetBody = Annotated[
-    dict[str, Any], Body(examples=[_EXAMPLE], description="As `allocate` reads it, with jobs inline.")
+    dict[str, Any],
+    Body(examples=[_EXAMPLE], description="As `allocate` reads it, with jobs inline; or that file's `text` alone."),
 ]
 AllocationId = Annotated[str, Path(description="What starting it returned, or a stored `allocation_id`.")]
 
@@ -50,12 +51,17 @@ class AllocationRow(Frozen):
 @router.post("", status_code=202, responses=documented(413, 429), response_model_exclude_none=True)
 async def start_allocation(body: FleetBody, context: ContextDep, response: Response) -> SearchWithoutResult:
     """Queues an allocation. Its searches are stored one by one, so posting it again resumes."""
-    fleet = await context.compute(partial(load_fleet, body, allow_files=False))
+    fleet = await context.compute(_fleet_of, body)
     started = await context.write(context.tasks.start, fleet)
     response.headers["Location"] = f"/v1/allocations/{started.id}"
     if fleet.notes:
         response.headers[NOTES_HEADER] = json.dumps(fleet.notes[:MAX_NOTES])
     return started
+
+
+def _fleet_of(body: dict[str, Any]) -> Fleet:
+    is_pasted = body.keys() == {"text"} and isinstance(body["text"], str)
+    return load_fleet(parse_document(body["text"]) if is_pasted else body, allow_files=False)
 
 
 @router.get("")

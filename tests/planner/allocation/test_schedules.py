@@ -90,6 +90,16 @@ def test_a_schedule_cut_short_can_run_and_its_gap_holds(seconds):
     assert makespan_days(schedule) * (1 - gap) <= min(brute_force(problem))[0] + 1e-9
 
 
+@pytest.mark.parametrize("seed", [0, 3, 6, 9])
+def test_the_bound_by_bisection_nears_the_optimum_and_never_passes_it(seed):
+    problem = replace(made_up(seed), deadlines={})
+    search, (best_days, _) = solver._Search(problem, "makespan", 10 * SECONDS), min(brute_force(problem))
+    search.shorten()
+    search.raise_the_bound()
+    assert_can_run(problem, search.best)
+    assert 0.99 * best_days < search.least <= best_days == pytest.approx(makespan_days(search.best))
+
+
 def test_first_come_first_served_keeps_capacity_and_order_among_many_jobs():
     problem = made_up(1, jobs=60)
     assert_can_run(problem, first_come(problem))
