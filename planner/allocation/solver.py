@@ -36,14 +36,11 @@ class _Search:
 
     def exactly(self, share: float) -> Outcome:
         """Only this can prove a schedule best, or that there is none."""
-        if self.objective == "makespan":
-            model = Model(self.problem, to_beat=self.best)
-            objective, unit = model.makespan, model.tick_days
-        else:
-            model = Model(self.problem)
-            objective, unit = model.spend, model.spend_unit
-            if self.best:
-                model.hint(self.best)
+        by_days = self.objective == "makespan"
+        model = Model(self.problem, to_beat=self.best if by_days else None)
+        objective, unit = (model.makespan, model.tick_days) if by_days else (model.spend, model.spend_unit)
+        if self.best and not by_days:
+            model.hint(self.best)
         outcome = model.minimize(objective, self.share_s(share))
         if outcome.schedule:
             self.best = min(self.best or outcome.schedule, outcome.schedule, key=self.measure)
@@ -86,7 +83,7 @@ def best_schedule(problem: Problem, objective: FleetObjective, seconds: float) -
     if search.best is None:
         return Outcome(status)
     search.break_ties()
-    if status == "proven":
+    if status in ("proven", "infeasible"):  # infeasible in ticks: the best meets a deadline by less than one
         return Outcome("proven", search.best, 0.0)
     return Outcome("budget", search.best, max(1 - search.least / search.measure(search.best), 0.0))
 

@@ -147,6 +147,11 @@ def test_each_remedy_works_and_less_would_not():
     assert kinds == {"days", "cost", "gpus"}
 
 
+def test_a_deadline_may_be_met_exactly():
+    problem = Problem([8], [[Option(0, 8, 1 / 3, 1)], [Option(0, 8, 1 / 7, 1)]], {1: 1 / 3 + 1 / 7}, [(0, 1)])
+    assert solver.best_schedule(problem, "makespan", SECONDS).status == "proven"
+
+
 def test_minutes_and_centuries_share_a_schedule():
     options = [[Option(0, 1, 4e5, 1e7), Option(0, 2**20, 3.0, 1e8)], [Option(0, 2**20, 1e-3, 1e4)]]
     status, schedule, _ = solver.best_schedule(Problem([2**20], options, {1: 2e-3}), "cost", SECONDS)
