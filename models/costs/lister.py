@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, assert_never
 from ..architecture.blocks import Block
 from ..base.arithmetic import SCALARS, ceil_div
 from ..base.values import CpKind, Dispatcher
+from ..frameworks.state import gradient_bytes
 from ..graph.mixing import Indexer, Mixing, Scan, ShortConvolution, SparseAttention
 from ..graph.ops import CoreAttention, Elementwise, ExpertExchange, Linear, Routes, TensorExchange, Work
 from ..graph.tensors import Share, Tokens
@@ -146,9 +147,9 @@ class CallLister:
             return
         if work.chunks > 1:  # each chunk's gradient is added to the sum of the earlier ones
             self._stream("weight_gradient", 3 * self.style.element_bytes * elements, repeats=work.chunks - 1)
-        # Summing into an fp32 buffer reads and writes it. Inside the GEMM, the math hides about half of that.
+        # Summing into the buffer reads and writes it. Inside the GEMM, the math hides more than half of that.
         if self.stack.accumulates_in_gemm:
-            self._stream("weight_gradient", 3 * elements)
+            self._stream("weight_gradient", 3 / 4 * gradient_bytes(self.stack, 4) * elements)
         elif work.routes:  # the grouped GEMM takes the weights transposed, and autograd transposes the gradient back
             self._stream("weight_gradient", 2 * self.style.element_bytes * elements, "routing")
 

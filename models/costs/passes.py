@@ -79,11 +79,11 @@ def pass_times(slowdowns: Slowdowns, of: Pass) -> tuple[list[PassTime[float]], l
             axis_s["ep"] = reduce(greater, ep_link_s)
         skew = 1 + ratio(constants.rank_skew_s * collectives, sum(link_s))
         compute_s, matmul_s = sum(kernel_s.values()), kernel_s["matmul"] + kernel_s["fp8_matmul"]
-        tp_s = exposed_s(skew * axis_s["tp"], matmul_s, constants.tp_overlap_efficiency * of.tp_overlap)
-        overlap_steps = sum(tally.tp_steps for tally in tallies) if of.tp_overlap else 0
+        tp_s = exposed_s(skew * axis_s["tp"], matmul_s, slowdowns.tp_overlap_efficiency * of.tp_overlap)
+        steps = sum(tally.tp_steps for tally in tallies) if of.tp_overlap else 0  # each a GEMM and a transfer
         time = PassTime(
             compute_s + host_share * stall_s,
-            host_share * slowdowns.host_s(launches, collectives, overlap_steps),
+            host_share * slowdowns.host_s(launches, collectives, 2 * steps),
             tp_s + exposed_s(skew * axis_s["hidden_tp"], matmul_s / 2, constants.dp_overlap_efficiency),
             exposed_s(skew * axis_s["cp"], kernel_s["attention"], constants.cp_overlap_efficiency * rings),
             exposed_s(skew * (axis_s["ep"] + axis_s["etp"]), compute_s, ep_hides),

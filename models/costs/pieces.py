@@ -165,7 +165,7 @@ class Pricer:
         work, once_s = sync_work(self.workload.setup, sync), {"reduce": 0.0, "gather": 0.0, "awaited": 0.0}
         sharded_s = [[0.0] * len(self.slowdowns.fabric) for _ in (DOWN, UP)]
         for when, collective, _, time_s, copies in work.transfers:
-            time_s = time_s * self.slowdowns.link(collective.nodes) + self.slowdowns.eager_host_s(copies)
+            time_s = time_s * self.slowdowns.link(collective.nodes) + self.slowdowns.host_s(0, 0, 2 * copies)
             if when in once_s:
                 once_s[when] += time_s
             else:

@@ -48,9 +48,9 @@ class Slowdowns:
         launch_s = constants.fused_launch_s if stack.heavy_launches else constants.eager_launch_s
         self._launch_s = launch_s * (COMPILED_LAUNCH_SHARE if stack.compiled else 1)
 
-    def host_s(self, kernels: float, collectives: float, overlap_steps: float = 0) -> float:
+    def host_s(self, kernels: float, collectives: float, native_launches: float = 0) -> float:
         constants = self.workload.constants
-        transfers_s = collectives * constants.collective_launch_s + overlap_steps * constants.overlap_step_s
+        transfers_s = collectives * constants.collective_launch_s + native_launches * constants.native_launch_s
         return self.host * (kernels * self._launch_s + transfers_s)
 
     def eager_host_s(self, kernels: float) -> float:
@@ -70,7 +70,12 @@ class Slowdowns:
             return 1.0
         if not self.workload.model.experts:
             return constants.graphed_dense_launch_share if is_layer else 1.0
-        return constants.graphed_moe_launch_share * (constants.blackwell_moe_launch_share if self._blackwell else 1.0)
+        return constants.graphed_moe_launch_share
+
+    @property
+    def tp_overlap_efficiency(self) -> float:
+        constants, buffered = self.workload.constants, self.workload.framework.habits.overlap_buffers
+        return constants.buffered_tp_overlap_efficiency if buffered else constants.tp_overlap_efficiency
 
     def ep_overlap_efficiency(self, dispatcher: Dispatcher) -> float:
         # On a chip of a few large cores, transfers have engines of their own.

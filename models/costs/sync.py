@@ -51,7 +51,7 @@ class Transfer(NamedTuple):
     collective: Collective
     calls: float  # less than 1 where pieces share a bucket
     time_s: float  # of them all
-    copies: float  # that the host launches for them, one by one
+    copies: float  # that the host makes for them, each a view and a launch
 
 
 class HostWork(NamedTuple):

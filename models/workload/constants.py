@@ -43,7 +43,8 @@ class Constants:
     # The host.
     fused_launch_s: float = _fitted(35e-6, 5e-6, 120e-6)  # a fused-kernel library does much in Python for each kernel
     eager_launch_s: float = _fitted(15e-6, 4e-6, 40e-6)
-    graphed_moe_launch_share: float = _fitted(0.6, 0.15, 1.0)  # left once CUDA graphs and device-side dispatch came
+    native_launch_s: float = _fitted(4e-6, 2e-6, 10e-6)  # from a library's own loop, with no Python between
+    graphed_moe_launch_share: float = _fitted(0.6, 0.3, 0.8)  # graphs take attention and the router, not the experts
     graphed_dense_launch_share: float = _fitted(0.3, 0.05, 1.0)  # left with a graph for each attention and each MLP
     blackwell_moe_launch_share: float = _fitted(0.8, 0.15, 1.0)  # of that: its experts are graphed too
     collective_launch_s: float = _fitted(60e-6, 10e-6, 400e-6)
@@ -66,7 +67,8 @@ class Constants:
     dropless_imbalance: float = _fitted(0.15, 0.02, 0.6)
 
     # The part of a transfer that hides behind the compute that is there to hide it.
-    tp_overlap_efficiency: float = _fitted(0.6, 0.1, 0.95)
+    tp_overlap_efficiency: float = _fitted(0.5, 0.1, 0.95)  # through NCCL's kernels, or copies queued from Python
+    buffered_tp_overlap_efficiency: float = _fitted(0.8, 0.4, 0.97)  # through registered buffers and the copy engines
     cp_overlap_efficiency: float = _fitted(0.7, 0.1, 0.95)
     ep_overlap_efficiency: float = _fitted(0.85, 0.1, 0.99)  # before the processors that the dispatcher takes
     dp_overlap_efficiency: float = _fitted(0.85, 0.3, 0.99)

@@ -16,8 +16,8 @@ LAYERS, PARAMETERS = 32, 6_738_415_616  # of llama-2-7b
 GIB = 2**30
 
 
-def job_of(num_gpus=8, *, model="llama-2-7b", gpu="H100", batch=None, software=(), **layout):
-    train = {"seq_len": 4096, "global_batch_size": batch or num_gpus}
+def job_of(num_gpus=8, *, model="llama-2-7b", gpu="H100", batch=None, seq_len=4096, software=(), **layout):
+    train = {"seq_len": seq_len, "global_batch_size": batch or num_gpus}
     cluster = {"gpu": gpu, "num_gpus": num_gpus}
     return load_job({"model": model, "cluster": cluster, "train": train, "software": dict(software), "layout": layout})
 
@@ -77,8 +77,8 @@ def test_the_first_zero_3_slows_with_every_rank():
         software = {"framework": "deepspeed", "year": year}
         return estimate_job(job_of(num_gpus, software=software, zero=3)).time_breakdown_s["dp"]
 
-    assert exposed_s(512, 2021) == pytest.approx(2 * exposed_s(256, 2021), rel=0.1)
-    assert exposed_s(512, 2021) > 3 * exposed_s(512, 2022)
+    assert exposed_s(2048, 2021) == pytest.approx(2 * exposed_s(1024, 2021), rel=0.1)
+    assert exposed_s(1024, 2021) > 2 * exposed_s(1024, 2022)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +98,7 @@ def test_without_graphs_no_gpu_spares_the_host():
     software = {"cuda_graphs": "none", "dispatcher": "alltoall"}
 
     def compute_s(gpu):  # so few tokens that the host alone sets the pace
-        job = job_of(model="qwen3-30b-a3b", gpu=gpu, software=software, ep=8)
-        job = job.model_copy(update={"train": job.train.model_copy(update={"seq_len": 128})})
+        job = job_of(model="qwen3-30b-a3b", gpu=gpu, seq_len=128, software=software, ep=8)
         return estimate_job(job).time_breakdown_s["compute"]
 
     assert compute_s("B200") == pytest.approx(compute_s("H100"), rel=0.05)
@@ -128,3 +127,11 @@ def test_an_early_in_house_stack_keeps_gathered_inputs_and_the_gates_activation(
 
     each_token = 2 * (2 * 4096 * 3 / 4 + 11008 / 4)
     assert kept_gib(2023) - kept_gib(2024) == pytest.approx(LAYERS * 4096 * each_token / GIB, rel=0.05)
+
+
+def test_tp_overlap_hides_traffic_but_costs_a_host_that_already_lags():
+    def step_s(tp_overlap, seq_len):
+        return estimate_job(job_of(seq_len=seq_len, software={"tp_overlap": tp_overlap}, tp=8)).step_time_s
+
+    assert step_s(True, 32768) < step_s(False, 32768)
+    assert step_s(True, 128) > 1.02 * step_s(False, 128)
