@@ -18,7 +18,7 @@ from .context import Context
 from .errors import add_error_handlers, documented
 from .guard import Guard, refuse_doubtful_json
 from .legacy import routes as legacy
-from .routes import allocations, catalogues, checks, cost_tables, estimates, imports, plans, searches, trials
+from .routes import allocations, catalogues, checks, cost_tables, estimates, imports, plans, searches, sweeps, trials
 from .routes.jobs import NOTES_HEADER
 from .settings import Settings
 
@@ -74,7 +74,7 @@ def create_app(settings: Settings) -> FastAPI:
     security = [Depends(HTTPBearer(auto_error=False))] if settings.token else []
     guards = [*security, Depends(refuse_doubtful_json)]
     errors = documented(422, 503, *([401] if settings.token else []))
-    for module in (estimates, checks, imports, searches, trials, allocations, plans, catalogues, cost_tables):
+    for module in (estimates, checks, imports, searches, sweeps, trials, allocations, plans, catalogues, cost_tables):
         app.include_router(module.router, prefix="/v1", dependencies=guards, responses=errors)
     app.include_router(legacy.router, dependencies=guards, responses=errors)
     app.include_router(_pages)

@@ -12,6 +12,7 @@ from ...models.base.errors import InputError, MeshplanError
 from ...models.base.values import Frozen
 from ...storage.errors import NotFoundError
 from ..importing.imported import IncompleteError
+from .problems import SeveralInputErrors
 from .workers import QueueFullError
 
 RETRY_AFTER_S = 2
@@ -59,9 +60,8 @@ def add_error_handlers(app: FastAPI) -> None:
             problems = [_problem(["body", "job", *key.split(".")], str(error)) for key in error.missing]
             return refusal(422, problems)
         if isinstance(error, InputError):
-            source = "query" if error.field in request.query_params else "body"
-            message = f"{error.problem.rstrip('.')}. {error.fix}" if error.fix else error.problem
-            return refusal(422, [_problem([source, *(error.field.split(".") if error.field else ())], message)])
+            errors = error.errors if isinstance(error, SeveralInputErrors) else [error]
+            return refusal(422, [_input_problem(each, request) for each in errors])
         if isinstance(error, QueueFullError):
             return refusal(429, str(error), {"Retry-After": str(RETRY_AFTER_S)})
         return refusal(503, str(error))
@@ -79,6 +79,12 @@ def add_error_handlers(app: FastAPI) -> None:
 
 def _problem(location: Sequence[str | int], message: str) -> dict[str, Any]:
     return {"field": ".".join(map(str, location[1:])), "loc": location, "msg": message}
+
+
+def _input_problem(error: InputError, request: Request) -> dict[str, Any]:
+    source = "query" if error.field in request.query_params else "body"
+    message = f"{error.problem.rstrip('.')}. {error.fix}" if error.fix else error.problem
+    return _problem([source, *(error.field.split(".") if error.field else ())], message)
 
 
 def _validation_problem(problem: Mapping[str, Any]) -> dict[str, Any]:

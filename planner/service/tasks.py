@@ -1,7 +1,7 @@
 """Searches and allocations as background tasks: started, watched and cancelled."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import Literal
 
@@ -13,7 +13,7 @@ from ...storage.allocations import load_allocation
 from ...storage.errors import NotFoundError
 from ...storage.searches import load_search
 from ...storage.store import Store
-from ...storage.tasks import TaskKind, TaskOutcome, create_task, end_task, load_task
+from ...storage.tasks import TaskKind, TaskOutcome, create_task, end_task, load_task, load_task_job
 from .. import api
 from ..allocation.run import allocate_for_task
 from ..processes import Call
@@ -55,39 +55,51 @@ class Tasks:
         self._starting = threading.Lock()
 
     def start(self, request: Job | Fleet) -> SearchWithoutResult:
-        kind: TaskKind = "search" if isinstance(request, Job) else "allocation"
+        return SearchWithoutResult(id=self.start_all([request])[0], status="queued")
+
+    def start_all(self, requests: Sequence[Job | Fleet]) -> list[str]:
+        """Their ids. They take one place in the queue, so either all start or none."""
         with self._starting:
             self._pool.check_room()  # first, so that a refused request leaves no row
-            task_id = create_task(self._store, request)
-            call = self._unrecorded[kind, task_id] = search_call(_RUN[kind], task_id, request, self._store.location)
-            call.future.add_done_callback(lambda _: self._record(kind, task_id, call))
+            with self._store.writing():
+                task_ids = [create_task(self._store, request) for request in requests]
+            calls = [self._new_call(*each) for each in zip(task_ids, requests, strict=True)]
             try:
-                self._pool.submit([call])
+                self._pool.submit(calls)
             except QueueFullError as error:
-                call.future.set_exception(error)
+                for call in calls:
+                    call.future.set_exception(error)
                 raise
-        return SearchWithoutResult(id=f"{TASK_PREFIX}{task_id}", status="queued")
+        return [f"{TASK_PREFIX}{task_id}" for task_id in task_ids]
+
+    def job(self, public_id: str) -> Job:
+        """Of a search that `find` has found no result for."""
+        return load_task_job(self._store, _number("search", public_id))
 
     def status(self, public_id: str) -> SearchWithoutResult | FinishedSearch:
-        found = self._find("search", public_id)
+        found = self.find("search", public_id)
         if isinstance(found, int):
             return FinishedSearch(id=public_id, **dict(load_search(self._store, found).result))
         return found
 
     def allocation_status(self, public_id: str) -> SearchWithoutResult | FinishedAllocation:
-        found = self._find("allocation", public_id)
+        found = self.find("allocation", public_id)
         if isinstance(found, int):
             stored = load_allocation(self._store, found)
             return FinishedAllocation(id=public_id, stale=stored.stale, **dict(stored.allocation))
         return found
 
     def cancel(self, public_id: str, kind: TaskKind = "search") -> None:
-        """Returns once the task has stopped. One that has ended stays as it is."""
-        if call := self._call(kind, public_id):
-            self._pool.stop(call, CallCancelledError())
-            wait([call.future])
+        self.cancel_all([public_id], kind)
 
-    def _find(self, kind: TaskKind, public_id: str) -> SearchWithoutResult | int:
+    def cancel_all(self, public_ids: Sequence[str], kind: TaskKind = "search") -> None:
+        """Returns once the tasks have stopped. One that has ended stays as it is."""
+        calls = [call for public_id in public_ids if (call := self._call(kind, public_id))]
+        for call in reversed(calls):  # or a freed worker would take up one that is about to be stopped
+            self._pool.stop(call, CallCancelledError())
+        wait([call.future for call in calls])
+
+    def find(self, kind: TaskKind, public_id: str) -> SearchWithoutResult | int:
         """The id of the stored result, or why there is none."""
         number, call = _number(kind, public_id), self._call(kind, public_id)
         if not public_id.startswith(TASK_PREFIX):
@@ -106,6 +118,12 @@ class Tasks:
         result_id = outcome.search_id or outcome.allocation_id
         assert result_id
         return result_id
+
+    def _new_call(self, task_id: int, request: Job | Fleet) -> Call:
+        kind: TaskKind = "search" if isinstance(request, Job) else "allocation"
+        call = self._unrecorded[kind, task_id] = search_call(_RUN[kind], task_id, request, self._store.location)
+        call.future.add_done_callback(lambda _: self._record(kind, task_id, call))
+        return call
 
     def _call(self, kind: TaskKind, public_id: str) -> Call | None:
         return self._unrecorded.get((kind, _number(kind, public_id))) if public_id.startswith(TASK_PREFIX) else None

@@ -15,7 +15,7 @@ from ....models.hardware.rooflines import floor_time_s, flops, hbm_bytes
 from ....models.hardware.table import CostTable
 from ....storage.cost_tables import list_tables
 from ....storage.errors import NotFoundError
-from ...calibration.tables import load_cost_table
+from ...calibration.tables import is_waiting, load_cost_table
 from ..context import Context, ContextDep
 from ..errors import documented
 
@@ -28,7 +28,8 @@ class TableSummary(Frozen):
     id: str
     cost_table_id: int | None  # None: it ships with meshplan
     gpu: str
-    active: bool
+    active: bool  # a built-in table that is not still prices what the active one has not measured
+    waiting: bool  # for `calibrate --accept`
     source: str
     created_at: datetime | None
 
@@ -75,16 +76,18 @@ def _builtin_tables() -> dict[str, CostTable]:
 
 
 def _summaries(context: Context) -> list[TableSummary]:
+    records = list_tables(context.store)
     stored = [
         TableSummary(
             id=str(table.cost_table_id),
             cost_table_id=table.cost_table_id,
             gpu=table.gpu,
             active=table.active,
+            waiting=is_waiting(table, records),
             source=table.source,
             created_at=table.created_at,
         )
-        for table in reversed(list_tables(context.store))
+        for table in reversed(records)
     ]
     replaced = {table.gpu for table in stored if table.active}
     return stored + [
@@ -93,6 +96,7 @@ def _summaries(context: Context) -> list[TableSummary]:
             cost_table_id=None,
             gpu=gpu,
             active=gpu not in replaced,
+            waiting=False,
             source="built-in",
             created_at=None,
         )

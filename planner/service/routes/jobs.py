@@ -6,8 +6,14 @@ from typing import Annotated, Any
 from fastapi import Body, Response
 from pydantic import BaseModel, WithJsonSchema
 
-from ....models.inputs.jobs import load_job
+from ....models.base.errors import InputError
+from ....models.catalogue import builtin_models
+from ....models.catalogue.gpus import known_gpu
+from ....models.inputs.job_file import NETWORK_FIELDS
+from ....models.inputs.jobs import job_to_dict, load_job
 from ....models.jobs.job import Job, LayoutPins, Reliability, SearchSettings, Software, Train
+from ...importing.imported import dotted
+from ..problems import SeveralInputErrors, problems_of
 
 NOTES_HEADER = "Meshplan-Notes"
 MAX_NOTES = 10  # proxies limit a header's size
@@ -73,7 +79,27 @@ JobBody = Annotated[dict[str, Any], Body(examples=[_EXAMPLE]), WithJsonSchema(_j
 
 def job_of(body: dict[str, Any], response: Response) -> Job:
     """What loose values were taken as goes in a header, as a command prints it on stderr."""
-    job = load_job(body, allow_files=False)
+    try:
+        job = load_job(body, allow_files=False)
+    except InputError as error:
+        raise SeveralInputErrors(problems_of(body, error)) from error
     if job.notes:
         response.headers[NOTES_HEADER] = json.dumps(job.notes[:MAX_NOTES])
     return job
+
+
+def stated_keys(job: Job) -> dict[str, Any]:
+    """The shortest body that gives the job: dotted keys, no defaults, and a built-in model by its name."""
+    whole = job_to_dict(job)
+    sections = job.model_dump(mode="json", exclude={"name", "model", "cluster"}, exclude_defaults=True)
+    if sections.get("layout", {}).get("offload") == {}:
+        sections["layout"]["offload"] = False
+    entries = [known_gpu(gpu.name) or gpu for gpu in job.cluster.gpus]
+    cluster = {
+        key: value
+        for key, value in whole["cluster"].items()
+        if key not in NETWORK_FIELDS or any(getattr(entry, key) != value for entry in entries)
+    }
+    named = {"name": job.name} if job.name != job.model.name else {}
+    model = job.model.name if job.model in builtin_models() else whole["model"]
+    return dotted({**named, "model": model, "cluster": cluster, **sections})

@@ -6,10 +6,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
+from ....models.base.messages import located
+from ....models.base.scalars import parse_count
 from ....models.base.values import FrameworkName, Frozen, Precision, Recompute, ScheduleName
+from ....models.catalogue.evidence import datasheet_only
 from ....models.inputs.jobs import job_to_dict
 from ....models.jobs.results import Plan
-from ....storage.plans import PlanFilter, PlanOrder, count_plans, list_plans, with_stored_names
+from ....models.layout.layout import Layout
+from ....storage.plans import PlanFilter, PlanOrder, count_plans, layouts_of_plans, list_plans, with_stored_names
 from ... import api
 from ...exports.common import Target
 from ...exports.run import Export, LaunchFolder, export_plan, plan_folder, targets_for
@@ -22,7 +26,7 @@ router = APIRouter(prefix="/plans", tags=["plans"])
 
 
 class PlanRow(BaseModel):
-    """A row of the `plans` view."""
+    """A row of the `plans` view, and the whole layout."""
 
     plan_id: int
     search_id: int
@@ -74,6 +78,19 @@ class PlanRow(BaseModel):
     pipeline_micro_batches: int | None
     host_memory_gib: float | None
     trainable_params: int | None
+    price_per_gpu_hour: float | None
+    expected_step_time_s: float | None
+    step_time_low_s: float | None
+    step_time_high_s: float | None
+    expected_days: float | None
+    expected_cost: float | None
+    train_days_with_failures: float | None
+    gpu_hours_with_failures: float | None
+    cost_with_failures: float | None
+    recommended: bool | None
+    recommended_because: str | None
+    datasheet_only: bool | None
+    layout: Layout
 
 
 class PlanPage(Frozen):
@@ -87,6 +104,7 @@ class PlanDetail(Plan):
     search_id: int
     created_at: datetime
     stale: bool
+    datasheet_only: bool
     exports: tuple[Target, ...]
     job: dict[str, Any]  # with the layout pinned: change it, and send it to /v1/estimate
 
@@ -95,22 +113,27 @@ class PlanDetail(Plan):
 def get_plans(
     context: ContextDep,
     search_id: int | None = None,
-    model: str | None = None,
+    model: Annotated[str | None, Query(description="A name, or a part of one.")] = None,
     gpu: str | None = None,
-    num_gpus: int | None = None,
+    num_gpus: Annotated[int | str | None, Query(description="As in a job file: 2048, 2,048 or 2k.")] = None,
     framework: FrameworkName | None = None,
     stale: bool | None = None,
+    recommended: bool | None = None,
     order: PlanOrder = "newest",
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE_SIZE)] = 50,
     offset: Annotated[int, Query(ge=0)] = 0,
 ) -> PlanPage:
     """Newest or best first. A plan is stale when its GPU's active cost table is not the one that priced it."""
-    where = PlanFilter(search_id=search_id, model=model, gpu=gpu, num_gpus=num_gpus, framework=framework, stale=stale)
+    with located(within="num_gpus"):
+        count = None if num_gpus is None else parse_count(num_gpus, lambda note: None)
+    where = PlanFilter(search_id, model, gpu, count, framework, stale, recommended)
     with context.store.reading():
         where = with_stored_names(context.store, where)
         rows = list_plans(context.store, where, order=order, limit=limit, offset=offset)
         total = count_plans(context.store, where)
-    return PlanPage(total=total, limit=limit, offset=offset, plans=tuple(PlanRow(**row) for row in rows))
+        layouts = layouts_of_plans(context.store, [row["plan_id"] for row in rows])
+    plans = tuple(PlanRow(**row, layout=layouts[row["plan_id"]]) for row in rows)
+    return PlanPage(total=total, limit=limit, offset=offset, plans=plans)
 
 
 @router.get("/{plan_id}", responses=documented(404))
@@ -122,6 +145,7 @@ def get_plan(plan_id: int, context: ContextDep) -> PlanDetail:
         search_id=stored.search_id,
         created_at=stored.created_at,
         stale=stored.stale,
+        datasheet_only=datasheet_only(job.cluster.gpus[0], stored.plan.cost_table_id),
         exports=tuple(targets_for(stored.plan.framework)),
         job=job_to_dict(job),
     )
