@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+import meshplan
 from meshplan.planner.sweeps import dask_cluster
 
 pytestmark = pytest.mark.slow
@@ -46,6 +47,10 @@ def test_a_sweep_outlives_one_of_two_workers(
         client.wait_for_workers(2, timeout=120)
     for server in (process, *workers):
         assert {each.laddr.ip for each in psutil.Process(server.pid).net_connections()} == {"127.0.0.1"}
+
+    job = json.loads(long_sweep.read_text()) | {"train.global_batch_size": 64, "cluster.num_gpus": [4, 8]}
+    fleet = {"fleet": [{"gpu": "h100", "num_gpus": 8}], "jobs": [{"job": job}]}
+    assert meshplan.allocate(fleet, tmp_path / "fleet.db", scheduler=address).jobs[0].num_gpus == 8
 
     stored(shared)
     coordinator = start(MESHPLAN, "sweep", long_sweep, "--scheduler", address, "--json", "--db", shared)
