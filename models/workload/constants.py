@@ -74,10 +74,10 @@ class Constants:
     dp_overlap_efficiency: float = _fitted(0.85, 0.3, 0.99)
 
     # Memory that PyTorch does not count as allocated.
-    context_gib: float = _fitted(1.4, 1.3, 2.0)  # with the driver's own: full H200s reserved 138.96 of 140.40 GiB
-    communicator_gib: float = _fitted(0.5, 0.1, 1.5)  # NCCL's buffers, for each parallel axis in use
-    fragmentation: float = _fitted(0.03, 0.005, 0.25)  # of what is allocated and freed within a step
-    early_fragmentation: float = _fitted(0.08, 0.005, 0.3)  # before the allocator had expandable segments
+    context_gib: float = _fitted(1.5, 1.44, 1.63)  # with the driver's own: what five full H200s could not reserve
+    communicator_gib: float = _fitted(0.4, 0.2, 0.6)  # NCCL's buffers, for each parallel axis in use
+    fragmentation: float = _fitted(0.03, 0.01, 0.06)  # of what is allocated and freed within a step
+    early_fragmentation: float = _fitted(0.08, 0.03, 0.2)  # before the allocator had expandable segments
 
 
 @dataclass(frozen=True)
