@@ -162,6 +162,10 @@ class StepCosts:
             return (synced_s - start_s + durations.update_s).max(axis=1)
         return synced_s.max(axis=1) + durations.update_s.max(axis=1)
 
+    def update_s(self) -> np.ndarray:
+        """By layout and stage: the optimizer's step, without any gather of the new weights."""
+        return self._update_s(slice(None), _LEVEL["all"])
+
     def _update_s(self, rows: slice, level: int) -> np.ndarray:
         pipeline, pieces, stack = self.pipeline, self.pieces, self.workload.stack
 

@@ -21,10 +21,13 @@ class Held(NamedTuple):
 StagePieces = Counter[tuple[Piece, Held]]
 
 
+def holds_a_pair(setup: Setup, pipeline: Pipeline) -> bool:
+    """To pair a forward with a backward, a schedule that is not built for it keeps one more chunk in flight."""
+    return pipeline.pp > 1 and not pipeline.schedule.pairs_passes and setup.overlaps_experts(pipeline, False)
+
+
 def stage_pieces(setup: Setup, pipeline: Pipeline, stage: int) -> StagePieces:
-    pieces, schedule = StagePieces(), pipeline.schedule
-    # To pair a forward with a backward, a schedule that is not built for it keeps one more chunk in flight.
-    paired = pipeline.pp > 1 and not schedule.pairs_passes and setup.overlaps_experts(pipeline, False)
+    pieces, schedule, paired = StagePieces(), pipeline.schedule, holds_a_pair(setup, pipeline)
     for index, slot in enumerate(pipeline.slots_of(stage)):
         counts = pipeline.in_flight[slot]
         # Longer rounds fill every interleaved chunk but the last, which holds only what the warm-up leaves for it.
