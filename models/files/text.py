@@ -31,6 +31,7 @@ _CONTAINERS = {
 }
 _SAVE_AS_TEXT = "Save it as plain text in UTF-8; from a spreadsheet, as CSV."
 _CODE_FENCE = re.compile(r"^```\w*+ *+$", re.MULTILINE)
+_COLOURS = re.compile(r"(?:\x1b|\^\[|#033|\u241b|\ufffd)\[[\d;?]{0,20}+[A-Za-z]")  # as sent, and as pasted
 _PIECE_BYTES = 2**16
 
 
@@ -109,6 +110,10 @@ def decode_text(data: bytes) -> str:
     if match is None or "\0" in (text := str(match)):
         raise InputError("this holds NUL bytes, so it is not text in one encoding", fix=_SAVE_AS_TEXT)
     return plain_text(text)
+
+
+def without_colours(text: str) -> str:
+    return _COLOURS.sub("", text) if any(sign in text for sign in ("\x1b", "[0m", "[39m")) else text
 
 
 def plain_text(text: str) -> str:

@@ -1,5 +1,7 @@
 """Several files' findings as one job."""
 
+import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -31,6 +33,7 @@ from .sources import spelt, unknown_names
 COMMAND_LINE = "command line"
 REQUIRED = ("model", "cluster.gpu", "cluster.num_gpus", "train.seq_len", "train.global_batch_size")
 _MOST_REASONS = 4
+_PLAIN_VALUE = re.compile(r"(?:0|[1-9][0-9]{0,17})(?:\.[0-9]{1,2})?|true|false")
 _ORDER = ("name", "model", "cluster", "train", "software", "layout", "search", "reliability")
 
 
@@ -142,7 +145,7 @@ def _given(overrides: Mapping[str, Any]) -> Findings:
 
 
 def dotted(content: Mapping[str, Any], within: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in content.items():
         key = f"{within}{name}"
         if isinstance(value, Mapping) and key in (*_ORDER[2:], "train.lora", "layout.offload"):
@@ -170,7 +173,7 @@ def _run(found: list[Findings], settings: dict[str, Setting], allow_files: bool)
         for section in sections:
             if not isinstance(level := level.setdefault(section, {}), dict):
                 raise InputError("given both whole and in parts", field=section, fix="Keep one of the two.")
-        level[name] = list(setting.value) if isinstance(setting.value, tuple) else setting.value
+        level[name] = _as_written(setting.value) if sections else setting.value
     nested.pop("run", None)
     with located(file=found[0].file if found else None, within="measured"):
         measured = validate(Measured, nested.pop("measured"), Reading()) if "measured" in nested else None
@@ -182,6 +185,13 @@ def _run(found: list[Findings], settings: dict[str, Setting], allow_files: bool)
     notes += [f"not modelled: {text}" for text in unmodelled]
     kinds = tuple(dict.fromkeys((printable(each.file), each.kind) for each in found if each.kind))
     return ImportedRun(job, measured, tuple(dict.fromkeys(notes)), unmodelled, settings, kinds, allow_files)
+
+
+def _as_written(value: Any) -> Any:
+    """A flag's value is text. A plain number or switch stands in a job without quotes."""
+    if isinstance(value, list | tuple):
+        return list(map(_as_written, value))
+    return json.loads(value) if isinstance(value, str) and _PLAIN_VALUE.fullmatch(value) else value
 
 
 def _tidy(text: str) -> str:

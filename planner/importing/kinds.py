@@ -9,7 +9,7 @@ from ...models.base.errors import InputError
 from ...models.base.limits import MAX_JOB_BYTES
 from ...models.base.scalars import key_name
 from ...models.files.documents import parse_document
-from ...models.files.text import PathLike, plain_text, read_start
+from ...models.files.text import PathLike, plain_text, read_start, without_colours
 
 Kind = Literal["job", "log", "script", "python", "config"]
 
@@ -46,13 +46,14 @@ def kind_of(start: str, name: str = "") -> Kind | None:
     """From a text's start. The name's suffix only settles what the content leaves open."""
     suffixes = [suffix.lower() for suffix in PurePath(name).suffixes if suffix != ".gz"]
     named = _BY_SUFFIX.get(suffix := "".join(suffixes[-1:]))
-    if _MEASURED_RUN.match(start):  # its notes may quote a log
+    start = without_colours(start).replace("\xa0", " ")
+    if not start.strip() or _MEASURED_RUN.match(start):  # whose notes may quote a log
         return None
     if named != "python" and LOG_LINE.search(_REMARK.sub("", start)):
         return "log"
     if _SCRIPT_START.match(start) and named != "python":
         return "script"
-    if suffix in _LOG_SUFFIXES and start.strip() and not _COLLECTIVE_TEST.search(start):
+    if suffix in _LOG_SUFFIXES and not _COLLECTIVE_TEST.search(start):
         return "log"  # its first steps may come after much else
     if keys := top_keys(start, suffix if named == "config" else ""):
         if _is_job(keys):

@@ -88,13 +88,15 @@ def _read(
     texts: list[_Text], overrides: Mapping[str, Any] | None, allow_files: bool, required: Iterable[str]
 ) -> ImportedRun:
     given = {str(key): value for key, value in (overrides or {}).items()}
-    variables = {key.removeprefix(VARIABLE_PREFIX): str(given.pop(key)) for key in [*given] if key.startswith("env.")}
+    variables = {
+        key.removeprefix(VARIABLE_PREFIX): str(given.pop(key)) for key in [*given] if key.startswith(VARIABLE_PREFIX)
+    }
     launch = [text for text in texts if text.kind != "log"]
     for source, _, _ in launch:
         with located(file=source.name):
             check_limit(len(source.text), MAX_CONFIG_BYTES, "bytes in a script or a config")
     files = Files([text.source for text in launch])
-    found = _launch_files(launch, files, variables)
+    found = _launch_files(launch, files, variables, any(text.kind != "script" for text in texts))
     if logs := [text for text in texts if text.kind == "log"]:
         from .logs import read_logs
 
@@ -106,13 +108,13 @@ def _job_key(key: str) -> str:
     return ".".join(map(key_name, key.split(".")))
 
 
-def _launch_files(texts: list[_Text], files: Files, variables: Mapping[str, str]) -> list[Findings]:
+def _launch_files(texts: list[_Text], files: Files, variables: Mapping[str, str], is_mixed: bool) -> list[Findings]:
     """A file that another one names is read through that one, and not again by itself."""
     found: list[Findings] = []
     if scripts := [text.source for text in texts if text.kind == "script"]:
         from .scripts import read_scripts
 
-        found = read_scripts(scripts, files, variables)
+        found = read_scripts(scripts, files, variables, has_company=is_mixed)
     results: dict[str, list[Findings] | InputError] = {}
     named = set(files.fetched)
     for source, kind, _ in texts:

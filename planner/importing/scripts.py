@@ -22,8 +22,11 @@ _INCIDENTAL = re.compile(
 _NAMES_A_NOTE = 12
 
 
-def read_scripts(sources: list[Source], files: Files, given: Mapping[str, str]) -> list[Findings]:
-    """A script that another one starts is read through that one. One that only sets variables sets them for all."""
+def read_scripts(sources: list[Source], files: Files, given: Mapping[str, str], has_company: bool) -> list[Findings]:
+    """A script that another one starts is read through that one. One that starts nothing sets variables for all.
+
+    With the company of a config or a log, a script need not say what it trains.
+    """
     shells, named = [], set()
     for source in sources:
         files.fetched.clear()
@@ -31,11 +34,11 @@ def read_scripts(sources: list[Source], files: Files, given: Mapping[str, str]) 
         named |= files.fetched - {source.name}
     files.fetched = named
     alone = [shell for shell in shells if shell.source.name not in named] or shells[:1]
-    if settings := [shell for shell in alone if not any(map(_may_train, shell.started))]:
+    if len(alone) > 1 and (settings := [shell for shell in alone if not _launches(shell, files)]):
         values = {name: value for shell in settings for name, value in shell.variables.values.items()} | dict(given)
         launches = [shell.source for shell in alone if shell not in settings]
         alone = [_walked(source, files, Variables.given(values)) for source in launches] or alone
-    return [found for shell in alone for found in _findings(shell, files)]
+    return [found for shell in alone for found in _findings(shell, files, has_company)]
 
 
 def _walked(source: Source, files: Files, variables: Variables) -> Interpreter:
@@ -45,28 +48,40 @@ def _walked(source: Source, files: Files, variables: Variables) -> Interpreter:
     return shell
 
 
-def _may_train(started: Started) -> bool:
-    return bool(started.launchers) or sum(word.startswith("-") or "=" in word for word in started.command.words) > 0
+def _launches(shell: Interpreter, files: Files) -> bool:
+    try:
+        return any(each.launchers for each in shell.started) or any(_training_runs(_programs(shell), files))
+    except InputError:  # for lack of another script's variables, perhaps
+        return True
 
 
-def _findings(shell: Interpreter, files: Files) -> list[Findings]:
-    programs = [each for each in shell.started if not each.command.words[0].startswith("--")]
-    loose = [each.command for each in shell.started if each not in programs]
-    if loose and not any(map(_may_train, programs)):  # flags alone, as an export has them
-        programs.append(Started(loose[0]._replace(words=("", *(word for each in loose for word in each.words))), ()))
-        loose = []
+def _programs(shell: Interpreter) -> list[Started]:
+    """Flags that follow no program, as an export has them, come last as a command of their own."""
+    loose = [each.command for each in shell.started if each.command.words[0].startswith("--")]
+    programs = [each for each in shell.started if each.command not in loose]
+    words = ("", *(word for each in loose for word in each.words))
+    return [*programs, *(Started(first._replace(words=words), ()) for first in loose[:1])]
+
+
+def _findings(shell: Interpreter, files: Files, has_company: bool) -> list[Findings]:
+    programs, script = _programs(shell), Findings(shell.source.name, "")
     runs = _training_runs(programs, files)
-    started, found = next(runs, None) or _nothing_started(shell)
-    script = Findings(shell.source.name, "")
-    read_world(started.launchers, started.command.environment, script)
+    started, found = next(runs, (None, []))
+    if started is None:
+        if not has_company:
+            raise _nothing_started(shell)
+        script.kind, started = "shell script", next((each for each in reversed(programs) if each.launchers), None)
+        script.note("it starts no trainer that is known, so only its count of GPUs was read")
+    if started:
+        read_world(started.launchers, started.command.environment, script)
     for key, (value, file) in shell.hints.items():
         found.append(Findings(file, ""))
         found[-1].state(key, value, f"#MESHPLAN {key}", Basis.OVERRIDE)
     notes = [*shell.flaws, *_assumptions(shell)]
-    if next(runs, None):
+    if any(each.command.words[0] for each, _ in runs):
         notes.append("it starts several different runs, and the first was read")
-    if loose:
-        notes.append(f"{loose[0].words[0]} and what follows reach no program: the line before lacks its backslash")
+    if started and started.command.words[0] and not (last := programs[-1].command.words)[0]:
+        notes.append(f"{last[1]} and what follows reach no program: the line before lacks its backslash")
     notes += [f"it sources {path}, which was not found: give that file too" for path in dict.fromkeys(shell.absent)]
     for note in notes:
         script.note(note)
@@ -90,11 +105,12 @@ def _read_command(command: Command, files: Files) -> list[Findings] | None:
     return read_command(command, files)
 
 
-def _nothing_started(shell: Interpreter) -> tuple[Started, list[Findings]]:
-    names = dict.fromkeys(spelt(each.command.words[0]) for each in shell.started if _may_train(each))
+def _nothing_started(shell: Interpreter) -> InputError:
+    launched = [each for each in shell.started if each.launchers] or shell.started
+    names = dict.fromkeys(spelt(each.command.words[0])[:80] for each in launched)
     runs = f"It runs {', '.join([*names][-4:])}, with no flags or config of a trainer that is known. " if names else ""
     absent = f"It sources {spelt(shell.absent[0])}, which was not found. " if shell.absent else ""
-    raise InputError(
+    return InputError(
         "this was read as a shell script, and it starts no training",
         file=printable(shell.source.name),
         fix=printable(f"{runs}{absent}Give the scripts and configs that it names too, or the run's log."),

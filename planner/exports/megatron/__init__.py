@@ -89,7 +89,6 @@ def _beyond_the_flags(workload: Workload, layout: Layout) -> str:
         "cluster.oversubscription": gpu.pod_gpus and gpu.oversubscription,
         "train.mean_document_len": stack.mean_document_len,
         "software.year": stack.age_years and CURRENT_YEAR - stack.age_years,
-        "software.routing": stack.routing == "dropless" and stack.routing,
         "layout.offload.activations": isinstance(share := stack.offload.activations, float) and share,
     }
     if entry and gpu.scaleout_gbps == entry.scaleout_gbps:

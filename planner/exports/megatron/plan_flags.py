@@ -11,7 +11,7 @@ from ....models.layout.seating import REPLICAS_OUTERMOST
 from ....models.workload.workload import Workload
 from .mixer_flags import hybrid_pattern
 from .saving_flags import saving_flags
-from .table import FSDP_STRATEGIES, flags_for, flags_of
+from .table import BALANCED_ROUTING_TAG, FSDP_STRATEGIES, flags_for, flags_of
 from .words import Flag
 
 LOSS_KERNELS = {"compiled": "native", "fused": "te"}
@@ -97,6 +97,8 @@ def _dispatch(workload: Workload, features: Features) -> Iterator[Flag]:
         return
     if workload.stack.routing == "capacity":
         yield "--moe-expert-capacity-factor", 1.0
+    elif workload.stack.routing == "balanced":
+        yield "--app-tag-run-name", BALANCED_ROUTING_TAG
     yield from (("--moe-grouped-gemm",), ("--moe-permute-fusion",), ("--moe-router-fusion",))
     if features.dispatcher in FLEX_DISPATCHERS:
         yield from (("--moe-token-dispatcher-type", "flex"), ("--moe-flex-dispatcher-backend", features.dispatcher))

@@ -32,6 +32,8 @@ class Argument(NamedTuple):
 FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
 # Megatron's help says `allgather`, but it hands the word to Transformer Engine, which knows only this spelling.
 _CP_COMM_TYPES = {"ring": "p2p", "all_to_all": "a2a", "all_gather": "all_gather"}
+# No flag says that a router is expected to balance itself. This label, which changes nothing in Megatron, does.
+BALANCED_ROUTING_TAG = "planned-for-balanced-routing"
 _GRAPHS = {"none": "none", "partial": "transformer_engine", "full": "full_iteration"}
 
 _LAYOUT = (
@@ -127,6 +129,7 @@ _KERNELS = (
     Argument("--moe-pad-expert-input-to-capacity", False),
     Argument("--moe-expert-rank-capacity-factor", float),
     Argument("--moe-router-force-load-balancing", False),
+    Argument("--app-tag-run-name", str),
     Argument("--moe-paged-stash", False),
     Argument("--moe-permute-fusion", False),
     Argument("--moe-router-fusion", False),

@@ -51,5 +51,5 @@ def _echoed_launch(source: Source, files: Files) -> list[Findings]:
         lines = [_TRACE.sub("", line) for line in traced]
     script = "\n".join(line for line in lines if not LOG_LINE.search(line) and not line.startswith("```"))
     with suppress(InputError):  # the log is still good
-        return read_scripts([source._replace(text=script, folder=None)], Files([*files.given]), {})
+        return read_scripts([source._replace(text=script, folder=None)], Files([*files.given]), {}, has_company=False)
     return []

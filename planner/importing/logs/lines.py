@@ -50,7 +50,8 @@ STEP_LINES = {
     "start": _line("", r"raining(?: starts at step|(?<=\* Running training)|(?<=the start of training) step)"),
     "out_of_memory": _line(
         "",
-        r"out of memory(?:(?<=CUDA out of memory)|(?<=HIP out of memory)|(?<=rror: out of memory)|(?<= 'out of memory))([^\n]{0,500}+)",
+        r"out of memory(?:(?<=CUDA out of memory)|(?<=HIP out of memory)|(?<=rror: out of memory)"
+        r"|(?<= 'out of memory))([^\n]{0,500}+)",
     ),
 }
 # Those that come once in a run. The last of each is kept.

@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Literal
 
 from ....models.base.values import GIB
+from ....models.files.text import without_colours
 from .dumps import megatron_dump
 from .lines import DUMPS, FACT_LINES, SHARD_LINE, STAGE_LINE, STEP_LINES, Tool
 from .steps import Steps
@@ -16,7 +17,6 @@ Series = Literal["iteration", "seconds", "tokens", "progress", "sequences"]
 
 MAX_DUMP_CHARACTERS = 2**20
 _MOST_RANKS = 4096
-_COLOURS = re.compile(r"(?:\x1b|\^\[|\\033|\\x1b|#033|\u241b|\ufffd)\[[\d;?]{0,20}+[A-Za-z]")
 _RANK = re.compile(r"\[(?:rank|default)(\d{1,6})\]|\A *+(\d{1,6}): ")
 _DATE = re.compile(r"\b(20[1-9]\d)-[01]\d-[0-3]\d[ T]\d\d:")
 _DEFINING = re.compile(r"parallel_size|batch_size$|^seq_length|^num_layers$|^hidden_size|^recompute|^fp8$|^world")
@@ -51,7 +51,7 @@ class Scan:
         self._open: set[str] = set()  # dumps that go on in the next block
         self._block = ""
         for block in blocks:
-            self._read(_COLOURS.sub("", block) if "\x1b" in block or "[0m" in block or "[39m" in block else block)
+            self._read(without_colours(block).replace("\xa0", " "))
         self._close_arguments()
 
     def _read(self, block: str) -> None:

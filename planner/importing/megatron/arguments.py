@@ -154,9 +154,8 @@ def values_of_words(words: Iterable[str], found: Findings) -> tuple[dict[str, An
         if _FLAG.match(word):
             flag, equals, value = word.partition("=")
             name = name_of(flag)
-            for other in [*lists] if (argument := _by_spelling().get(name)) else ():
-                if _by_spelling().get(other) is argument and argument.kind is not bool:
-                    del lists[other]
+            if (argument := _by_spelling().get(name)) and argument.kind is not bool:
+                lists = {other: it for other, it in lists.items() if _by_spelling().get(other) is not argument}
             current = lists[name] = [value] if equals else []
             sources[name] = flag
             room = 0 if equals or (argument and argument.kind is bool) else 1

@@ -26,8 +26,8 @@ def read_savings(args: Arguments) -> None:
     args.tell_later("layout.recompute_layers", lambda known: _some_layers(args, known), "recompute_num_layers")
     args.tell_later("layout.recompute_modules", lambda known: _modules(args, known), "recompute_modules")
     args.tell("layout.offload.optimizer", lambda: _offloaded_state(args), "optimizer_cpu_offload")
-    names = ("offload_modules", "cpu_offloading_num_layers")
-    args.tell_later("layout.offload.activations", lambda known: _offloaded_activations(args, known), *names)
+    offloads = ("offload_modules", "cpu_offloading_num_layers")
+    args.tell_later("layout.offload.activations", lambda known: _offloaded_activations(args, known), *offloads)
 
 
 def _precision(args: Arguments) -> str:

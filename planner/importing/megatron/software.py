@@ -4,7 +4,7 @@ for, and a job's are those of a tuned run."""
 from collections.abc import Callable
 from typing import Any
 
-from ...exports.megatron.table import BY_KEY
+from ...exports.megatron.table import BALANCED_ROUTING_TAG, BY_KEY
 from ..findings import Known
 from .arguments import Arguments
 from .plan import as_it_is, has_experts
@@ -28,7 +28,9 @@ def read_software(args: Arguments) -> None:
     overlap = BY_KEY["software.ep_overlap"].name
     with_experts("software.ep_overlap", lambda: args[overlap], overlap)
     with_experts("software.dispatcher", lambda: _dispatcher(args), "moe_token_dispatcher_type")
-    with_experts("software.routing", lambda: _routing(args), "moe_expert_capacity_factor")
+    with_experts(
+        "software.routing", lambda: _routing(args), "moe_expert_capacity_factor", "moe_router_force_load_balancing"
+    )
 
 
 def has_own_layers(args: Arguments) -> bool:
@@ -85,6 +87,5 @@ def _routing(args: Arguments) -> str:
         if factor != 1:
             args.found.not_modelled(f"{args.source('moe_expert_capacity_factor')} {factor:g}, priced as 1")
         return "capacity"
-    if not args["moe_router_force_load_balancing"]:
-        args.found.note("routing: taken as balanced. For a router that is still uneven, set software.routing=dropless")
-    return "balanced"
+    planned = args.origin == "flags" and args.get("app_tag_run_name") == BALANCED_ROUTING_TAG
+    return "balanced" if planned or args["moe_router_force_load_balancing"] else "dropless"

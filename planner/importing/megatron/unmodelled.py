@@ -22,8 +22,7 @@ _OFF_BY_DEFAULT = """
     mtp_standalone mtp_use_repeated_layer nccl_ub overlap_param_gather_with_optimizer_step partition_activations profile
     qk_clip rampup_batch_size record_memory_history reuse_grad_buf_for_mxfp8_param_ag sequence_packing_scheduler
     standalone_embedding_stage step_batch_size_schedule symmetric_ar_type te_precision_config_file
-    tensor_parallel_num_weight_shards timing_log_level use_ring_exchange_p2p use_sharp wide_residual_num_streams
-    yaml_cfg
+    timing_log_level use_ring_exchange_p2p use_sharp wide_residual_num_streams yaml_cfg
 """.split()  # noqa: SIM905
 # ... or off.
 _ON_BY_DEFAULT = ("fp8_wgrad", "masked_softmax_fusion", "bias_swiglu_fusion")
@@ -38,9 +37,9 @@ _IDLE = re.compile(
     r"|manual_gc|check_|rerun|local_rank|te_rng|spec$|moe_grouped_gemm|moe_(?:z_loss|router_bias_up|per_layer|token_drop)"
     r"|mtp_loss_scal|fp8_(?:amax|margin|interval)|apply_query_key|query_key_layer|dsa_indexer_|calculate_per|timing_log_o"
     r"|enable_experimental|DDP_impl|make_vocab|extra_vocab|max_padding|train_mode|dataset|barrier_with|fp32_allreduce"
-    r"|pipeline_parallel$|enable_expert_tensor|gloo|warmup|attention_softmax|ddp_average|position_embedding$)"
+    r"|pipeline_parallel$|async_tensor|enable_expert_tensor|gloo|warmup|attention_softmax|ddp_average|position_embedding$)"
 )
-_OFF = (None, False, 0, "None", "False", "false", "0", "", "[]", [])
+_OFF: tuple[object, ...] = (None, False, 0, "None", "False", "false", "0", "", "[]", [])
 
 
 def list_unmodelled(args: Arguments) -> None:

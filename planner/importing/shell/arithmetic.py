@@ -22,6 +22,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Pow: lambda left, right: left ** min(right, 64),
     ast.LShift: lambda left, right: left << min(right, 64),
 }
+_UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.Not: operator.not_}
 _CHOICE = re.compile(r"([^?:]*+)\?([^?:]*+):(.*)", re.DOTALL)
 _GROUPED_CHOICE = re.compile(r"\(([^()?]*+\?[^()]*+)\)")
 _ASSIGNMENT = re.compile(r"\s*+([A-Za-z_]\w*+)\s*+([-+*/%]?)=(?!=)(.*)", re.DOTALL)
@@ -67,6 +68,7 @@ def _number(text: str, lookup: Callable[[str], str], depth: int) -> Any:
         raise ValueError
 
     def value(node: ast.expr) -> Any:
+        result: Any
         match node:
             case ast.Constant(value=int() | float() as number):
                 result = number if isinstance(number, int) else Fraction(str(number))
@@ -75,7 +77,7 @@ def _number(text: str, lookup: Callable[[str], str], depth: int) -> Any:
             case ast.BinOp(left=left, op=op, right=right) | ast.Compare(left=left, ops=[op], comparators=[right]):
                 result = _OPERATORS.get(type(op), operator.matmul)(value(left), value(right))
             case ast.UnaryOp(op=op, operand=operand):
-                result = {ast.USub: operator.neg, ast.Not: operator.not_}.get(type(op), operator.pos)(value(operand))
+                result = _UNARY.get(type(op), operator.pos)(value(operand))
             case ast.BoolOp(op=op, values=operands):
                 result = (all if isinstance(op, ast.And) else any)(map(value, operands))
             case _:

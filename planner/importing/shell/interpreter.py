@@ -12,6 +12,7 @@ from tree_sitter import Language, Node, Parser
 
 from ....models.base.errors import InputError
 from ....models.base.limits import MAX_JOB_BYTES, MAX_NESTING, check_limit, too_deep
+from ....models.files.text import without_colours
 from ..launchers import SHELLS, Launcher, unwrap
 from ..slurm import sbatch_options, slurm_variables
 from ..sources import Command, Files, Source, is_unknown, undecided
@@ -26,6 +27,7 @@ _SILENT = frozenset({":", "true", "cd", "pushd", "popd", "mkdir", "module", "uli
 _OF_THE_MACHINE = re.compile(r"(?:rc|profile|activate|conda\.sh|lmod\.sh|modules\.sh|setvars\.sh|/init/bash)$")
 _PLACEHOLDER = re.compile(r"""(?<![<\w])<[A-Za-z][\w ./-]{0,80}+(?<! )>""")
 _FENCED = re.compile(r"^```\w*+ *+\n(.*?)^```", re.MULTILINE | re.DOTALL)
+_QUOTED_COMMENT = re.compile(r"` *+#[^`\n]*+`")
 _HINT = re.compile(r"^#MESHPLAN[ \t]++([\w.]++)=(\S++)", re.MULTILINE)
 
 
@@ -260,7 +262,8 @@ def _as_meant(text: str) -> str:
     """Undoes what pasting does: Markdown, a prompt, blanks after a backslash, typography and <placeholders>."""
     if fenced := _FENCED.findall(text) if "<<" not in text.partition("```")[0] else ():
         text = "".join(fenced)
-    text = _PLACEHOLDER.sub(undecided("(placeholder)"), text)
+    text = _QUOTED_COMMENT.sub("", text)  # the grammar takes it to the end of its line
+    text = _PLACEHOLDER.sub(undecided("(placeholder)"), without_colours(text))
     text = text.translate({0xA0: " ", 0x202F: " ", 0x200B: "", 0x201C: '"', 0x201D: '"', 0x2018: "'", 0x2019: "'"})
     return re.sub(r"(?m)^\$ ", "", re.sub(r"\\[ \t]++\n", "\\\\\n", text))
 

@@ -1,4 +1,5 @@
 """Logs as they are kept, to a job and its measurement."""
+# ruff: noqa: E501 (a sample reads best on one line)
 
 import gzip
 import random
@@ -21,7 +22,7 @@ ARGUMENTS = {
     **{"exp_avg_dtype": "torch.float32", "cp_comm_type": ["p2p"], "deterministic_mode": True, "ddp_bucket_size": None},
 }
 WHOLE_JOB = {"model": "llama-3.2-1b", "cluster.num_gpus": 8, "train.seq_len": 1024, "train.global_batch_size": 32}
-OUT_OF_MEMORY = "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 3 has a total capacity of 79.11 GiB\n"  # fmt: skip  # noqa: E501
+OUT_OF_MEMORY = "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 3 has a total capacity of 79.11 GiB\n"  # fmt: skip
 
 
 def dump(**changes):
@@ -129,6 +130,13 @@ def test_a_part_of_a_log_gives_its_layout_by_the_footprint():
         read(text)
     job = raised.value.partial.job
     assert (job["cluster"]["num_gpus"], job["layout"]) == (32, {"tp": 2, "pp": 4, "zero": 1})
+
+
+def test_a_script_of_an_unknown_program_still_gives_its_gpus():
+    run = read(
+        "torchrun --nnodes 2 --nproc_per_node 8 ours.py", iterations([1] * 5), model="gpt2", **{"train.seq_len": 64}
+    )
+    assert run.job["cluster"]["num_gpus"] == 16
 
 
 def test_a_log_may_echo_its_command():

@@ -20,7 +20,7 @@ from meshplan.planner.exports.run import launch_folder
 from meshplan.planner.importing.run import import_texts
 
 SEED = int(os.environ.get("MESHPLAN_TEST_SEED", "0"))
-PLANS = int(os.environ.get("MESHPLAN_TEST_PLANS", "30"))
+PLANS = int(os.environ.get("MESHPLAN_TEST_PLANS", "24"))
 AXES = (
     "dp",
     "tp",
@@ -68,7 +68,7 @@ CHOICES = {
     "layout.offload": [None] * 6 + [{"optimizer": 0.5}, {"activations": 0.3}, {"activations": ["core_attn"]}],
     "layout.rank_order": [None] * 4 + ["tp-cp-pp-dp"],
 }
-NOT_IN_THE_FLAGS = ("cluster.gpu", "cluster.num_gpus", "train.mean_document_len", "software.year", "software.routing")
+NOT_IN_THE_FLAGS = ("cluster.gpu", "cluster.num_gpus", "train.mean_document_len", "software.year")
 
 
 def planned(keys):

@@ -1,4 +1,5 @@
 """Launch scripts of the usual forms, to their jobs."""
+# ruff: noqa: E501 (a sample reads best on one line)
 
 import pytest
 import yaml
@@ -52,6 +53,8 @@ def test_what_is_absent_takes_megatrons_default_and_not_a_tuned_one():
         (f"{PP} 2 --pipeline-model-parallel-layout 'Et*3|(tt|)*2,t*5,L'", "layout.stage_layers", [3, 2, 2, 5]),
         ("--num-experts 8 --tensor-model-parallel-size 2", "layout.etp", 2),
         ("--num-experts 8 --moe-token-dispatcher-type flex --moe-enable-deepep", "software.dispatcher", "deepep"),
+        ("--num-experts 8", "software.routing", "dropless"),
+        ("--num-experts 8 --moe-router-force-load-balancing", "software.routing", "balanced"),
         ("--fp8-format hybrid", "software.fp8_recipe", "delayed"),
         ("--use-custom-fsdp --data-parallel-sharding-strategy optim_grads", "layout.zero", 2),
         ("--use-distributed-optimizer --num-distributed-optimizer-instances 2", "layout.shard_size", 4),
@@ -129,7 +132,10 @@ def test_files_that_belong_together(tmp_path):
     assert meshplan.import_run(script, {"cluster.gpu": "h100"}).job["layout"]["tp"] == 4
     with pytest.raises(IncompleteError, match="missing --tp"):  # a pasted text reads nothing from the disk
         read(f"source {tmp_path}/sizes.sh\n{LAUNCH} --model-parallel-size $TP")
-    assert read(("site.sh", "export TP=2"), f"{LAUNCH} --model-parallel-size $TP").job["layout"]["tp"] == 2
+    assert (
+        read(("site.sh", "pip install -U x\nexport TP=2"), f"{LAUNCH} --model-parallel-size $TP").job["layout"]["tp"]
+        == 2
+    )
     with pytest.raises(InputError, match=r"the files disagree: a\.sh has 2 .* but b\.sh has 4"):
         read(("a.sh", f"{LAUNCH} {PP} 2"), ("b.sh", f"{LAUNCH} {PP} 4"))
 
@@ -185,5 +191,6 @@ def test_the_command_prints_a_job_that_loads_or_names_the_missing_flags(cli, tmp
     printed = cli("import", script, "--gpu", "h100", "--tp", "2")
     answer = cli("import", script, "--gpu", "h100", "--tp", "2", "--json").json
     assert yaml.safe_load(printed.out) == answer["job"] and answer["measured"] is None
+    assert answer["job"]["layout"]["tp"] == 2
     assert meshplan.estimate(meshplan.load_job(answer["job"])).layout.dp == 2
     assert answer["sources"]["layout.pp"] == {"file": str(script), "key": PP, "basis": "stated"}

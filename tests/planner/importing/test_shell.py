@@ -1,4 +1,5 @@
 """The shell reader against bash itself, which starts a stand-in that prints its arguments."""
+# ruff: noqa: E501 (a sample reads best on one line)
 
 import os
 import subprocess
@@ -30,6 +31,7 @@ FORMS = {
     "quoted here-documents": "read -r -d '' A <<'EOF'\n--a $1\n--b\nEOF\nB=$(cat <<EOF\n--c $((1+1))\nEOF\n)\ntrain $A $B",
     "sourcing": "echo 'A=$1; B=2' > set.sh; echo B=3 >> set.sh; . ./set.sh 1; (A=9); train $A $B",
     "lists": 'IFS=, read -ra G <<< "0,1,2"; mapfile -t M <<<"$(printf \'%s\\n\' a b)"; train ${#G[@]} "${M[@]}"',
+    "comments": "train a `# one` \\\n  b \\\n  # c \\\n",
     "redirections": "A=1 env B=2 train a 2>/dev/null b | cat",
 }  # fmt: skip
 
