@@ -8,8 +8,7 @@ from ortools.sat.python import cp_model
 
 from ....models.pipeline.shape import Pipeline
 from ....models.pipeline.timeline import micro_batches_by_slot
-from .cutting import Cutting
-from .recipes import Recomputing
+from .cutting import Cutting, is_same_split
 from .split import SplitModel, split_solver
 
 TIME_UNITS = 10**5  # in the step's bound
@@ -26,54 +25,36 @@ class Cut(NamedTuple):
     roomy: bool  # more memory would not give it a quicker split
 
 
-def cut(cutting: Cutting, ask_if_roomy: bool) -> Cut:
+def cut(cutting: Cutting) -> Cut:
     start = cutting.start
     if cutting.footprint is None:
         return Cut(cutting.step_s(start), start, cutting.peak_bytes(start), True)
-    may_stay = any(start.recompute_layers) == (cutting.recipe.recomputing is not Recomputing.NONE)
-    balanced_s = cutting.step_s(start) if may_stay and cutting.launches(start) else inf
-    model = SplitModel(cutting, every_split=False)
-    model.limit_memory()
-    objective = _step(model)
-    model.model.minimize(objective)
-    solver = split_solver(WORK_LIMIT)
-    solver.parameters.relative_gap_limit = RELATIVE_GAP
-    best = _fitting(model, solver, balanced_s) or Cut(inf, start, inf, False)
-    roomy = ask_if_roomy and best.step_s < inf
-    if balanced_s <= best.step_s and balanced_s < inf:
-        peak_bytes = best.peak_bytes if _alike(best.split, start) and best.step_s < inf else cutting.peak_bytes(start)
-        if peak_bytes <= cutting.limit_bytes:
-            best = Cut(balanced_s, start, peak_bytes, False)
-        else:
-            roomy = False
-    if roomy:
-        model.ignore_memory()
-        model.model.add(objective <= int(solver.objective_value * (1 - RELATIVE_GAP)))
-        solver.parameters.stop_after_first_solution = True
-        roomy = solver.solve(model.model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE)
-    return best._replace(roomy=roomy)
+    best = _solved(cutting) or Cut(inf, start, inf, False)
+    # The solver weighs work, and cannot see all waits. Of equals, the balanced split is the plainest.
+    for step_s, split in sorted(cutting.plain, key=lambda pair: pair[0]):
+        better = step_s < best.step_s < inf or (step_s <= best.step_s and split is start)
+        if better and cutting.is_offered(split) and (peak_bytes := cutting.peak_bytes(split)) <= cutting.limit_bytes:
+            best = Cut(step_s, split, peak_bytes, False)
+    return best._replace(roomy=best.step_s <= cutting.plain_s)
 
 
-def _fitting(model: SplitModel, solver: cp_model.CpSolver, balanced_s: float) -> Cut | None:
+def _solved(cutting: Cutting) -> Cut | None:
     """The footprint is one instant's. A stage that peaks at another one gives the solver a further constraint."""
-    cutting = model.cutting
+    model, solver = SplitModel(cutting, every_split=False), split_solver(WORK_LIMIT)
+    model.limit_memory()
+    model.model.minimize(_step(model))
+    solver.parameters.relative_gap_limit = RELATIVE_GAP
     for _ in range(MOST_TIGHTENINGS + 1):
         if solver.solve(model.model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
             break
         split = model.split_in(solver)
+        step_s, split = next((each for each in cutting.plain if is_same_split(each[1], split)), (None, split))
         if (peak_bytes := cutting.peak_bytes(split)) <= cutting.limit_bytes:
-            if _alike(split, cutting.start):
-                return Cut(balanced_s, cutting.start, peak_bytes, False)
-            offered = cutting.launches(split) and not cutting.is_full_recompute(split)
-            return Cut(cutting.step_s(split), split, peak_bytes, False) if offered else None
+            return Cut(step_s or cutting.step_s(split), split, peak_bytes, False) if cutting.is_offered(split) else None
         for stage, size in enumerate(cutting.stage_bytes(split)):
             if size > cutting.limit_bytes:
                 model.tighten_memory(split, stage, size - cutting.limit_bytes)
     return None
-
-
-def _alike(one: Pipeline, other: Pipeline) -> bool:
-    return (one.stage_layers, one.recompute_layers) == (other.stage_layers, other.recompute_layers)
 
 
 def _step(split: SplitModel) -> Any:
@@ -99,7 +80,8 @@ def _step(split: SplitModel) -> Any:
         model.add(split.total(half_bubble * layer[None], [slot]) + round(half_bubble * ends[slot]) <= slowest_chunk)
     mean_chunk = split.total(np.tile(half_bubble / len(slots) * layer, (len(slots), 1)))
     excess = [split.new_count() for _ in split.sizes]
-    for over, size, balanced in zip(excess, split.sizes, start.stage_layers, strict=True):
+    assert cutting.levelled
+    for over, size, balanced in zip(excess, split.sizes, cutting.levelled.sizes.tolist(), strict=True):
         model.add(over >= size - balanced)
         if not isinstance(size, int):
             model.add_hint(size, balanced)

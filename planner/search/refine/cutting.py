@@ -17,6 +17,7 @@ from ..solve import host_rules
 from ..space import Space
 from .footprints import Footprint
 from .grid import Grid
+from .levelled import Splits
 from .probe import Probe
 from .recipes import Recipe
 from .relaxed import Relaxation
@@ -31,6 +32,7 @@ class Cutting:
     axes: Axes[int]
     limit_bytes: int
     footprint: Footprint | None  # None where there is nothing to cut
+    levelled: Splits | None
     least_s: float  # a bound on its step under any split
 
     @property
@@ -55,6 +57,21 @@ class Cutting:
         """By the probe's piece: all passes of one micro-batch."""
         return (self.costs.pieces.pass_s.sum(axis=0) + self.costs.pieces.weight_gradient_s)[:, 0]
 
+    @cached_property
+    def plain(self) -> list[tuple[float, Pipeline]]:
+        """The balanced split and the levelled one, with their steps' times. They need not fit."""
+        assert self.levelled
+        recomputed = self.space.pins.recompute_layers or self.start.by_stage(self.levelled.recomputed).sum(axis=-1).tolist()
+        levelled = self.with_split(tuple(self.levelled.sizes.tolist()), tuple(recomputed))
+        splits = [self.start] if is_same_split(levelled, self.start) else [self.start, levelled]
+        if any(levelled.recompute_layers) and not any(self.start.recompute_layers):
+            splits = [levelled]
+        return [(self.step_s(split), split) for split in splits]
+
+    @property
+    def plain_s(self) -> float:
+        return min(step_s for step_s, _ in self.plain)
+
     def with_split(self, stage_layers: tuple[int, ...], recompute_layers: tuple[int, ...]) -> Pipeline:
         return replace(self.start, stage_layers=stage_layers, recompute_layers=recompute_layers)
 
@@ -69,16 +86,18 @@ class Cutting:
         terms = self._terms(split)
         return [terms.stage(stage_pieces(self.workload.setup, split, stage)).peak for stage in range(split.pp)]
 
-    def launches(self, split: Pipeline) -> bool:
-        """And what it offloads fits its hosts."""
+    def is_offered(self, split: Pipeline) -> bool:
+        """It launches, what it offloads fits its hosts, and it is not full recompute by another name."""
+        spare = [split.layers_of(stage) - count for stage, count in enumerate(split.recompute_layers)]
+        if min(spare) < 0 or not (any(spare) or self.space.pins.recompute_layers or RecomputeMode.full not in self.grid.ways):
+            return False
         if not all(rule.holds for rule in self.space.rules(SCALARS, split, self.axes)):
             return False
         return all(rule.holds for rule in host_rules(self.space, split, cast("Axes[Any]", self.axes)))
 
-    def is_full_recompute(self, split: Pipeline) -> bool:
-        """Of every layer, where the search can say so more plainly."""
-        plainer = RecomputeMode.full in self.grid.ways and not self.space.pins.recompute_layers
-        return plainer and split.recompute_layers == tuple(map(split.layers_of, range(split.pp)))
-
     def _terms(self, split: Pipeline) -> MemoryTerms[int]:
         return MemoryTerms(SCALARS, self.workload, split, self.axes)
+
+
+def is_same_split(one: Pipeline, other: Pipeline) -> bool:
+    return (one.stage_layers, one.recompute_layers) == (other.stage_layers, other.recompute_layers)

@@ -18,6 +18,7 @@ from ..rerank import tune_order, work_order
 from ..space import Space
 from .frontier import HOPE, Frontier, Goal
 from .grid import grids_of
+from .leaves import ANY_SPLIT
 from .moves import polished
 from .sharpen import Sharpener
 
@@ -72,7 +73,7 @@ class Refiner:
     ):
         self._weights, self._seed, self._out_of_time, self._report = weights, seed, out_of_time, report
         self._settings, self._grids = job.search, grids_of(job, spaces, out_of_time, report)
-        self.frontier, self.trials = Frontier(self._grids, job.search.objective), list[Trial]()
+        self.frontier, self.trials = Frontier(self._grids), list[Trial]()
         self._sharpener, self._cut_short = Sharpener(self.frontier, out_of_time), False
 
     def ranking(self, certified: bool = True) -> Ranking:
@@ -90,11 +91,11 @@ class Refiner:
                 better = polished(frontier.cutting(number), frontier.cuts[number])
                 if self._layout(number, better.split) not in map(self._layout, listed):
                     frontier.settle(number, better)
-        listed.sort(key=frontier.rank)
+        listed.sort(key=lambda number: (frontier.values[number], frontier.place(number)))
         types = np.unique(frontier.gpu_of_mesh, return_inverse=True)[1]
         others = self._unlike(Goal(types.max() + 1, types), []) if types.any() else []
         least = self._least(frontier.values[listed[0]]) if listed and certified else None
-        feasible, simulated = int(np.count_nonzero(frontier.values != inf)), int(np.isfinite(frontier.values).sum())
+        feasible, simulated = int(np.count_nonzero(frontier.values != inf)), sum(frontier.values[n] != inf for n in frontier.tried)
         entries, by_gpu = ([self._entry(number) for number in numbers] for numbers in (listed, others))
         return Ranking(entries, gap, feasible, simulated, self.trials, by_gpu, least)
 
@@ -110,8 +111,9 @@ class Refiner:
                 self._report("simulate", done, len(numbers))
                 if self._stops() and (len(frontier.winners(goal)) >= places or done >= 2 * places):
                     break
-                if frontier.bounds[number] <= frontier.ceilings(goal, HOPE)[frontier.meshes[number]]:
-                    frontier.value(number)
+                for step in (frontier.try_out, frontier.value):
+                    if frontier.bounds[number] <= frontier.ceilings(goal, HOPE)[frontier.meshes[number]]:
+                        step(number)
             if self._cut_short:
                 return frontier.winners(goal)
 
@@ -165,7 +167,7 @@ class Refiner:
 
     def _least_unseen(self) -> float:
         unfinished = (grid.space for grid in self._grids if not grid.complete)
-        return min([self.frontier.least_unpriced(), *map(least_value, unfinished)])
+        return min([self.frontier.least_unseen(ANY_SPLIT), *map(least_value, unfinished)])
 
     def _identity(self, number: int) -> tuple[object, ...]:
         workload = self.frontier.cutting(number).workload

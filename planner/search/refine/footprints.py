@@ -4,22 +4,24 @@ A stage's peak is the largest of a few instants, each linear in its layers. This
 it is never above the peak, and equals it wherever activations are what fills the GPU.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
-from ....models.architecture.blocks import Block
 from ....models.base.arithmetic import ARRAYS
-from ....models.layout.axes import Axes
-from ....models.memory.in_flight import Held, StagePieces, stage_pieces
+from ....models.memory.in_flight import Held, StagePieces, holds_a_pair
 from ....models.memory.saved import Rounds
 from ....models.memory.stages import MemoryTerms
 from ....models.pipeline.shape import UNLIMITED, Piece, Pipeline
 from ....models.workload.workload import Workload
+from .grid import Grid
 from .probe import Probe
+from .recipes import Recipe
 
 MANY = 4096  # micro-batches in flight, so many that the activations decide which instant is the fullest
+_ONCE, _TWICE = Held(1, 1, 0, 0, 0), Held(2, 2, 0, 0, 0)
+_Ends = frozenset[tuple[Piece, int]]  # a stage's pieces other than its layers
 
 
 class Footprint(NamedTuple):
@@ -31,60 +33,69 @@ class Footprint(NamedTuple):
     kept_recomputed: np.ndarray
     held: np.ndarray  # by slot: the micro-batches in flight
 
-    def of_layout(self, index: int) -> "Footprint":
+    def of_layout(self, index: int | np.ndarray) -> "Footprint":
         return Footprint._make(each[..., index] for each in self)
 
 
 class Footprints:
-    """Of one workload's layouts, in pipelines that all have several stages or all have one."""
+    """Of one recipe, over a grid's bases. They are measured as they are needed."""
 
-    def __init__(self, workload: Workload, probes: list[Probe], axes: Axes[np.ndarray]):
-        first = probes[0]
-        pieces = Counter(dict.fromkeys((piece for probe in probes for piece in probe.pieces), 0))
-        pp = min(first.pp, 2)
-        self._workload, self._axes, self._kinds = workload, axes, list(first.kinds)
-        stand_in = Probe(first.blocks, first.mtp_layers, "1f1b", pp, 1, (1,) * pp, (0,) * pp, [pieces] * pp)
-        self._terms = MemoryTerms(ARRAYS, workload, stand_in, axes)
-        self._terms.rounds = Rounds(UNLIMITED, pp)
-        self._layers = layers = max(len(first.blocks.layers) // first.pp, 2 if first.pp > 1 else 1)
-        self._floors: dict[frozenset[tuple[Piece, int]], np.ndarray] = {}
-
-        def peaks(layers: int, in_flight: int) -> np.ndarray:
-            return np.array([self._peak(Counter(), kind, layers, in_flight) for kind in self._kinds])
-
-        # A term that levels off, as a bucket does, is met at the number of layers that a lone stage has.
-        self._alone = peaks(layers, MANY)
-        self._state = np.maximum(peaks(layers + 1, MANY) - self._alone, 0)
-        self._kept = (peaks(layers, 2 * MANY) - self._alone) / MANY
-        self._kept_recomputed = self._kept
-        if any(first.recompute_layers):
-            of = self._terms.pieces.of
-            shares = [of[Piece(kind, True)].kept / np.maximum(of[Piece(kind)].kept, 1) for kind in self._kinds]
-            self._kept_recomputed = self._kept * np.array(np.broadcast_arrays(*shares, axes.mesh.dp)[:-1])
+    def __init__(self, grid: Grid, recipe: Recipe):
+        self._grid, self._recipe, self._workload = grid, recipe, recipe.software.space.workload
+        self._probes = [grid.probe(shape, recipe.recomputing) for shape in range(len(grid.shapes))]
+        self._measured = np.zeros(grid.base_of.max() + 1, dtype=bool)
+        self._shape = len(self._probes[0].kinds), len(self._measured)
+        self._slopes = np.empty((3, *self._shape))  # state, kept and kept_recomputed
+        self._floors = defaultdict[_Ends, np.ndarray](lambda: np.empty(self._shape))
 
     def of(self, probe: Probe, rows: np.ndarray) -> Footprint:
-        floor = np.stack([self._floor(ends)[:, rows] for ends in probe.ends], axis=1)
-        micro_batches = self._workload.candidate(ARRAYS, probe, self._axes).micro_batches
-        held = in_flight(self._workload, probe, np.asarray(micro_batches)[rows], np.asarray(self._axes.mesh.ep)[rows])
-        return Footprint(floor, self._state[:, rows], self._kept[:, rows], self._kept_recomputed[:, rows], held)
+        bases, columns = self._grid.base_of[rows], self._grid.columns
+        floor = np.repeat(self._floors[frozenset()][:, None, bases], probe.pp, axis=1)
+        for stage in {0, probe.pp - 1}:
+            floor[:, stage] = self._floors[frozenset(probe.ends[stage].items())][:, bases]
+        held = in_flight(self._workload, probe, self._grid.micro_batches[rows], columns["ep"][rows])
+        return Footprint._make((floor, *self._slopes[..., bases], held))
 
-    def _floor(self, ends: Counter[Piece]) -> np.ndarray:
-        if (key := frozenset(ends.items())) not in self._floors:
-            peaks = [self._peak(ends, kind, self._layers, MANY) for kind in self._kinds] if ends else self._alone
-            self._floors[key] = np.array(peaks) - self._layers * self._state - MANY * self._kept
-        return self._floors[key]
+    def measure(self, rows: np.ndarray) -> None:
+        grid = self._grid
+        rows = rows[np.unique(grid.base_of[rows], return_index=True)[1]]
+        rows = rows[~self._measured[grid.base_of[rows]]]
+        self._measured[grid.base_of[rows]] = True
+        for pp, own in ((1, rows[grid.pp[rows] == 1]), (2, rows[grid.pp[rows] > 1])):
+            if len(own):
+                self._measure(own, [probe for probe in self._probes if min(probe.pp, 2) == pp], pp)
 
-    def _peak(self, ends: Counter[Piece], kind: Block, layers: int, in_flight: int) -> np.ndarray:
-        """`in_flight` is the layers' micro-batches together. The terms are linear, so a count may be negative."""
-        once, twice = Held(1, 1, 0, 0, 0), Held(2, 2, 0, 0, 0)
-        held = StagePieces({(piece, once): count for piece, count in ends.items()})
-        held[Piece(kind), once], held[Piece(kind), twice] = 2 * layers - in_flight, in_flight - layers
-        return np.asarray(self._terms.stage(held, with_cached=False).peak)
+    def _measure(self, rows: np.ndarray, probes: list[Probe], pp: int) -> None:
+        """Terms tell a lone stage from several, but are otherwise the same for every shape."""
+        first, bases, kinds = probes[0], self._grid.base_of[rows], list(probes[0].kinds)
+        pieces = Counter(dict.fromkeys((piece for probe in probes for piece in probe.pieces), 0))
+        stand_in = Probe(first.blocks, first.mtp_layers, "1f1b", pp, 1, (1,) * pp, (0,) * pp, [pieces] * pp)
+        terms = MemoryTerms(ARRAYS, self._workload, stand_in, self._grid.axes(rows, self._recipe.mode))
+        terms.rounds = Rounds(UNLIMITED, pp)
+        # A term that levels off, as a bucket does, is met at the number of layers that a lone stage has.
+        layers = max(len(first.blocks.layers) // pp, pp)
+
+        def peaks(ends: _Ends, layers: int, in_flight: int) -> np.ndarray:
+            """`in_flight` is the layers' micro-batches together. The terms are linear, so a count may be negative."""
+            held = StagePieces({(piece, _ONCE): count for piece, count in ends})
+            counts = ({(Piece(kind), _ONCE): 2 * layers - in_flight, (Piece(kind), _TWICE): in_flight - layers} for kind in kinds)
+            return np.array([terms.stage(StagePieces({**held, **each}), with_cached=False).peak for each in counts])
+
+        alone = peaks(frozenset(), layers, MANY)
+        state = np.maximum(peaks(frozenset(), layers + 1, MANY) - alone, 0)
+        kept = kept_recomputed = (peaks(frozenset(), layers, 2 * MANY) - alone) / MANY
+        if any(first.recompute_layers):
+            of = terms.pieces.of
+            shares = [of[Piece(kind, True)].kept / np.maximum(of[Piece(kind)].kept, 1) for kind in kinds]
+            kept_recomputed = kept * np.array(np.broadcast_arrays(*shares, bases)[:-1])
+        self._slopes[..., bases] = state, kept, kept_recomputed
+        for ends in {frozenset(), *(frozenset(probe.ends[stage].items()) for probe in probes for stage in (0, -1))}:
+            self._floors[ends][:, bases] = (peaks(ends, layers, MANY) if ends else alone) - layers * state - MANY * kept
 
 
 def in_flight(workload: Workload, pipeline: Pipeline, micro_batches: np.ndarray, ep: np.ndarray) -> np.ndarray:
     """By slot and layout: the micro-batches that its layers hold when their stage is fullest, or fewer."""
-    pairs = any(held.paired for _, held in stage_pieces(workload.setup, pipeline, 0))
-    paired = np.arange(len(pipeline.chunk_of_slot)) % pipeline.slots_per_stage == 0
-    held = np.array([slot.held for slot in pipeline.in_flight])[:, None] + pairs * paired[:, None] * (ep > 1)
+    held = np.array([slot.held for slot in pipeline.in_flight])[:, None] + np.zeros(len(ep), dtype=np.int64)
+    if holds_a_pair(workload.setup, pipeline):
+        held[:: pipeline.slots_per_stage] += ep > 1
     return np.minimum(held, np.maximum(micro_batches // pipeline.schedule.copies, 1))

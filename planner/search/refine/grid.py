@@ -1,34 +1,38 @@
 """The meshes that CP-SAT admits under some split and some recipe, with their pipelines and micro-batches."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from ....models.base.arithmetic import ARRAYS
 from ....models.jobs.job import Job
-from ....models.layout.axes import AXIS_NAMES, Axes, RecomputeMode, named_axes
+from ....models.layout.axes import AXIS_NAMES, Axes, Mesh, RecomputeMode, named_axes
 from ....models.layout.rule import Rule
 from ....models.pipeline.shape import Pipeline
 from ....models.workload.reported import memory_ceilings
 from ..best_first import Progress
+from ..candidates import mesh_of, objective_value
 from ..choices import Variant, variants_of
 from ..solve import Columns, check_layout_count, expand, layouts_of, meshes_within_memory
 from ..space import Space
 from .probe import Probe, probe_of
-from .recipes import Freedom, Recomputing
+from .recipes import Freedom, Recipe, Recomputing
 
 
 class Grid:
-    """A row is a layout less its split, its recompute and its switches. A shape is a balanced pipeline."""
+    """A row is a layout less its split, its recompute and its switches. A shape is a balanced pipeline, and a base
+    is what the rows of one pp share across shapes."""
 
     def __init__(self, space: Space, roots: list[Variant], go_on: Callable[[int], bool]):
         """`go_on` is told of each number of rows before they are allocated."""
         self.space, self.roots, self.shapes, self.freedom = space, roots, space.pipelines, Freedom(space)
         self.complete, self._probes = True, dict[tuple[int, bool], Probe]()
-        parts: list[Columns] = [dict.fromkeys((*AXIS_NAMES, "shape"), np.empty(0))]
+        self._layouts: dict[int, list[Any]] = {}  # by mode of recompute, and base
+        parts: list[Columns] = [dict.fromkeys((*AXIS_NAMES, "shape", "base"), np.empty(0))]
         for pp, shapes in Counter(shape.pp for shape in self.shapes).items():
             domains = space.domains(pp) | {"recompute": [RecomputeMode.none.value]}
             columns = None
@@ -39,13 +43,28 @@ class Grid:
             if not go_on(shapes * len(columns["dp"]) if columns else 0):
                 self.complete = False
                 break
+            bases = parts[-1]["base"].max(initial=-1) + 1 + np.arange(len(columns["dp"]) if columns else 0)
             for number, shape in enumerate(self.shapes):
-                if columns and shape.pp == pp:
-                    parts.append(columns | {"shape": np.full(len(columns["dp"]), number)})
+                if columns and len(bases) and shape.pp == pp:
+                    parts.append(columns | {"shape": np.full(len(bases), number), "base": bases})
         self.columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        self.shape_of = self.columns.pop("shape").astype(np.int64)
+        self.shape_of, self.base_of = (self.columns.pop(name).astype(np.int64) for name in ("shape", "base"))
         self.pp = np.array([shape.pp for shape in self.shapes])[self.shape_of]
         self.num_gpus = (self.pp * np.asarray(named_axes(self.columns).mesh.stage_gpus)).astype(np.int64)
+
+    @cached_property
+    def micro_batches(self) -> np.ndarray:
+        """Of one flush."""
+        return np.asarray(self.space.workload.candidate(ARRAYS, self.shapes[0], named_axes(self.columns)).micro_batches)
+
+    def objective(self, rows: np.ndarray | slice, step_s: np.ndarray) -> np.ndarray:
+        return objective_value(self.space.settings.objective, self.space.workload, step_s, self.num_gpus[rows])
+
+    def meshes(self) -> tuple[list[Hashable], np.ndarray]:
+        """The distinct ones, and each row's place among them."""
+        degrees = np.column_stack([self.pp, *(self.columns[name] for name in ("dp", "tp", "cp", "ep"))])
+        distinct, index = np.unique(degrees.astype(np.int64), axis=0, return_inverse=True)
+        return [mesh_of(self.space.workload, pp, Mesh(*rest)) for pp, *rest in distinct.tolist()], index.ravel()
 
     @cached_property
     def ways(self) -> dict[int, list[Recomputing]]:
@@ -61,7 +80,13 @@ class Grid:
         return named_axes({name: values[rows] for name, values in self.columns.items()} | {"recompute": mode})
 
     def layouts(self, rows: np.ndarray, mode: int) -> list[Axes[int]]:
-        return layouts_of(self.columns, rows, mode)
+        if mode not in self._layouts:
+            self._layouts[mode] = [None] * (self.base_of.max() + 1)
+        known, bases = self._layouts[mode], self.base_of[rows].tolist()
+        if new := [at for at, base in enumerate(bases) if known[base] is None]:
+            for at, axes in zip(new, layouts_of(self.columns, rows[new], mode), strict=True):
+                known[bases[at]] = axes
+        return [known[base] for base in bases]
 
     def probe(self, shape: int, recomputing: Recomputing) -> Probe:
         if (key := (shape, recomputing is not Recomputing.NONE)) not in self._probes:
@@ -101,6 +126,17 @@ class Grid:
             if scope.any():
                 reached[own] &= self.hold(space.rules(ARRAYS, shape, axes))
         return reached
+
+    def launch(self, recipe: Recipe, rows: np.ndarray) -> np.ndarray:
+        """Whether each row does under some split, and is no other recipe's twin."""
+        software, launches = recipe.software, np.zeros(len(rows), dtype=bool)
+        for number, own in self.by_shape(rows):
+            shape = self.shapes[number] if recipe.recomputing is Recomputing.NONE else self.recomputing_one(number)
+            axes = self.axes(rows[own], recipe.mode)
+            launches[own] = tied = self.hold(software.variant.ties(ARRAYS, shape, axes))
+            if tied.any():
+                launches[own] &= self.hold(software.space.rules(ARRAYS, shape, axes))
+        return launches
 
     def hold(self, rules: Iterator[Rule[np.ndarray]]) -> np.ndarray:
         """But for those that another split would meet."""

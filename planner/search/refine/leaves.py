@@ -13,74 +13,91 @@ from ..solve import host_rules, peak_memory_bytes
 from .cutting import Cutting
 from .footprints import Footprint, Footprints
 from .grid import Grid
-from .probe import Probe
+from .levelled import Leveller, Splits
 from .recipes import Recipe, Recomputing
 from .relaxed import Relaxation, Room
 
 
+ANY_SPLIT, LEVELLED = 0, 1  # the two bounds of a row
+SOLVER_GAIN = 0.01  # a layout is dropped only if its levelled and balanced splits are behind by more than this
+
+
 class Bounded(NamedTuple):
-    """Rows of one shape under one recipe. Times are of the step."""
+    """Rows of one shape under one recipe. Times are of the step, by which of the two bounds and then by row."""
 
     grid: Grid
     recipe: Recipe
     shape: int
     rows: np.ndarray
     layouts: list[Axes[int]]
-    free_s: np.ndarray  # a bound that minds no memory, and so holds for every leaner recipe
-    linked_s: np.ndarray  # the same with the host's link, which holds for those that recompute no more
+    free_s: np.ndarray  # if it had all the memory that it wants, and offloading took no time
     bound_s: np.ndarray  # infinite where nothing launches and fits
     features: np.ndarray
     size_bytes: np.ndarray  # of the fullest stage, roughly
     limit_bytes: np.ndarray
     footprint: Footprint | None
+    levelled: Splits | None
 
     def cutting(self, index: int) -> Cutting:
         grid, footprint = self.grid, self.footprint and self.footprint.of_layout(index)
         start, probe = grid.shapes[self.shape], grid.probe(self.shape, self.recipe.recomputing)
-        limit_bytes, least_s = int(self.limit_bytes[index]), float(self.bound_s[index])
-        return Cutting(grid, self.recipe, start, probe, self.layouts[index], limit_bytes, footprint, least_s)
+        limit_bytes, least_s = int(self.limit_bytes[index]), float(self.bound_s[ANY_SPLIT, index])
+        hint = self.levelled and Splits(*(each[index] for each in self.levelled))
+        return Cutting(grid, self.recipe, start, probe, self.layouts[index], limit_bytes, footprint, hint, least_s)
 
 
-def bounded_rows(grid: Grid, recipe: Recipe, rows: np.ndarray) -> Iterator[Bounded]:
-    """One for each shape among the rows."""
-    for group in (rows[grid.pp[rows] == 1], rows[grid.pp[rows] > 1]):
-        shapes = list(grid.by_shape(group))
-        probes = [grid.probe(shape, recipe.recomputing) for shape, _ in shapes]
-        footprints = None
-        if not all(grid.is_fixed(grid.shapes[shape], recipe.recomputing) for shape, _ in shapes):
-            footprints = Footprints(recipe.software.space.workload, probes, grid.axes(group, recipe.mode))
-        for (shape, own), probe in zip(shapes, probes, strict=True):
-            yield _bounded(grid, recipe, shape, group[own], footprints and footprints.of(probe, own))
+def roomy_s(grid: Grid, recipe: Recipe, rows: np.ndarray) -> np.ndarray:
+    """A bound on the better of the levelled and the balanced split, with all the memory that they want."""
+    times_s = np.empty(len(rows))
+    for shape, own in grid.by_shape(rows):
+        leveller = _leveller(grid, recipe, shape, rows[own])
+        times_s[own] = np.minimum(leveller.bound_s(leveller.balanced), leveller.bound_s(leveller.levelled(None)[0]))
+    return times_s
+
+
+def bounded_rows(grid: Grid, recipe: Recipe, footprints: Footprints, rows: np.ndarray) -> Iterator[Bounded]:
+    """One for each shape among the rows that launch."""
+    for shape, own in grid.by_shape(rows := rows[grid.launch(recipe, rows)]):
+        fixed, probe = grid.is_fixed(grid.shapes[shape], recipe.recomputing), grid.probe(shape, recipe.recomputing)
+        yield _bounded(grid, recipe, shape, rows[own], None if fixed else footprints.of(probe, rows[own]))
+
+
+def _leveller(grid: Grid, recipe: Recipe, shape: int, rows: np.ndarray) -> Leveller:
+    probe = grid.probe(shape, recipe.recomputing)
+    costs = StepCosts(recipe.software.prices, probe, grid.layouts(rows, recipe.mode))
+    return Leveller(costs, probe, grid.shapes[shape], recipe.recomputing, movable=not grid.space.pins.stage_layers)
 
 
 def _bounded(grid: Grid, recipe: Recipe, shape: int, rows: np.ndarray, footprint: Footprint | None) -> Bounded:
-    software, start, probe = recipe.software, grid.shapes[shape], grid.probe(shape, recipe.recomputing)
-    layouts, axes = grid.layouts(rows, recipe.mode), grid.axes(rows, recipe.mode)
-    relaxation = Relaxation(StepCosts(software.prices, probe, layouts), probe, recipe.recomputing is Recomputing.ALIKE)
-    limit_bytes = grid.limit_bytes(rows, recipe.mode)
+    space, start, leveller = recipe.software.space, grid.shapes[shape], _leveller(grid, recipe, shape, rows)
+    limit_bytes, alike = grid.limit_bytes(rows, recipe.mode), recipe.recomputing is Recomputing.ALIKE
+    relaxation = Relaxation(leveller.costs, grid.probe(shape, recipe.recomputing), alike)
     if footprint:
-        bound_s, size_bytes = relaxation.within(Room(footprint, limit_bytes)), _even_bytes(probe, footprint)
-        ruled = grid.recomputing_one(shape) if recipe.recomputing is not Recomputing.NONE else start
+        any_s, levelled = relaxation.within(room := Room(footprint, limit_bytes)), leveller.levelled(room)
+        size_bytes, fitting_s = _fitting(leveller, room, *levelled)
+        bound_s = np.array([any_s, np.maximum(any_s, fitting_s * (1 - SOLVER_GAIN))])
+        pairs = zip(levelled[0], leveller.levelled(None)[0], strict=True)
+        unhindered = np.all([(one == other).all(axis=1) for one, other in pairs], axis=0) & levelled[1]
+        free_s, splits = np.array([relaxation.free_s, np.where(unhindered, bound_s[LEVELLED], 0)]), levelled[0]
     else:
-        size_bytes, ruled = peak_memory_bytes(software.space, start, axes), start
-        fits = ARRAYS.all_of(size_bytes <= limit_bytes, *(r.holds for r in host_rules(software.space, start, axes)))
-        bound_s = np.where(fits, relaxation.linked_s, np.inf)
-    if np.isfinite(bound_s).any():
-        allowed = grid.hold(software.variant.ties(ARRAYS, ruled, axes))
-        allowed = allowed & grid.hold(software.space.rules(ARRAYS, ruled, axes)) if allowed.any() else allowed
-        bound_s = np.where(allowed, bound_s, np.inf)
-    features = relaxation.features(np.where(np.isfinite(bound_s), bound_s, relaxation.linked_s)) | {
+        axes = grid.axes(rows, recipe.mode)
+        size_bytes, splits = peak_memory_bytes(space, start, axes), None
+        fits = ARRAYS.all_of(size_bytes <= limit_bytes, *(rule.holds for rule in host_rules(space, start, axes)))
+        free_s, bound_s = np.tile(relaxation.free_s, (2, 1)), np.where(fits, np.tile(relaxation.linked_s, (2, 1)), np.inf)
+    features = relaxation.features(np.where(np.isfinite(bound_s[LEVELLED]), bound_s[LEVELLED], relaxation.linked_s)) | {
         "interleaving": 1 - 1 / start.slots_per_stage,
         "split_backward": start.schedule.splits_backward,
         "overflow": np.clip(size_bytes / limit_bytes - 1, 0, 1),
     }
     table = np.column_stack([np.broadcast_to(features.get(name, 0.0), len(rows)) for name in FEATURES])
-    times_s = relaxation.free_s, relaxation.linked_s, bound_s
-    return Bounded(grid, recipe, shape, rows, layouts, *times_s, table, size_bytes, limit_bytes, footprint)
+    memory = size_bytes, limit_bytes, footprint, splits
+    return Bounded(grid, recipe, shape, rows, list(leveller.costs.layouts), free_s, bound_s, table, *memory)
 
 
-def _even_bytes(probe: Probe, footprint: Footprint) -> np.ndarray:
-    """If each chunk had the same share of every kind of layer."""
-    shares = np.array(list(probe.kinds.values())) / len(probe.stage_layers)
-    by_slot = shares @ footprint.state + footprint.held * (shares @ footprint.kept)
-    return (footprint.floor.max(axis=0) + probe.by_stage(by_slot.T).sum(axis=-1).T).max(axis=0)
+def _fitting(leveller: Leveller, room: Room, levelled: Splits, fits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The levelled split's bytes, and a bound on the better of it and the balanced one, of those that may fit."""
+    times_s = np.where(fits, leveller.bound_s(levelled), np.inf) if fits.any() else np.full(len(fits), np.inf)
+    stays = leveller.peak_bytes(leveller.balanced, room.footprint) <= room.limit_bytes
+    if stays.any():
+        times_s = np.where(stays, np.minimum(times_s, leveller.bound_s(leveller.balanced)), times_s)
+    return leveller.peak_bytes(levelled, room.footprint), times_s

@@ -34,6 +34,16 @@ class Probe(Pipeline):
         return [kind for kind, count in self.kinds.items() if count >= least]
 
     @cached_property
+    def common_kinds(self) -> list[int]:
+        """In an array by kind."""
+        return [list(self.kinds).index(kind) for kind in self.common]
+
+    @cached_property
+    def placed(self) -> int:
+        """The common layers, in all copies of the model."""
+        return sum(self.kinds[kind] for kind in self.common) * self.schedule.copies
+
+    @cached_property
     def running(self) -> dict[Block, list[int]]:
         """Of each kind: how many lie among the model's first 0, 1, 2 ... layers."""
         return {kind: [0, *accumulate(int(block == kind) for block in self.blocks.layers)] for kind in self.kinds}

@@ -28,6 +28,7 @@ class Software:
 
     variant: Variant
     plain: Space
+    plain_prices: LayoutPrices
 
     @cached_property
     def space(self) -> Space:
@@ -35,7 +36,10 @@ class Software:
 
     @cached_property
     def prices(self) -> LayoutPrices:
-        return LayoutPrices(self.variant.workload)
+        prices = LayoutPrices(self.variant.workload)
+        prices.pricer.borrow_from(self.plain_prices.pricer)
+        prices.groups, prices.sends = self.plain_prices.groups, self.plain_prices.sends
+        return prices
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +97,7 @@ class Freedom:
         return {rule.name for rule in launch_rules(SCALARS, self._space.workload, pipeline, axes) if not rule.holds}
 
 
-def recipes_of(space: Space, root: Variant, ways: dict[int, list[Recomputing]]) -> list[Recipe]:
+def recipes_of(space: Space, prices: LayoutPrices, root: Variant, ways: dict[int, list[Recomputing]]) -> list[Recipe]:
     """Each after its parents. `ways` has the space's modes of recompute."""
     ladders = root.menu.ladders
     sets = [{key for option in ladder for key in option.keys} for ladder in ladders]
@@ -103,7 +107,7 @@ def recipes_of(space: Space, root: Variant, ways: dict[int, list[Recomputing]]) 
     offloading = [index for index, keys in enumerate(sets) if "offload" in keys]
     every = product(*(range(len(ladder)) for ladder in ladders))
     for rungs in sorted(every, key=lambda rungs: (sum(rungs[index] for index in offloading), sum(rungs))):
-        software = Software(replace(root, rungs=rungs) if any(rungs) else root, space)
+        software = Software(replace(root, rungs=rungs) if any(rungs) else root, space, prices)
         named = modules is not None and rungs[modules] > 0
         for mode in sorted(ways):
             for way in ways[mode] if mode == RecomputeMode.selective or not named else ():

@@ -45,8 +45,7 @@ class Relaxation:
         extra_s = work_s[probe.rows_of(probe.kinds, True)] - kept_s if self._recomputes else 0 * kept_s
         kept_s, extra_s = kept_s + np.minimum(extra_s, 0), np.maximum(extra_s, 0)
         kinds, amounts = list(probe.kinds), np.array(list(probe.kinds.values()))
-        self._common = [kinds.index(kind) for kind in probe.common]
-        self._placed = int(amounts[self._common].sum()) * schedule.copies
+        self._common = probe.common_kinds
         self._layer_s, self._extra_s = kept_s[self._common].min(axis=0), extra_s[self._common].min(axis=0)
         inner = probe.by_stage(probe.inner_slots).sum(axis=-1)
         self._least_extra_s = alike * inner * (runs * extra_s.min(axis=0))[:, None]
@@ -107,7 +106,7 @@ class Relaxation:
 
     def _whole_layers(self, room: Room | None) -> np.ndarray:
         """The time by which the stages could have taken all of the common layers between them."""
-        probe, placed, runs = self._probe, self._placed, self._runs[:, None, None]
+        probe, placed, runs = self._probe, self._probe.placed, self._runs[:, None, None]
         most = min(placed, 2 * ceil_div(placed, probe.pp) + 2)
         layers = np.arange(1, most + 1)
         each_s = runs * self._layer_s[:, None, None] + self.contention_s[self._common].min(axis=0)[:, None, None]

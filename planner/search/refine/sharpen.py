@@ -31,21 +31,22 @@ class Sharpener:
     def exhaust_small(self, goal: Goal) -> bool:
         """Gives each leaf that could win its very best split, the most promising first. Tells whether it tried any."""
         frontier, before = self._frontier, len(self._tried)
-        for number in sorted(frontier.cuts.keys() - self._tried, key=lambda n: (frontier.bounds[n], frontier.place(n))):
+        for number in sorted(frontier.cuts.keys() - self._tried, key=lambda n: (frontier.floors[n], frontier.place(n))):
             if self._effort <= 0 or self._out_of_time():
                 break
             if _is_small(cutting := frontier.cutting(number)):
                 ceiling = min(frontier.ceilings(goal)[frontier.meshes[number]], frontier.values[number])
-                if frontier.bounds[number] <= ceiling:
+                if frontier.floors[number] <= ceiling:
                     self._exhaust(number, cutting, min(frontier.step_s_at(number, ceiling), SLOWEST * cutting.least_s))
         return len(self._tried) > before
 
     def least(self, best: float) -> float:
         """A bound on the objective of every leaf under any split. The lowest are raised, while that lifts it."""
         frontier, enough, least, certified = self._frontier, best * (1 - SOUGHT_GAP), best, 0
-        numbers = np.flatnonzero(frontier.bounds < best).tolist()
-        for number in sorted(numbers, key=lambda n: (frontier.bounds[n], frontier.place(n))):
-            floor, cutting = float(frontier.bounds[number]), frontier.cutting(number)
+        frontier.sweep_any_split(np.full(len(frontier.gpu_of_mesh), enough), self._out_of_time)
+        numbers = np.flatnonzero(frontier.floors < best).tolist()
+        for number in sorted(numbers, key=lambda n: (frontier.floors[n], frontier.place(n))):
+            floor, cutting = float(frontier.floors[number]), frontier.cutting(number)
             if floor >= least:
                 break
             if number in self._floors:
@@ -69,7 +70,7 @@ class Sharpener:
         for step_s, split in sorted(((cutting.step_s(split), split) for split in splits), key=lambda pair: pair[0]):
             if step_s >= best.step_s:
                 break
-            if cutting.launches(split) and not cutting.is_full_recompute(split):
+            if cutting.is_offered(split):
                 if (peak_bytes := cutting.peak_bytes(split)) <= cutting.limit_bytes:
                     best = Cut(step_s, split, peak_bytes, roomy)
                     break

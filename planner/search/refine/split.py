@@ -50,7 +50,6 @@ class SplitModel:
             counts = self._pieces(before[chunk], kept_from, recomputed, True)
             counts |= self._pieces(kept_from, before[chunk + 1], self.sizes[chunk] - recomputed, False)
             self.counts.append([counts[piece] for piece in self.pieces])
-        self._minds_memory = self.model.new_int_var(1, 1, "")
 
     def total(self, each: np.ndarray, slots: Sequence[int] | None = None) -> Any:
         """`each` is by slot and piece, and is rounded down."""
@@ -92,10 +91,6 @@ class SplitModel:
                 self.model.add(count != split.contents[slot][piece]).only_enforce_if(differs[-1])
         self.model.add_bool_or(differs)
 
-    def ignore_memory(self) -> None:
-        domain = self.model.proto.variables[self._minds_memory.index].domain
-        domain[0] = domain[1] = 0
-
     def split_in(self, solution: cp_model.CpSolver | cp_model.CpSolverSolutionCallback) -> Pipeline:
         start = self.cutting.start
         recomputed = start.by_stage(np.array(list(map(solution.value, self.recomputed)))).sum(axis=-1)
@@ -108,8 +103,7 @@ class SplitModel:
         return count
 
     def _limit(self, slots: range, each_bytes: np.ndarray, room_bytes: float) -> None:
-        fits = self.total(each_bytes / MIB, slots) <= int(room_bytes // MIB)
-        self.model.add(fits).only_enforce_if(self._minds_memory)
+        self.model.add(self.total(each_bytes / MIB, slots) <= int(room_bytes // MIB))
 
     def _held(self, split: Pipeline) -> np.ndarray:
         cutting = self.cutting
