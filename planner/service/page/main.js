@@ -1,14 +1,22 @@
 // The router. All of a view's state is in its address, so any view can be shared.
 import { disposeCharts } from "./lib/charts.js";
 import { h, notice } from "./lib/dom.js";
+import { allocationView } from "./views/allocation.js";
+import { checkView } from "./views/check.js";
 import { compareView } from "./views/compare.js";
 import { costTablesView } from "./views/cost_tables.js";
 import { detailView } from "./views/detail.js";
+import { fleetView } from "./views/fleet.js";
 import { planView } from "./views/plan.js";
 import { storedView } from "./views/stored.js";
+import { trialsView } from "./views/trials.js";
 
 const ROUTES = [
   { path: /^(?:\/plan|\/?)$/, view: planView, tab: "#/plan", title: "Plan" },
+  { path: /^\/trials$/, view: trialsView, tab: "#/plan", title: "Trial runs" },
+  { path: /^\/check$/, view: checkView, tab: "#/check", title: "Check a run" },
+  { path: /^\/fleet$/, view: fleetView, tab: "#/fleet", title: "Share a fleet" },
+  { path: /^\/fleet\/((?:task-)?\d+)$/, view: allocationView, tab: "#/fleet", title: "An allocation" },
   { path: /^\/plans$/, view: storedView, tab: "#/plans", title: "Stored plans" },
   { path: /^\/plans\/(\d+)$/, view: detailView, tab: "#/plans", title: "A plan's detail" },
   { path: /^\/compare$/, view: compareView, tab: "#/plans", title: "Compare two plans" },

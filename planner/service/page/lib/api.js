@@ -34,7 +34,11 @@ export async function request(path, { body, method = body ? "POST" : "GET", sign
     throw new ApiError(response.status, Array.isArray(detail) ? detail : [{ field: "", msg: detail }]);
   }
   for (const note of JSON.parse(response.headers.get("Meshplan-Notes") ?? "[]")) notes?.add(note);
-  return response.json();
+  const answer = await response.json().catch(() => {
+    throw new ApiError(0, [{ field: "", msg: "The server's answer was cut off." }]);
+  });
+  signal?.throwIfAborted();
+  return answer;
 }
 
 function askForToken(wasRefused) {
@@ -49,6 +53,19 @@ function askForToken(wasRefused) {
     };
   });
 }
+
+/** Each call aborts the signal that the last one gave, so that a late answer cannot overwrite a newer one. */
+export function latestOnly(signal) {
+  let latest = new AbortController();
+  return () => {
+    latest.abort();
+    latest = new AbortController();
+    return AbortSignal.any([signal, latest.signal]);
+  };
+}
+
+/** Any error, as problems for a form. */
+export const problemsOf = (error) => error.problems ?? [{ field: "", msg: error.message }];
 
 export function sleep(milliseconds) {
   return new Promise((resolve) => setTimeout(resolve, milliseconds));

@@ -1,7 +1,18 @@
 // One look for every ECharts chart.
 import { h } from "./dom.js";
 
-export const COLOURS = ["#3b6fe0", "#e8833a", "#27a383", "#a463d6", "#d9567b", "#d1a919", "#3aa9cf", "#8b95a7"];
+export const COLOURS = [
+  "#3b6fe0",
+  "#e8833a",
+  "#27a383",
+  "#a463d6",
+  "#d9567b",
+  "#d1a919",
+  "#3aa9cf",
+  "#8a6a4f",
+  "#7fae2e",
+  "#8b95a7",
+];
 export const GREY = COLOURS.at(-1);
 export const themeColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 

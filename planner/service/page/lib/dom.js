@@ -9,10 +9,56 @@ export function h(tag, attributes, ...children) {
   return fill(element, ...children);
 }
 
-/** Replaces the children. Lists are flattened, and false or missing ones dropped. */
+const FOCUSABLE = "a, button, input, select, textarea, summary, [tabindex]";
+const identity = (control) =>
+  [control.tagName, control.dataset.key ?? control.ariaLabel ?? control.href ?? control.textContent].join();
+const placeOf = (summary) => `${summary.closest("section")?.ariaLabel} ${identity(summary)}`;
+
+/**
+ * Replaces the children. Lists are flattened, and false or missing ones dropped. The focus goes to the new control
+ * that is like the one that had it, and what was unfolded stays so.
+ */
 export function fill(element, ...children) {
+  const focused = element !== document.activeElement && element.contains(document.activeElement);
+  const wanted = focused && identity(document.activeElement);
+  const unfolded = new Set([...element.querySelectorAll("details[open] > summary")].map(placeOf));
   element.replaceChildren(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  for (const summary of unfolded.size ? element.querySelectorAll("summary") : []) {
+    if (unfolded.has(placeOf(summary))) summary.parentElement.open = true;
+  }
+  if (focused) {
+    const controls = [...element.querySelectorAll(FOCUSABLE)].filter((control) => !control.disabled);
+    const like = controls.find((control) => identity(control) === wanted);
+    (like ?? controls[0] ?? element.closest("main")).focus({ preventScroll: true });
+  }
   return element;
+}
+
+/** Dims what no longer answers the form, and keeps it from being used or copied. */
+export function setOutdated(element, outdated) {
+  element.classList.toggle("outdated", outdated);
+  element.inert = outdated;
+}
+
+export const stack = (...children) => h("div", { class: "stack" }, children);
+export const row = (...children) => h("div", { class: "row" }, children);
+export const hint = (...children) => h("p", { class: "hint" }, children);
+export const folded = (title, ...children) => h("details", null, h("summary", null, title), children);
+export const bullets = (items) =>
+  items.length > 0 &&
+  h(
+    "ul",
+    null,
+    items.map((item) => h("li", null, item)),
+  );
+
+/** `items` is a list of [name, text]. */
+export function facts(items) {
+  return h(
+    "dl",
+    { class: "facts" },
+    items.map(([name, text]) => [h("dt", null, name), h("dd", null, text)]),
+  );
 }
 
 export function card(title, subtitle, ...children) {
@@ -31,18 +77,20 @@ export function figures(items) {
   return h("dl", { class: "figures" }, items.map(figure));
 }
 
-/** `columns` is a list of [heading, row => cell, "left"?]. */
+/** `columns` is a list of [heading, row => cell, "left" or "wrap"?]. A heading that sorts has `data-sort`. */
 export function table(label, columns, rows) {
   const head = h(
     "tr",
     null,
-    columns.map(([heading, , side]) => h("th", { scope: "col", class: side }, heading)),
+    columns.map(([heading, , side]) =>
+      h("th", { scope: "col", class: side, "aria-sort": heading.dataset?.sort }, heading),
+    ),
   );
-  const line = (row, index) =>
+  const line = (each, index) =>
     h(
       "tr",
       null,
-      columns.map(([, cell, side]) => h("td", { class: side }, cell(row, index))),
+      columns.map(([, cell, side]) => h("td", { class: side }, cell(each, index))),
     );
   const whole = h("table", { "aria-label": label }, h("thead", null, head), h("tbody", null, rows.map(line)));
   return h("div", { class: "scroll", tabindex: 0, role: "group", "aria-label": label }, whole);
@@ -56,6 +104,13 @@ export function address(path, parameters = {}) {
 /** Records a view's state in its address, without drawing it anew. */
 export function remember(path, parameters) {
   history.replaceState(null, "", address(path, parameters));
+}
+
+export function downloadZip(fileName, base64) {
+  download(
+    fileName,
+    Uint8Array.from(atob(base64), (byte) => byte.charCodeAt(0)),
+  );
 }
 
 export function download(fileName, text) {

@@ -26,6 +26,22 @@ export function select(attributes, options, value) {
   return h("select", attributes, pairs.map(option));
 }
 
+/** The place for the errors of no one field. */
+export const generalErrors = () => h("div", { class: "general" }, h("p", { class: "error", role: "alert" }));
+
+/** Text to type in, or with `choices` a menu whose first entry is blank. */
+export function optionalField(name, label, value, choices, { blank = "default", hint, reports = name } = {}) {
+  const control = choices
+    ? select({ name }, [["", blank], ...choices], value)
+    : h("input", { name, value, autocomplete: "off" });
+  return field(label, control, { reports, hint });
+}
+
+/** A group of fields that starts folded, unless it is `open`. */
+export function fieldGroup(title, open, fields) {
+  return h("details", { open }, h("summary", null, title), h("div", { class: "fields" }, fields));
+}
+
 export function clearErrors(form) {
   for (const error of form.querySelectorAll(".error")) error.textContent = "";
   for (const input of form.querySelectorAll("[aria-invalid]")) input.ariaInvalid = null;
@@ -38,8 +54,9 @@ export function showErrors(form, problems, fallback) {
   for (const { field: name, msg } of problems) {
     const place = fields.find(({ dataset }) => `${name}.`.startsWith(`${dataset.reports}.`)) ?? fallback;
     const text = name && !`${place.dataset.reports}.`.startsWith(`${name}.`) ? `${name}: ${msg}` : msg;
-    place.querySelector(".error").append(`${text} `);
-    place.querySelector("input, select, textarea")?.setAttribute("aria-invalid", "true");
+    place.querySelector(":scope > .error").append(`${text} `);
+    const control = place.querySelector("[data-at-fault]") ?? place.querySelector("input, select, textarea");
+    control?.setAttribute("aria-invalid", "true");
     place.closest("details")?.setAttribute("open", "");
   }
   return form.querySelector("[aria-invalid]");

@@ -1,4 +1,4 @@
-// Numbers and layouts as text.
+// Numbers as text.
 
 export const MISSING = "–";
 
@@ -30,8 +30,12 @@ export function bytes(value) {
   return `${Number((value / 1024 ** power).toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-export function degrees(layout) {
-  const shown = ["dp", "tp", "pp", "vpp", "cp", "ep", "etp"].filter((axis) => axis === "dp" || layout[axis] > 1);
-  const schedule = ["1f1b", "interleaved"].includes(layout.schedule) ? [] : [layout.schedule]; // vpp tells those two apart
-  return [...shown.map((axis) => `${axis} ${layout[axis]}`), ...schedule].join(" · ");
-}
+export const gib = (value) => `${number(value)} GiB`;
+export const range = ([low, high], format = number) => `${format(low)} to ${format(high)}`;
+export const counted = (count, noun, plural = `${noun}s`) => `${whole(count)} ${count === 1 ? noun : plural}`;
+export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1).replace(/\.$/, "")}.`;
+
+// A job's prices have no currency, so the sign is this browser's choice.
+export const CURRENCIES = ["$", "€", "£", "¥", "₹"];
+export const currency = () => localStorage.getItem("currency") ?? CURRENCIES[0];
+export const money = (value) => (value == null ? MISSING : currency() + number(Number(value.toPrecision(4))));

@@ -29,7 +29,7 @@ export async function costTablesView({ root, query, signal }) {
     ["GPU", (each) => each.gpu],
     ["Source", (each) => each.source],
     ["Made", (each) => (each.created_at ? dateTime(each.created_at) : MISSING)],
-    ["State", (each) => (each.active ? badge("active", "good") : "not in use")],
+    ["State", (each) => state(each, tables)],
   ];
   root.append(
     h(
@@ -61,6 +61,13 @@ export async function costTablesView({ root, query, signal }) {
     factorsCard(factors),
   ];
   root.append(h("div", { class: "pair wide" }, cards));
+}
+
+function state({ gpu, active, waiting, cost_table_id: storedId }, tables) {
+  if (active) return badge("active", "good");
+  if (waiting) return badge("waits for calibrate --accept");
+  if (storedId != null) return "not in use";
+  return `prices what table ${tables.find((other) => other.gpu === gpu && other.active).id} has not measured`;
 }
 
 function scatter(title, subtitle, measurements, position, axes, limits) {

@@ -1,126 +1,128 @@
 // One plan: its figures, its charts and its export, estimated anew whenever a choice changes.
-import { request, sleep } from "../lib/api.js";
+import { latestOnly, problemsOf, request, sleep } from "../lib/api.js";
 import { disposeCharts } from "../lib/charts.js";
-import { address, badge, card, download, figures, fill, h, notice, remember } from "../lib/dom.js";
-import { clearErrors, field, select, showErrors } from "../lib/fields.js";
-import { compact, dateTime, number, percent, seconds, signedPercent, whole } from "../lib/format.js";
-import { editedEstimate, editedJob, editsIn } from "./edits.js";
+import { address, badge, card, fill, h, notice, remember, row, setOutdated, stack } from "../lib/dom.js";
+import { clearErrors, showErrors } from "../lib/fields.js";
+import { compact, dateTime, gib, seconds, whole } from "../lib/format.js";
+import { filtered } from "../lib/jobs.js";
+import { datasheetBadge } from "../lib/layouts.js";
+import { startSweep, sweepAddress } from "../lib/sweeps.js";
+import { editedJob, editsIn, estimateAnew, isEdited, lostTuning, valuesOf, withEdit } from "./edits.js";
 import { memoryCard, timeCard, timelineCard, trafficCard } from "./estimate_charts.js";
+import { keyFigures, placementCard, verdicts } from "./estimate_summary.js";
+import { exportCard, withTraceButton } from "./export.js";
+import { LABELS, layoutForm, mayBeEmpty, showValues } from "./layout_form.js";
 import { statedSettings } from "./settings.js";
 
 const TYPING_PAUSE_MS = 120;
-const COUNTS = {
-  num_gpus: "GPUs",
-  dp: "Data (dp)",
-  tp: "Tensor (tp)",
-  pp: "Pipeline (pp)",
-  vpp: "Chunks (vpp)",
-  cp: "Context (cp)",
-  ep: "Expert (ep)",
-  etp: "Expert tp (etp)",
-  micro_batch_size: "Micro-batch",
-};
-const CHOICES = {
-  zero: ["ZeRO", [0, 1, 2, 3]],
-  recompute: ["Recompute", ["none", "selective", "full"]],
-  schedule: ["Schedule", ["1f1b", "interleaved", "gpipe", "zb1p", "zb2p", "zbv", "dualpipe", "dualpipev"]],
-};
-const valuesOf = (estimate) => ({ num_gpus: estimate.num_gpus, ...estimate.layout });
+const MESH = ["tp", "pp", "cp", "ep"];
+const NOTICEABLE = 0.001;
+const HOW_TO_EDIT =
+  "Change a value to estimate it anew. dp follows the others; changing dp changes the number of GPUs.";
 
 export async function detailView({ root, id, query, signal }) {
   const plan = await request(`/v1/plans/${id}`, { signal });
+  const today = await estimateAnew(plan, {}, signal).catch(() => null); // a newer release may refuse an old layout
   const stored = valuesOf(plan);
-  let edits = editsIn(query);
-  let latest = new AbortController();
+  let [edits, shown] = [editsIn(query), stored];
+  const nextRefresh = latestOnly(signal);
   const form = layoutForm(plan, { ...stored, ...edits });
-  const [summary, charts, timeline, exported] = Array.from({ length: 4 }, () => h("div", { class: "stack" }));
-  const body = h("div", { class: "stack" }, summary, charts, timeline, exported);
-  const reset = h("button", { type: "button" }, "Back to the stored layout");
+  const general = form.querySelector(".general");
+  const [summary, charts, timeline, exported] = Array.from({ length: 4 }, () => stack());
+  const parts = [summary, charts, timeline, exported];
   const compare = h("a", { class: "button" }, "Compare with it");
-  const actions = h("div", { class: "row" }, reset, compare);
-  const general = h("div", { class: "general" }, h("p", { class: "error", role: "alert" }));
-  form.append(general, actions);
-  root.append(
-    heading(plan),
-    card(
-      "Layout",
-      "Change a value to estimate it anew. dp follows the others; changing dp changes the number of GPUs.",
-      form,
-    ),
-    body,
+  const actions = row(
+    h("button", { type: "button", onclick: reset }, "Back to the stored layout"),
+    compare,
+    h("button", { type: "button", onclick: searchTheRest }, "Search the rest for these degrees"),
   );
+  form.append(actions);
+  root.append(heading(plan), card("Layout", HOW_TO_EDIT, form), ...parts);
+
+  function show(part, ...content) {
+    setOutdated(fill(part, content), false);
+    disposeCharts();
+  }
 
   async function refresh(typedIn) {
-    latest.abort();
-    latest = new AbortController();
-    const current = AbortSignal.any([signal, latest.signal]);
+    const current = nextRefresh();
+    for (const part of parts) setOutdated(part, true); // each until its own answer has come
     remember(`/plans/${id}`, edits);
-    actions.hidden = !Object.keys(edits).length;
-    compare.href = address("/compare", [
-      ["a", id],
-      ["b", id],
-      ...Object.entries(edits).map(([name, value]) => [`b.${name}`, value]),
-    ]);
+    actions.hidden = !isEdited(edits);
+    const asSideB = Object.entries(edits).map(([name, value]) => [`b.${name}`, value]);
+    compare.href = address("/compare", [["a", id], ["b", id], ...asSideB]);
     try {
       if (typedIn) await sleep(TYPING_PAUSE_MS);
-      const estimate = await editedEstimate(plan, edits, current);
+      const notes = new Set();
+      const [estimate, lost] = isEdited(edits)
+        ? await Promise.all([estimateAnew(plan, edits, current, notes), lostTuning(plan, edits, current)])
+        : [plan];
       current.throwIfAborted();
+      shown = valuesOf(estimate);
       clearErrors(form);
-      for (const input of form.querySelectorAll("[name]")) {
-        const value = String(valuesOf(estimate)[input.name]);
-        if (input !== typedIn) input.value = value;
-        input.closest(".field").classList.toggle("changed", value !== String(stored[input.name]));
-      }
-      body.classList.remove("outdated");
-      body.inert = false;
-      fill(summary, verdicts(estimate), keyFigures(estimate, plan));
-      fill(charts, h("div", { class: "pair" }, memoryCard(estimate), timeCard(estimate), trafficCard(estimate)));
-      const job = editedJob(plan, edits);
-      // A stored plan exports even where a newer launch rule refuses its layout.
-      const ask = (path) =>
-        estimate === plan
-          ? request(`/v1/plans/${id}/${path}`, { signal: current })
-          : request(`/v1/${path}`, { body: job, signal: current });
-      const load = (place, answer, draw) =>
-        answer
-          .then(draw, (error) => notice(error.message))
-          .then((drawn) => current.aborted || fill(place, drawn));
-      const target = plan.exports.find((each) => each !== "trace");
-      await Promise.all([
-        load(timeline, request("/v1/timeline", { body: job, signal: current }), (events) =>
-          withTraceButton(timelineCard(events, estimate.layout), job),
-        ),
-        target
-          ? load(exported, ask(`export?to=${target}`), (written) => exportCard(written, () => ask("launch-folder")))
-          : fill(exported, notice(`A plan for ${plan.framework} has no launch settings to export.`)),
-      ]);
-      disposeCharts();
+      showValues(form, shown, stored, typedIn === document.activeElement && typedIn?.matches("input") && typedIn);
+      show(
+        summary,
+        verdicts(estimate),
+        [...notes].map((note) => notice(note)),
+        today && [driftNotice(plan, today, estimate !== plan), lost && lossNotice(lost, today)],
+        keyFigures(estimate, plan.job, estimate !== plan && today),
+      );
+      const cards = [memoryCard, timeCard, trafficCard, placementCard].map((draw) => draw(estimate));
+      show(charts, h("div", { class: "pair" }, cards));
+      await loadDetails(estimate, editedJob(plan, edits), current);
     } catch (error) {
-      if (current.aborted) return;
-      body.classList.add("outdated");
-      body.inert = true;
-      showErrors(form, error.problems ?? [{ field: "", msg: error.message }], typedIn?.closest(".field") ?? general);
+      if (!current.aborted) showErrors(form, problemsOf(error), typedIn?.closest(".field") ?? general);
+    }
+  }
+
+  function loadDetails(estimate, job, current) {
+    // A stored plan exports even where a newer launch rule refuses its layout.
+    const ask = (path) =>
+      estimate === plan
+        ? request(`/v1/plans/${id}/${path}`, { signal: current })
+        : request(`/v1/${path}`, { body: job, signal: current });
+    const load = (part, answer, draw) =>
+      answer.then(draw, (error) => notice(error.message)).then((drawn) => current.aborted || show(part, drawn));
+    const target = plan.exports.find((each) => each !== "trace");
+    const noExport = !target
+      ? `A plan for ${plan.framework} has no launch settings to export.`
+      : !estimate.launchable && "There is no export of a layout that will not launch.";
+    return Promise.all([
+      load(timeline, request("/v1/timeline", { body: job, signal: current }), (events) =>
+        withTraceButton(timelineCard(events, estimate.layout), job),
+      ),
+      noExport
+        ? show(exported, notice(noExport))
+        : load(exported, ask(`export?to=${target}`), (written) => exportCard(written, () => ask("launch-folder"))),
+    ]);
+  }
+
+  function reset() {
+    edits = {};
+    form.querySelector("input").focus();
+    refresh();
+  }
+
+  async function searchTheRest() {
+    const job = editedJob(plan, edits);
+    const layout = filtered(job.layout, (name) => MESH.includes(name));
+    try {
+      location.hash = sweepAddress(await startSweep({ ...job, layout }));
+    } catch (error) {
+      showErrors(form, problemsOf(error), general);
     }
   }
 
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("input", ({ target }) => {
-    let [name, value] = [target.name, target.value.trim()];
-    if (!value) return;
-    if (name === "dp")
-      [name, value] = [
-        "num_gpus",
-        String(["tp", "pp", "cp"].reduce((count, axis) => count * form.elements[axis].value, value)),
-      ];
-    if (value === String(stored[name])) delete edits[name];
-    else edits[name] = value;
+    const value = target.value.trim();
+    if (!value && !mayBeEmpty(target.name)) return;
+    edits = withEdit(plan, edits, target.name, value, shown);
     refresh(target);
   });
-  reset.addEventListener("click", () => {
-    edits = {};
-    form.querySelector("input").focus();
-    refresh();
-  });
+  // What was typed gives way to what was estimated, such as the default for a field that was emptied.
+  form.addEventListener("focusout", () => summary.inert || showValues(form, shown, stored));
   await refresh();
 }
 
@@ -128,144 +130,33 @@ function heading(plan) {
   const facts = [
     plan.framework,
     plan.precision,
-    ...statedSettings(plan.job),
     `batches of ${whole(plan.global_batch_size)} × ${whole(plan.seq_len)} tokens`,
+    ...(plan.job.train.total_tokens ? [`${compact(plan.job.train.total_tokens)} in all`] : []),
+    ...statedSettings(plan.job),
     `plan ${plan.plan_id}`,
     dateTime(plan.created_at),
   ];
   return h(
     "div",
     null,
-    h("div", { class: "row" }, h("h1", null, `${plan.model} on ${plan.gpu}`), plan.stale && badge("stale")),
-    h(
-      "p",
-      { class: "muted" },
-      facts.join(" · "),
-      plan.stale && " · priced with an earlier cost table: changes, the timeline and the export use the active one",
-    ),
+    row(h("h1", null, `${plan.model} on ${plan.gpu}`), plan.stale && badge("stale"), datasheetBadge(plan)),
+    h("p", { class: "muted" }, facts.join(" · "), " · ", h("a", { href: sweepAddress(plan.search_id) }, "its search")),
   );
 }
 
-function layoutForm(plan, values) {
-  const counts = Object.entries(COUNTS)
-    .filter(([name]) => plan.job.model.experts || !["ep", "etp"].includes(name))
-    .map(([name, label]) =>
-      field(label, stepper(name, label, values[name]), {
-        reports: name === "num_gpus" ? "cluster.num_gpus" : `layout.${name}`,
-      }),
-    );
-  const choices = Object.entries(CHOICES).map(([name, [label, options]]) =>
-    field(label, select({ name }, options, values[name]), { reports: `layout.${name}` }),
-  );
-  return h("form", { class: "stack" }, h("div", { class: "fields tight" }, counts, choices));
+function driftNotice(plan, today, isChanged) {
+  if (!plan.stale && Math.abs(today.step_time_s / plan.step_time_s - 1) < NOTICEABLE) return null;
+  const cause = plan.stale ? "an earlier cost table" : "an earlier release";
+  const [then, now] = [plan, today].map((estimate) => seconds(estimate.step_time_s));
+  const effect = isChanged ? "Your change is measured against that." : "The timeline and any change use today's.";
+  return notice(`This plan was stored at ${then} a step, by ${cause}. Today it is estimated at ${now}. ${effect}`);
 }
 
-/** Degrees mostly double and halve, so the buttons and the arrow keys do that. Any number can be typed. */
-function stepper(name, label, value) {
-  const input = h("input", { name, value, inputmode: "numeric", autocomplete: "off" });
-  const scale = (factor) => {
-    input.value = Math.max(Math.floor(input.value * factor) || 1, 1);
-    input.dispatchEvent(new Event("input", { bubbles: true }));
-  };
-  input.addEventListener("keydown", (event) => {
-    const factor = { ArrowUp: 2, ArrowDown: 0.5 }[event.key];
-    if (!factor) return;
-    event.preventDefault();
-    scale(factor);
-  });
-  const button = (sign, verb, factor) =>
-    h("button", { type: "button", tabindex: -1, title: `${verb} ${label}`, onclick: () => scale(factor) }, sign);
-  return h("div", { class: "stepper" }, button("−", "Halve", 0.5), input, button("+", "Double", 2));
-}
-
-function verdicts(estimate) {
-  const worst = estimate.stages.findIndex((stage) => stage.peak_memory_gib === estimate.peak_memory_gib);
-  const [part, size] = Object.entries(estimate.stages[worst].memory_gib).sort((a, b) => b[1] - a[1])[0];
-  const overflow = `Does not fit: stage ${worst} needs ${number(estimate.peak_memory_gib)} GiB of ${number(estimate.capacity_gib)} GiB. The largest part is ${part}, at ${number(size)} GiB.`;
-  return [
-    estimate.peak_memory_gib > estimate.capacity_gib && notice(overflow, "bad"),
-    estimate.warnings.map((warning) => notice(warning, estimate.launchable && estimate.fits ? "" : "bad")),
-  ];
-}
-
-function keyFigures(estimate, plan) {
-  const [low, high] = estimate.step_time_interval_s;
-  const figure = (name, key, format, remark) => {
-    const change = estimate[key] / plan[key] - 1;
-    const relative = format === percent ? "" : `${signedPercent(change)}, `;
-    const note = estimate === plan ? remark : `${relative}was ${format(plan[key])}`;
-    return estimate[key] == null ? [] : [[name, format(estimate[key]), note]];
-  };
-  const items = [
-    ...figure("Step time", "step_time_s", seconds, `likely ${number(low)} to ${seconds(high)}`),
-    ...figure(
-      "Peak memory",
-      "peak_memory_gib",
-      (value) => `${number(value)} GiB`,
-      `of ${number(estimate.capacity_gib)} GiB`,
-    ),
-    ...(estimate.layout.offload
-      ? figure("Host memory", "host_memory_gib", (value) => `${number(value)} GiB`, "on the fullest host")
-      : []),
-    ...figure("MFU", "mfu", percent, `${compact(estimate.tokens_per_s)} tokens/s`),
-    ...figure("Days", "train_days", number, `for ${compact(plan.job.train.total_tokens)} tokens`),
-    ...figure("GPU-hours", "gpu_hours", compact, `on ${whole(estimate.num_gpus)} GPUs`),
-    ...figure("Cost", "cost", compact, `at ${plan.job.cluster.price_per_gpu_hour} a GPU-hour`),
-  ];
-  const doubts =
-    estimate.outside_validation.length > 0 &&
-    h("p", { class: "hint" }, `Less certain than usual: ${estimate.outside_validation.join("; ")}`);
-  return h("section", { class: "card", "aria-label": "Estimate", "aria-live": "polite" }, figures(items), doubts);
-}
-
-function withTraceButton(timeline, job) {
-  const save = () =>
-    request("/v1/export?to=trace", { body: job }).then(
-      (trace) => download(trace.file_name, trace.text),
-      (error) => timeline.append(notice(error.message, "bad")),
-    );
-  timeline.querySelector(".row").append(h("button", { onclick: save }, "Download the trace for Perfetto"));
-  return timeline;
-}
-
-function exportCard({ to, file_name: fileName, text, notes }, askFolder) {
-  // A line of flags wraps between flags, not at their hyphens.
-  const pieces = text.startsWith("--")
-    ? text
-        .trimEnd()
-        .split(/(?<= )(?=--)/)
-        .map((flag) => h("span", null, flag))
-    : text;
-  const listing = h("pre", { tabindex: 0, "aria-label": fileName }, pieces);
-  const outcome = h("span", { class: "muted", role: "status" });
-  const copy = async () => {
-    try {
-      await navigator.clipboard.writeText(text);
-      outcome.textContent = "Copied.";
-    } catch {
-      getSelection().selectAllChildren(listing); // a page without HTTPS has no clipboard, except on localhost
-      outcome.textContent = document.execCommand("copy") ? "Copied." : "Selected: copy it with the keyboard.";
-    }
-  };
-  const saveFolder = () =>
-    askFolder().then(
-      ({ zip_base64: zip }) => download("launch.zip", Uint8Array.from(atob(zip), (byte) => byte.charCodeAt(0))),
-      (error) => (outcome.textContent = error.message),
-    );
-  const buttons = [
-    h("button", { onclick: copy }, "Copy"),
-    h("button", { onclick: () => download(fileName, text) }, `Download ${fileName}`),
-    h("button", { onclick: saveFolder }, "Download the launch folder"),
-  ];
-  return card(
-    `Export to ${to}`,
-    null,
-    listing,
-    h("div", { class: "row" }, buttons, outcome),
-    h(
-      "ul",
-      { class: "muted" },
-      notes.map((note) => h("li", null, note)),
-    ),
+function lossNotice({ names, estimate }, today) {
+  const [before, after] = [today, estimate].map((it) => `${seconds(it.step_time_s)} and ${gib(it.peak_memory_gib)}`);
+  const lost = names.map((name) => `“${LABELS[name]}”`).join(" and ");
+  return notice(
+    `${lost} went back to the default, as the stored values were chosen for the stored layout. ` +
+      `That alone takes the stored layout from ${before} to ${after}. Type values of your own, or search the rest.`,
   );
 }

@@ -10,7 +10,7 @@ const MEMORY_PARTS = {
   activations: COLOURS[1],
   other: GREY,
 };
-export const TIME_PARTS = {
+const TIME_PARTS = {
   compute: "Compute",
   bubble: "Pipeline bubble",
   optimizer: "Optimizer",
@@ -19,8 +19,14 @@ export const TIME_PARTS = {
   ep: "Expert parallel",
   pp: "Pipeline sends",
   dp: "Data parallel",
+  stragglers: "Stragglers",
   host: "Waiting for the host",
 };
+/** Every part that any of the estimates has, as [key, label]. */
+export const timeParts = (...estimates) =>
+  Object.keys(Object.assign({}, TIME_PARTS, ...estimates.map((each) => each.time_breakdown_s)))
+    .filter((key) => estimates.some((each) => each.time_breakdown_s[key] > 0))
+    .map((key) => [key, TIME_PARTS[key] ?? key]);
 const LINKS = { scaleup: "Scale-up link", scaleout: "Scale-out link", host: "Link to the host" };
 const EVENT_COLOURS = {
   forward: COLOURS[0],
@@ -37,7 +43,7 @@ const spaced = (name) => name.replaceAll("_", " ");
 
 /** `ceiling` puts two estimates on one scale. */
 export function memoryCard(
-  { stages, capacity_gib: capacity, peak_memory_gib: peak },
+  { stages, layout, capacity_gib: capacity, peak_memory_gib: peak },
   title = "Memory per stage",
   ceiling = peak,
 ) {
@@ -72,6 +78,7 @@ export function memoryCard(
   const columns = [
     ["Stage", (stage, index) => index, "left"],
     ["Layers", (stage) => stage.layers],
+    ["Recomputed", (stage, index) => (layout.recompute === "full" ? stage.layers : layout.recompute_layers[index])],
     ...parts.map((name) => [name, (stage) => number(stage.memory_gib[name])]),
     ["Total GiB", (stage) => number(stage.peak_memory_gib)],
   ];
@@ -83,20 +90,17 @@ export function memoryCard(
   );
 }
 
-export function timeCard({ time_breakdown_s: breakdown, step_time_s: total }) {
-  const colour = (name) => ({ compute: COLOURS[0], bubble: GREY, optimizer: COLOURS[3] })[name] ?? COLOURS[1];
-  const rows = Object.entries(TIME_PARTS).map(([name, label]) => ({
+export function timeCard(estimate) {
+  const { time_breakdown_s: breakdown, step_time_s: total } = estimate;
+  const colour = (name) =>
+    ({ compute: COLOURS[0], optimizer: COLOURS[3], bubble: GREY, stragglers: GREY, host: GREY })[name] ?? COLOURS[1];
+  const rows = timeParts(estimate).map(([name, label]) => ({
     label,
     value: breakdown[name],
     colour: colour(name),
   }));
   const text = (value) => `${seconds(value)} · ${percent(value / total)}`;
-  return barCard(
-    "Where the step's time goes",
-    "Communication counts only where compute does not hide it.",
-    rows.filter(({ value }) => value > 0),
-    text,
-  );
+  return barCard("Where the step's time goes", "Communication counts only where compute does not hide it.", rows, text);
 }
 
 export function trafficCard({ traffic_bytes: traffic }) {

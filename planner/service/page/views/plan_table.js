@@ -1,42 +1,69 @@
-// A table of plans, of which two can be picked and compared.
-import { address, h, table } from "../lib/dom.js";
-import { compact, degrees, number, percent, whole } from "../lib/format.js";
+// A table of plans, which sorts by its figures, and of which two can be ticked and compared.
+import { address, fill, h, table } from "../lib/dom.js";
+import { MISSING, money, number, percent } from "../lib/format.js";
+import { layoutCell } from "../lib/layouts.js";
 
-/** `leading` holds the first columns. A plan has its layout in `layout`; a row of the stored plans, in itself. */
-export function planTable(label, leading, plans, picked = new Set()) {
-  const layout = (plan) => plan.layout ?? plan;
-  const button = h("button", { type: "button" });
-  const update = () => {
-    button.disabled = picked.size !== 2;
-    button.textContent = picked.size === 2 ? "Compare these two" : `Tick two plans to compare (${picked.size} ticked)`;
+// By key, each column's heading and format.
+const FIGURES = {
+  peak_memory_gib: ["GiB", number],
+  step_time_s: ["Step, s", (value) => number(value, 4)],
+  expected_step_time_s: ["Expected step, s", (value) => number(value, 4)],
+  mfu: ["MFU", percent],
+  train_days: ["Days", number],
+  cost: ["Cost", money],
+  cost_per_billion_tokens: ["Cost of 1B tokens", money],
+};
+export const LARGEST_FIRST = "mfu";
+
+/** What outlives a table that is drawn anew. `order` is the key that it is sorted by. */
+export const newTableState = (order = "rank") => ({ order, picked: new Set(), showsAll: false });
+export const planAddress = (plan) => address(`/plans/${plan.plan_id}`);
+
+export function sortHeading(title, key, state, onSort) {
+  const direction = key === state.order && (key === LARGEST_FIRST ? "descending" : "ascending");
+  return h("button", { class: "sort", "data-sort": direction, onclick: () => onSort(key) }, title);
+}
+
+/** `leading` holds the first columns, `marks` gives a plan's badges, and `onSort` takes any key of `sortable`. */
+export function planTable(label, plans, state, { leading, marks, onSort, sortable = Object.keys(FIGURES) }) {
+  const { picked } = state;
+  const tray = h("div", { class: "row" });
+  const setPicked = (id, isPicked) => {
+    picked[isPicked ? "add" : "delete"](id);
+    for (const box of rows.querySelectorAll("input")) box.checked = picked.has(Number(box.value));
+    fill(tray, trayItems(picked, setPicked));
   };
-  const tick = ({ plan_id: id }) => {
-    const onchange = ({ target }) => {
-      picked[target.checked ? "add" : "delete"](id);
-      update();
-    };
-    return h("input", { type: "checkbox", checked: picked.has(id), "aria-label": `Compare plan ${id}`, onchange });
-  };
-  const optional = (heading, key, format) =>
-    plans.some((plan) => plan[key] != null) ? [[heading, (plan) => format(plan[key])]] : [];
+  const tick = ({ plan_id: id }) =>
+    h("input", {
+      type: "checkbox",
+      value: id,
+      checked: picked.has(id),
+      "aria-label": `Compare plan ${id}`,
+      onchange: ({ target }) => setPicked(id, target.checked),
+    });
+  const has = (key) => plans.some((plan) => plan[key] != null);
+  const figures = Object.entries(FIGURES)
+    .filter(([key]) => has(key) && !(key === "cost_per_billion_tokens" && has("cost")))
+    .map(([key, [title, format]]) => [
+      sortable.includes(key) ? sortHeading(title, key, state, onSort) : title,
+      (plan) => (plan[key] == null ? MISSING : format(plan[key])),
+    ]);
   const columns = [
     [h("span", { class: "unseen" }, "Compare"), tick, "left"],
     ...leading,
-    ["GPUs", (plan) => whole(plan.num_gpus)],
-    ["Layout", (plan) => h("a", { href: address(`/plans/${plan.plan_id}`) }, degrees(layout(plan))), "left"],
-    ["ZeRO", (plan) => layout(plan).zero],
-    ["Micro-batch", (plan) => layout(plan).micro_batch_size],
-    ["Recompute", (plan) => layout(plan).recompute, "left"],
-    ["GiB", (plan) => number(plan.peak_memory_gib)],
-    ["Step, s", (plan) => number(plan.step_time_s)],
-    ["MFU", (plan) => percent(plan.mfu)],
-    ...optional("Days", "train_days", number),
-    ...optional("Cost", "cost", compact),
+    ["Layout", (plan) => layoutCell(plan.layout, planAddress(plan), marks(plan)), "wrap"],
+    ...figures,
   ];
-  button.addEventListener("click", () => {
-    const [a, b] = picked;
-    location.hash = address("/compare", { a, b });
-  });
-  update();
-  return [table(label, columns, plans), h("div", { class: "row" }, button)];
+  const rows = table(label, columns, plans);
+  return [plans.length > 0 && rows, fill(tray, trayItems(picked, setPicked))];
+}
+
+/** A ticked plan may be on another page, or filtered out, so each can be unticked here. */
+function trayItems(picked, setPicked) {
+  const [a, b] = picked;
+  const compare = () => (location.hash = address("/compare", { a, b }));
+  const untick = (id) =>
+    h("button", { "aria-label": `Untick plan ${id}`, onclick: () => setPicked(id, false) }, `Plan ${id} ×`);
+  const text = picked.size === 2 ? "Compare these two" : "Tick two plans to compare";
+  return [h("button", { disabled: picked.size !== 2, onclick: compare }, text), [...picked].map(untick)];
 }

@@ -1,204 +1,131 @@
-// Running searches, then their plans: by GPU type, as days against cost, and ranked.
-import { request, sleep } from "../lib/api.js";
-import { COLOURS, chart, disposeCharts, tooltip } from "../lib/charts.js";
-import { address, badge, card, figures, fill, h, notice, swatch } from "../lib/dom.js";
-import { compact, degrees, number, percent, seconds, tick, whole } from "../lib/format.js";
-import { planTable } from "./plan_table.js";
+// A sweep's plans, in the server's order: the recommended one, each GPU type's best, and all of them.
+import { COLOURS } from "../lib/charts.js";
+import { address, badge, card, figures, fill, h, hint, notice, row, stack, swatch } from "../lib/dom.js";
+import { compact, gib, money, number, percent, range, seconds, sentence, whole } from "../lib/format.js";
+import { cluster, datasheetBadge, degrees, layoutCell, wholeRun } from "../lib/layouts.js";
+import { frontierCard } from "./frontier.js";
+import { OBJECTIVES } from "./job_form.js";
+import { LARGEST_FIRST, planAddress, planTable, sortHeading } from "./plan_table.js";
+import { hintsCard, mishaps, nothingFitsCard, proofCard } from "./search_notes.js";
 
-const POLL_MS = 300;
 const FIRST_ROWS = 10;
-const gpuSeconds = (plan) => plan.step_time_s * plan.num_gpus;
-const SCORES = {
-  time: (plan) => plan.step_time_s,
-  cost: (plan) => plan.cost ?? gpuSeconds(plan),
-  gpu_hours: gpuSeconds,
-  balanced: (plan) => plan.step_time_s * gpuSeconds(plan),
-};
-const isUnderWay = ({ status }) => status === "queued" || status === "running";
 
-export async function watchSearches(root, ids, objective, signal) {
-  const path = (id) => `/v1/searches/${encodeURIComponent(id)}`;
-  const bar = h("progress", { max: ids.length, value: 0, "aria-label": "Searches finished" });
-  const line = h("p", { class: "muted", role: "status" });
-  // Last first, so that a freed worker does not take up a search that is about to be cancelled.
-  const cancel = async () => {
-    for (const id of ids.toReversed()) await request(path(id), { method: "DELETE" });
-  };
-  const progress = card(
-    "Searching",
-    null,
-    bar,
-    h("div", { class: "row spread" }, line, h("button", { onclick: cancel }, "Cancel")),
-  );
-  const found = h("div", { class: "stack" });
-  fill(root, progress, found);
-  const picked = new Set();
-  let searches = ids.map((id) => ({ id, status: "queued" }));
-  for (let shown = 0; ; await sleep(POLL_MS)) {
-    searches = await Promise.all(
-      searches.map((search) => (isUnderWay(search) ? request(path(search.id), { signal }) : search)),
-    );
-    const ended = searches.filter((search) => !isUnderWay(search));
-    if (ended.length > shown) {
-      shown = ended.length;
-      fill(
-        found,
-        remarks(ended),
-        plansFound(
-          ended.flatMap(({ plans }) => plans ?? []),
-          SCORES[objective] ?? SCORES.time,
-          picked,
-        ),
-      );
-      disposeCharts();
-    }
-    if (shown === ids.length) return progress.remove();
-    const running = searches.flatMap((search) => search.progress ?? []);
-    const phases = running.map(({ phase, done, total }) =>
-      total ? `${phase} ${whole(done)} of ${whole(total)}` : phase,
-    );
-    bar.value = shown;
-    line.textContent = `${shown} of ${ids.length} searches done · ${phases.join(" · ") || "waiting for a worker"}`;
-  }
-}
-
-function remarks(searches) {
-  const lines = new Map();
-  const tally = (text, kind) => lines.set(text, { kind, count: (lines.get(text)?.count ?? 0) + 1 });
-  for (const { status, error, reasons, gap, warnings, hints } of searches) {
-    if (status === "failed") tally(`Failed: ${error}`, "bad");
-    if (status === "cancelled") tally("Cancelled.");
-    if (status === "interrupted") tally("Interrupted: the server stopped. Search again.");
-    if (status === "infeasible") tally(`Nothing fits: ${reasons.join(" ")}`, "bad");
-    if (status === "budget") tally(`Out of time: a layout up to ${percent(gap)} better may exist.`);
-    for (const warning of warnings ?? []) tally(warning);
-    for (const { change } of hints ?? []) {
-      const settings = Object.entries(change).map(([key, value]) => `${key}: ${value}`);
-      tally(`${status === "infeasible" ? "It would fit" : "It would do better"} with ${settings.join(" and ")}.`);
-    }
-  }
-  const share = (count) => (searches.length > 1 ? ` (${count} of ${searches.length} searches)` : "");
-  return [...lines].map(([text, { kind, count }]) => notice(text + share(count), kind));
-}
-
-function plansFound(plans, score, picked) {
-  if (!plans.length) return null;
-  const gpus = [...new Set(plans.map(({ gpu }) => gpu))];
+/** `tryChange` searches again with some of the job's keys changed. */
+export function results(ranking, tableState, tryChange) {
+  const { searches } = ranking;
+  const plans = ranking.plans.map((plan) => ({ ...plan, ...wholeRun(plan) }));
+  if (!plans.length) return [mishaps(searches), nothingFitsCard(searches, tryChange, true)];
+  const bestOfEach = [...Map.groupBy(plans, ({ gpu }) => gpu).values()].map(([best]) => best);
+  const gpus = [...new Set(searches.flatMap((search) => search.gpus))];
   const colour = (gpu) => COLOURS[gpus.indexOf(gpu) % COLOURS.length];
-  const ranked = plans.toSorted((a, b) => score(a) - score(b));
-  const leading = [
-    ["#", (plan, index) => index + 1],
-    ["GPU", ({ gpu }) => [swatch(colour(gpu)), gpu], "left"],
-  ];
-  const list = h("div", { class: "stack" });
-  const showRows = (count) => {
-    const more = h(
-      "button",
-      { onclick: () => showRows(Infinity).querySelector(".scroll").focus() },
-      `Show all ${ranked.length}`,
-    );
-    const [rows, buttons] = planTable("Ranked plans", leading, ranked.slice(0, count), picked);
-    if (count < ranked.length) buttons.append(more);
-    return fill(list, rows, buttons);
-  };
+  const tiles = bestOfEach.map((plan) => gpuTile(plan, colour(plan.gpu)));
   return [
+    mishaps(searches),
+    plans.some(({ stale }) => stale) && notice("These plans were priced with an earlier cost table. Find plans again."),
+    recommendedCard(ranking, plans),
+    gpus.length > 1 && h("div", { class: "tiles" }, tiles),
+    rankedCard(ranking, plans, tableState, colour),
+    new Set(plans.map(cluster)).size > 1 && frontierCard(plans, colour),
+    hintsCard(searches, plans, tryChange),
+    nothingFitsCard(searches, tryChange, false),
+    proofCard(searches),
+  ];
+}
+
+const doubts = (plan) =>
+  plan.outside_validation.length > 0 && hint(`Less certain: ${plan.outside_validation.join("; ")}.`);
+const planLink = (plan) => h("a", { href: planAddress(plan) }, `#${plan.rank}, ${degrees(plan.layout)}`);
+
+function recommendedCard(ranking, plans) {
+  const plan = plans[ranking.recommended_rank - 1];
+  const cheapest = plans[ranking.cheapest_rank - 1];
+  const roomy = plans.find((each) => each.roomy && each.search_id === plan.search_id && each !== plan);
+  const step = seconds(plan.expected_step_time_s ?? plan.step_time_s);
+  const because = ranking.recommended_because;
+  const items = [
+    ["Expected step", step, `likely ${range(plan.step_time_interval_s, seconds)}`],
+    plan.likely_days && ["Expected days", number(plan.expected_days), `likely ${range(plan.likely_days)}`],
+    plan.expected_cost && ["Expected cost", money(plan.expected_cost), `${money(plan.cost)} on paper`],
+    ["Peak memory", gib(plan.peak_memory_gib), `of ${gib(plan.capacity_gib)}`],
+  ];
+  const isPartial = ranking.searches.some(({ result }) => !result);
+  const title = isPartial ? "Recommended, of the searches that finished" : "Recommended";
+  const price = (each) => (each.cost ? money(each.cost) : `${money(each.cost_per_billion_tokens)} for 1B tokens`);
+  return h(
+    "section",
+    { class: "card", "aria-label": "Recommended" },
     h(
       "div",
-      { class: "tiles" },
-      gpus.map((gpu) =>
-        gpuTile(
-          ranked.find((plan) => plan.gpu === gpu),
-          colour(gpu),
-          ranked[0],
-        ),
-      ),
+      { class: "row spread" },
+      row(h("h2", null, `${title}: #${plan.rank}, on ${cluster(plan)}`), datasheetBadge(plan)),
+      h("a", { class: "button", href: address("/trials", { search: plan.search_id }) }, "Name trial runs"),
     ),
-    frontier(ranked, gpus, colour),
-    card(
-      "Ranked plans",
-      `${ranked[0].model}, with ${ranked[0].framework}. Open a layout to see why, to change it, or to export it.`,
-      showRows(FIRST_ROWS),
-    ),
-  ];
+    layoutCell(plan.layout, planAddress(plan)),
+    figures(items.filter(Boolean)),
+    h("p", null, because ? sentence(`it is ${because}`) : "It is first on paper, and on average over likely clusters."),
+    cheapest &&
+      h("p", null, "The cheapest is ", planLink(cheapest), ` on ${cluster(cheapest)}: ${price(cheapest)} on paper.`),
+    roomy &&
+      h("p", null, planLink(roomy), ` is within 1%, with ${gib(roomy.capacity_gib - roomy.peak_memory_gib)} to spare.`),
+    plan.warnings.map((warning) => notice(warning)),
+    doubts(plan),
+  );
 }
 
-function gpuTile(plan, colour, best) {
+function gpuTile(plan, colour) {
   const time = plan.train_days == null ? ["Step", seconds(plan.step_time_s)] : ["Days", number(plan.train_days)];
-  const price =
-    plan.cost != null
-      ? ["Cost", compact(plan.cost)]
-      : plan.gpu_hours != null
-        ? ["GPU-hours", compact(plan.gpu_hours)]
-        : ["Tokens/s", compact(plan.tokens_per_s)];
+  const [name, amount] = [
+    ["Cost", plan.cost && money(plan.cost)],
+    ["Cost of 1B tokens", plan.cost_per_billion_tokens && money(plan.cost_per_billion_tokens)],
+    ["GPU-hours", plan.gpu_hours && compact(plan.gpu_hours)],
+    ["Tokens/s", compact(plan.tokens_per_s)],
+  ].find(([, text]) => text);
   return h(
     "section",
     { class: "card", "aria-label": `Best plan on ${plan.gpu}` },
-    h("div", { class: "row spread" }, h("h2", null, swatch(colour), plan.gpu), plan === best && badge("best", "good")),
+    h("div", { class: "row spread" }, h("h2", null, swatch(colour), plan.gpu), datasheetBadge(plan)),
     figures([
-      [...time, `${whole(plan.num_gpus)} GPUs`],
-      [...price, `MFU ${percent(plan.mfu)}`],
+      [...time, "on paper"],
+      [name, amount, `MFU ${percent(plan.mfu)}`],
     ]),
-    h("a", { href: address(`/plans/${plan.plan_id}`) }, degrees(plan.layout)),
+    h("p", null, planLink(plan), ` on ${whole(plan.num_gpus)} GPUs`),
+    doubts(plan),
   );
 }
 
-/** Without a price or a number of tokens, the nearest figures that there are stand in. */
-function frontier(plans, gpus, colour) {
-  const all = (key) => plans.every((plan) => plan[key] != null);
-  const [xName, x] = all("train_days")
-    ? ["Days", (plan) => plan.train_days]
-    : ["Seconds a step", (plan) => plan.step_time_s];
-  const [yName, y] = all("cost")
-    ? ["cost", (plan) => plan.cost]
-    : all("gpu_hours")
-      ? ["GPU-hours", (plan) => plan.gpu_hours]
-      : ["GPU-seconds a step", gpuSeconds];
-  const point = (plan) => ({ value: [x(plan), y(plan)], name: whole(plan.num_gpus), id: plan.plan_id });
-  const series = gpus.flatMap((gpu) => {
-    const own = plans.filter((plan) => plan.gpu === gpu).sort((a, b) => x(a) - x(b));
-    const best = own.filter((plan) => plan === own.find(({ num_gpus: count }) => count === plan.num_gpus));
-    const look = { name: gpu, color: colour(gpu) };
-    const label = { show: true, position: "bottom", formatter: "{b}", color: colour(gpu), fontSize: 11 };
-    return [
-      {
-        ...look,
-        type: "line",
-        symbol: "circle",
-        symbolSize: 10,
-        z: 3,
-        label,
-        labelLayout: { hideOverlap: true },
-        data: best.map(point),
-      },
-      {
-        ...look,
-        type: "scatter",
-        symbolSize: 6,
-        itemStyle: { opacity: 0.35 },
-        data: own.filter((plan) => !best.includes(plan)).map(point),
-      },
-    ];
-  });
-  const describe = ({ data }) => {
-    const plan = plans.find(({ plan_id: id }) => id === data.id);
-    return [
-      `${whole(plan.num_gpus)} × ${plan.gpu}`,
-      degrees(plan.layout),
-      `${xName}: ${number(x(plan))}, ${yName}: ${compact(y(plan))}`,
-    ];
+function rankedCard(ranking, plans, state, colour) {
+  const list = stack();
+  const draw = (change) => {
+    Object.assign(state, change);
+    const sign = state.order === LARGEST_FIRST ? -1 : 1;
+    const value = (plan) => (plan[state.order] == null ? Infinity : sign * plan[state.order]);
+    const sorted = plans.toSorted((a, b) => value(a) - value(b) || a.rank - b.rank);
+    const shown = state.showsAll ? sorted : sorted.slice(0, FIRST_ROWS);
+    const [rows, tray] = planTable("Ranked plans", shown, state, { leading: leading(), marks, onSort });
+    const more = h("button", { onclick: () => draw({ showsAll: true }) }, `Show all ${plans.length}`);
+    return fill(list, rows, h("div", { class: "row spread" }, tray, shown.length < plans.length && more));
   };
-  const title = `${xName} against ${yName}`;
-  const option = {
-    legend: {},
-    tooltip: tooltip(describe),
-    xAxis: { type: "value", name: xName, min: 0 },
-    yAxis: { type: "value", name: yName, scale: true, boundaryGap: ["15%", "5%"], axisLabel: { formatter: tick } },
-    series,
-    onclick: ({ data }) => (location.hash = address(`/plans/${data.id}`)),
-  };
-  return card(
-    title,
-    "Lines join the fastest plan for each number of GPUs. Down and to the left is better.",
-    chart(title, 320, option),
-  );
+  const onSort = (order) => draw({ order });
+  const batch = Number(ranking.job["train.global_batch_size"]);
+  const gpus = (plan) => [
+    swatch(colour(plan.gpu)),
+    whole(plan.num_gpus),
+    h("small", null, plan.gpu),
+    plan.global_batch_size !== batch && h("small", null, `batch ${whole(plan.global_batch_size)}`),
+    datasheetBadge(plan),
+  ];
+  const leading = () => [
+    [sortHeading("#", "rank", state, onSort), ({ rank }) => rank],
+    [sortHeading("GPUs", "num_gpus", state, onSort), gpus, "left"],
+  ];
+  const marks = ({ rank, roomy }) => [
+    rank === ranking.recommended_rank && badge("recommended", "good"),
+    rank === ranking.cheapest_rank && badge("cheapest", "plain"),
+    roomy && badge("roomy", "plain"),
+  ];
+  const [{ model, framework, with_failures: failures }] = plans;
+  const subtitle =
+    `${model}, with ${framework}. Ranked by: ${OBJECTIVES[ranking.objective]}. All but the expected step is on paper` +
+    `${failures ? "; days and cost count failures" : ""}. Open a layout to see why, to change it, or to export it.`;
+  return card("Ranked plans", subtitle, draw());
 }
