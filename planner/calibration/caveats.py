@@ -14,7 +14,7 @@ def table_caveats(gpus: Sequence[Gpu], tables: Mapping[str, CostTable], framewor
     for gpu in gpus:
         table = tables.get(gpu.name)
         if table and framework and abs(margin := table.site_memory(framework).margin) >= NOTABLE_MARGIN:
-            yield f"memory on {gpu.name} includes a margin of {margin:+.0%}, from the runs in cost table {table.cost_table_id}"
+            yield f"memory on {gpu.name} includes a margin of {margin:+.0%}, from this site's reported runs"
         if table is None and gpu.base in tables:
             yield (
                 f"the cost table of {gpu.base} does not apply to {gpu.name}, which has built-in costs: "

@@ -19,7 +19,7 @@ from .site_memory import fit_margin
 from .site_prior import with_logged_links
 from .succession import FAR_FROM_RUNS
 
-MOST_FITTED_RUNS = 64
+MOST_FITTED_RUNS = 48
 ODD_DEVIATIONS = 4  # of a run about its site
 
 

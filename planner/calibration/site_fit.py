@@ -26,7 +26,7 @@ SEEN_FROM_SHARE = 1e-3  # of some run's time
 FACTOR_RANGE = (0.125, 16.0)
 
 ITERATIONS = 6
-CONVERGED = 0.01
+CONVERGED = 0.005  # the mean change of the runs' predicted times
 STEPS = (1.0, 0.5, 0.2)  # tried in turn along each Gauss-Newton step
 TRUSTS = np.linspace(1, 0, 5)
 OWN_RUN_WEIGHT = 0.3  # of a run's error with itself in the fit, beside its error when left out
@@ -86,7 +86,7 @@ def fit_site(runs: Sequence[TimedRun], logged_links: Collection[str] = ()) -> Si
         points = fitted.mean + np.outer([0.0, *STEPS], step)
         tried = errors_at(points)
         best = int(np.argmin([_cost(loss, point, own / noise) for point, own in zip(points, tried, strict=True)]))
-        moved, errors = np.abs(points[best] - fitted.mean).max(), tried[best]
+        moved, errors = np.abs(tried[best] - errors).mean(), tried[best]
         line = line._replace(errors=errors)
         fitted = Belief(points[best], _narrowed(prior, line))
         if iteration and moved < CONVERGED:

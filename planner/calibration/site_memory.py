@@ -17,7 +17,7 @@ from ...models.workload.reported import CLEARANCE, subject_of
 from .reports import MEMORY_OP, Report, sample_of
 
 MARGIN_RANGE = (-0.1, 0.5)  # promising too much costs a launch, and promising too little only a layout
-MOST_REPORTS = 150  # of each kind
+MOST_REPORTS = 100  # of each kind
 
 # Standard deviations of one run's need about its site's: as a share, and in GiB, which counts in a small run.
 NEED_NOISE = 0.025

@@ -130,7 +130,5 @@ def _print_trials(result: "Trials", folder: Path | None, has_ids: bool) -> None:
             "--dir DIR writes their launch folders. Report runs with `meshplan calibrate --runs`, and ask again."
         )
     else:
-        print_text(
-            "Submit launch.sbatch in each folder. Then report the logs, even of runs that failed, and ask again:"
-        )
+        print_text("Submit launch.sbatch in each folder. Report the logs, also if memory ran out, and ask again:")
         write(f"  meshplan calibrate --runs {shlex.quote(str(folder))}/trial-*/slurm-*.out\n")

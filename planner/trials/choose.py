@@ -22,7 +22,9 @@ LIKENESS = 0.7  # the correlation of two layouts' errors falls by this for each 
 TIMING_NOISE = 0.01  # of a short run
 # Of the error of a dense model's run: the part that differs between the layouts of one job. The rest moves them alike.
 LAYOUT_ERROR_SHARE = 0.6
-WORTH_A_RUN = 0.01  # of the objective
+# Gains in the objective. One run tells nothing of how layouts differ here, so a second is asked for more readily.
+WORTH_A_RUN = 0.01
+WORTH_A_SECOND_RUN = 0.002
 _CHOICES = (*AXIS_NAMES, "pp", "vpp", "schedule")
 
 

@@ -25,7 +25,7 @@ from ...storage.store import Store
 from .. import api
 from ..calibration.reports import Report, reports_by_framework, run_identity
 from ..calibration.tables import measurements_of, waiting_note, waiting_tables
-from .choose import WORTH_A_RUN, Option, choose, value_of
+from .choose import WORTH_A_RUN, WORTH_A_SECOND_RUN, Option, choose, value_of
 from .folders import write_trial_folder
 from .results import BestRun, TrialRun, Trials
 
@@ -161,7 +161,8 @@ def _named(
     known = set(map(key, tried)) | failed
     fresh = [choice for choice in choices if key(choice.option) not in known]
     picks = choose([*(choice.option for choice in fresh), *tried], count, objective) if fresh else []
-    worthwhile = [pick for pick in picks if pick.expected_gain is None or pick.expected_gain >= WORTH_A_RUN]
+    least_gains = (WORTH_A_SECOND_RUN if len(tried) + place < 2 else WORTH_A_RUN for place in range(len(picks)))
+    worthwhile = [pick for pick, least in zip(picks, least_gains, strict=True) if (pick.expected_gain or 0) >= least]
     rows = [(fresh[pick.index], *pick[1:]) for pick in (picks if always or not tried else worthwhile)]
     if always:
         spare = [choice for choice in choices if key(choice.option) in known]

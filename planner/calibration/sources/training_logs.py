@@ -33,7 +33,12 @@ def is_training_log(path: Path) -> bool:
     start = read_start(path, START_BYTES)
     if '"measured"' in start and '"job"' in start:
         return False
-    return kind_of(start, "" if "step_time" in start.partition("\n")[0] else path.name) == "log"
+    if "busbw" in start and "algbw" in start and kind_of(start) != "log":
+        raise InputError("this is the output of nccl-tests", file=str(path), fix="Give it with --nccl.")
+    kind = kind_of(start, "" if "step_time" in start.partition("\n")[0] else path.name)
+    if kind in ("script", "python"):
+        raise InputError("this is a script, which measured nothing", file=str(path), fix="Give the log of its run.")
+    return kind == "log"
 
 
 def read_training_log(path: Path, gpu: Gpu | None, job: Job | None) -> tuple[Job, Measured]:
@@ -41,7 +46,10 @@ def read_training_log(path: Path, gpu: Gpu | None, job: Job | None) -> tuple[Job
 
     A trial's log has its own job beside it.
     """
-    run = import_run(path, required=())
+    try:
+        run = import_run(path)
+    except IncompleteError as error:
+        run = error.partial
     if run.measured is None:
         fix = "Give the log of the rank that prints the steps, and let the run take ten or more."
         raise InputError("the log has no step time, memory figure or out-of-memory error", file=str(path), fix=fix)

@@ -66,7 +66,9 @@ def _measurements(run: _Run) -> list[Measurement]:
     measurements = []
     for op, time_s in times_s.items() if not measured.oom else ():
         fault = None
-        predicted_s = layout_costs(workload, layout).simulate(0, "all" if op == "training_step" else "none")[0]
+        predicted_s = least_s  # that alone clears most runs, without a simulation
+        if time_s > MOST_TIMES_THE_ESTIMATE * least_s:
+            predicted_s = layout_costs(workload, layout).simulate(0, "all" if op == "training_step" else "none")[0]
         if time_s < least_s:
             fault = (
                 f"impossible: {run.name} took {time_s:g} s, and its FLOPs take {least_s:.3g} s at the datasheet peak"
