@@ -75,6 +75,15 @@ class Variant:
         rungs = (*self.rungs[:first], *(len(ladder) - 1 for ladder in self.menu.ladders[first:]))
         return self.workload if rungs == self.rungs else replace(self, rungs=rungs).workload
 
+    def leanest_by_offload(self) -> list[Workload]:
+        """Of a root, one for each way to offload: a host may lack the room, and a layout the right to launch."""
+        ends = [
+            range(len(ladder)) if any("offload" in option.keys for option in ladder) else [len(ladder) - 1]
+            for ladder in self.menu.ladders
+        ]
+        ends = [sorted({rungs[0], rungs[-1]}, reverse=True) for rungs in ends]
+        return [replace(self, rungs=rungs).workload for rungs in product(*ends)]
+
     def walk(self) -> Iterator["Variant"]:
         yield self
         for child in self.leaner:
@@ -118,7 +127,7 @@ def covered(job: Job) -> tuple[str, ...]:
 def _open_menu(job: Job, workload: Workload) -> Menu:
     """The framework's, less what the job states and what could launch in no layout."""
     menu, stated = workload.framework.menu(job, workload.stack, workload.gpu), _stated(job, workload)
-    refused = _always_broken(workload)
+    refused = always_broken(workload)
 
     def left(lists: tuple[list[Option], ...]) -> tuple[list[Option], ...]:
         unstated = (options for options in lists if all(stated.isdisjoint(option.keys) for option in options))
@@ -126,7 +135,7 @@ def _open_menu(job: Job, workload: Workload) -> Menu:
             [
                 option
                 for option in options
-                if not option.keys or _always_broken(_with_keys(job, workload, option.keys, ())) <= refused
+                if not option.keys or always_broken(_with_keys(job, workload, option.keys, ())) <= refused
             ]
             for options in unstated
         )
@@ -146,7 +155,7 @@ def _stated(job: Job, workload: Workload) -> set[str]:
     return stated
 
 
-def _always_broken(workload: Workload) -> set[str]:
+def always_broken(workload: Workload) -> set[str]:
     """A rule that reads no axis gives a plain truth, where any other gives an array."""
     axes = named_axes(dict.fromkeys(AXIS_NAMES, np.ones(1, dtype=np.int64)))
     pipeline = workload.setup.pipeline("1f1b", 1, 1, None, None)

@@ -1,17 +1,23 @@
 """Why nothing fits: the rules that clash, the nearest layout, and the GPU count that would do."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
-from math import ceil, prod
+from math import ceil, inf, prod
 from typing import NamedTuple
 
 import numpy as np
 
 from ...models.base.arithmetic import ARRAYS, SCALARS
 from ...models.base.values import GIB
+from ...models.jobs.changes import Change
+from ...models.jobs.job import Job
 from ...models.layout.axes import named_axes
 from ...models.layout.layout import Layout
+from ...models.layout.savings import Offload
 from ...models.pipeline.shape import Pipeline
+from ...models.workload.reported import RAN_OUT
+from .choices import variants_of
 from .solve import SOLVED_AXES, Columns, expand, fewest_gpus, host_rules, layouts_of, peak_memory_bytes
 from .space import Space, odd_factor
 
@@ -22,6 +28,11 @@ MEMORY_RULE = "memory"
 class Nearest(NamedTuple):
     peak_bytes: float
     layout: Layout
+
+
+class Diagnosis(NamedTuple):
+    reasons: list[str]
+    changes: list[Change]  # each is enough to make the job fit
 
 
 def every_layout(space: Space, pipeline: Pipeline) -> Columns | None:
@@ -39,20 +50,26 @@ def every_layout(space: Space, pipeline: Pipeline) -> Columns | None:
     return {name: values[tied] for name, values in columns.items()} if tied.any() else None
 
 
-def why_infeasible(space: Space) -> list[str]:
+def diagnose(job: Job, space: Space, out_of_time: Callable[[], bool]) -> Diagnosis:
+    """Of the space with the leanest of all that its search may choose. Past the time, fewer choices are looked at."""
+    leanest = leanest_spaces(job, space)
     gpu, counts = space.workload.gpu, ", ".join(f"{count:,}" for count in space.num_gpus)
     percent = 100 * space.settings.max_memory_fraction
     limit = f"{space.memory_limit_bytes / GIB:,.1f} GiB, which is {percent:g}% of capacity"
     needs = {MEMORY_RULE: f"every stage must fit in {limit}"}
-    broken_together, nearest = _violations(space, needs)
+    each = [_violations(lean, needs) for lean in _in_time(leanest, out_of_time)]
+    broken_together = set[frozenset[str]]().union(*(broken for broken, _ in each))
+    nearest = min((near for _, near in each if near), key=lambda near: near.peak_bytes, default=None)
     where = f"on {counts} x {gpu.name}"
     pinned = [
         f"{axis}={','.join(map(str, values)) if isinstance(values, tuple) else values}"
         for axis, values in space.pins
         if values and axis != "offload"
     ]
-    pinned += [f"offload.{part}={share}" for part, share in space.pins.offload or () if share]
-    if broken_together:
+    pinned += _offload_words(space.pins.offload)
+    if frozenset() in broken_together:
+        reasons = [f"The layouts {where} that would fit are left out: {RAN_OUT.partition(': ')[2]}."]
+    elif broken_together:
         clash = [f"{name} ({needs[name]})" for name in _minimal_clash(broken_together, list(needs))]
         rules = "this rule" if len(clash) == 1 else "these rules together"
         reasons = [f"No layout {where} meets {rules}: {'; '.join(clash)}."]
@@ -61,19 +78,38 @@ def why_infeasible(space: Space) -> list[str]:
         reasons = [f"No product dp * tp * pp * cp{powers} gives a layout {where}."]
     if pinned:
         reasons.append(f"The layout pins {'; '.join(pinned)}.")
-    if nearest:
-        reasons += _about_nearest(space, nearest)
-    return [*reasons, _other_count(space)]
+    changes: list[Change] = []
+    if nearest and frozenset() not in broken_together:
+        reasons.append(_about_nearest(space, nearest))
+        if (fraction := ceil(1000 * nearest.peak_bytes / GIB / gpu.memory_gib) / 1000) <= 1:
+            reasons.append(f"It fits with search.max_memory_fraction: {fraction:g}, with little to spare.")
+            changes.append({"search.max_memory_fraction": fraction})
+    fewest, about_counts = _other_count(leanest, out_of_time)
+    return Diagnosis([*reasons, about_counts], changes + [{"cluster.num_gpus": fewest}] * (fewest is not None))
 
 
-def _about_nearest(space: Space, nearest: Nearest) -> list[str]:
-    peak_gib, limit_gib = nearest.peak_bytes / GIB, space.memory_limit_bytes / GIB
-    axes = " ".join(f"{axis}={str(value).lower()}" for axis, value in nearest.layout if isinstance(value, int | str))
+def leanest_spaces(job: Job, space: Space) -> list[Space]:
+    if not space.settings.refine:
+        return [space]
+    roots = variants_of(job, space.workload)
+    return [*(replace(space, workload=workload) for root in roots for workload in root.leanest_by_offload()), space]
+
+
+def _in_time(spaces: list[Space], out_of_time: Callable[[], bool]) -> Iterator[Space]:
+    return (space for index, space in enumerate(spaces) if not (index and out_of_time()))
+
+
+def _about_nearest(space: Space, nearest: Nearest) -> str:
+    peak_gib, limit_gib, layout = nearest.peak_bytes / GIB, space.memory_limit_bytes / GIB, nearest.layout
+    words = [f"{axis}={str(value).lower()}" for axis, value in layout if isinstance(value, int | str)]
+    words += [f"recompute_modules={','.join(layout.recompute_modules)}"] * bool(layout.recompute_modules)
+    words += _offload_words(layout.offload)
     over = f"{max(peak_gib - limit_gib, 0.1):,.1f} GiB over the memory limit"
-    reasons = [f"The nearest layout ({axes}) needs {peak_gib:,.1f} GiB a GPU: {over}."]
-    if (fraction := ceil(1000 * peak_gib / space.workload.gpu.memory_gib) / 1000) <= 1:
-        reasons.append(f"It fits with search.max_memory_fraction: {fraction:g}, with little to spare.")
-    return reasons
+    return f"The nearest layout ({' '.join(words)}) needs {peak_gib:,.1f} GiB a GPU: {over}."
+
+
+def _offload_words(offload: Offload | None) -> list[str]:
+    return [f"offload.{part}={','.join(it) if isinstance(it, tuple) else it}" for part, it in offload or () if it]
 
 
 def _violations(space: Space, needs: dict[str, str]) -> tuple[set[frozenset[str]], Nearest | None]:
@@ -109,15 +145,23 @@ def _minimal_clash(broken_together: set[frozenset[str]], names: list[str]) -> li
     return [name for name in names if name in clash]
 
 
-def _other_count(space: Space) -> str:
+def _other_count(spaces: list[Space], out_of_time: Callable[[], bool]) -> tuple[int | None, str]:
     """Tries the powers of two, and their multiples by the odd factor of the GPU count or of the pinned degrees."""
-    pins = space.pins
+    space, pins = spaces[0], spaces[0].pins
     pinned = prod(values[0] for values in (pins.dp, pins.tp, pins.pp, pins.cp) if values)
     odd = sorted({odd_factor(count) for count in (1, max(space.num_gpus), pinned, *pins.ep[:1])})
     counts = {factor * 2**power for factor in odd for power in range(MOST_GPUS_SUGGESTED.bit_length())}
     others = tuple(sorted(count for count in counts - set(space.num_gpus) if count <= MOST_GPUS_SUGGESTED))
     tried = "powers of two" + "".join(f" and {factor} times those" for factor in odd[1:])
-    fewest = fewest_gpus(replace(space, num_gpus=others)) if others else None
+    fewest, looked_at = None, 0
+    for lean in _in_time(spaces, out_of_time):
+        looked_at += 1
+        if fewer := tuple(count for count in others if count < (fewest or inf)):
+            fewest = fewest_gpus(replace(lean, num_gpus=fewer)) or fewest
+    if fewest is None and looked_at < len(spaces):
+        return None, "The time budget ran out before a GPU count was found that would do; `meshplan size` looks on."
     if fewest is None:
-        return f"No other GPU count would do ({tried}, up to {MOST_GPUS_SUGGESTED:,}): change the job, not the count."
-    return f"The fewest GPUs that would do: {fewest:,} (of {tried}; `meshplan size` tries the counts between)."
+        evenly = ", with layers split evenly" * (space.settings.refine and pins.pp != (1,) and not pins.stage_layers)
+        about = f"{tried}, up to {MOST_GPUS_SUGGESTED:,}{evenly}"
+        return None, f"No other GPU count would do ({about}): change the job, not the count."
+    return fewest, f"The fewest GPUs that would do: {fewest:,} (of {tried}; `meshplan size` tries the counts between)."

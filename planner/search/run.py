@@ -15,7 +15,7 @@ from ...models.jobs.job import Job
 from ...models.jobs.results import Origin, Plan, SearchResult
 from .best_first import ALWAYS_FILLED, Progress
 from .candidates import Batch, Candidates, bounded, checked_price, least_value, mesh_of
-from .explain import why_infeasible
+from .explain import diagnose
 from .hints import Hinter
 from .leeway import with_leeway
 from .listing import best_of_each_gpu, prove
@@ -53,14 +53,15 @@ def run_search(
     entries, gap, warnings = ranking.entries, ranking.gap, list(ranking.warnings)
     hinter = Hinter(job, lambda changed: _best_entry(changed, tables, out_of_time), lambda: not hints or out_of_time())
     if not entries:
+        diagnoses = [diagnose(job, own, out_of_time) for own, *_ in by_gpu]
         return SearchResult(
             status="infeasible",
             objective=settings.objective,
             gap=0,
             feasible_layouts=0,
             simulated=0,
-            reasons=tuple(reason for own, *_ in by_gpu for reason in why_infeasible(own)),
-            hints=tuple(hinter.fitting()),
+            reasons=tuple(reason for each in diagnoses for reason in each.reasons),
+            hints=tuple(hinter.fitting(change for each in diagnoses for change in each.changes)),
         )
     in_time = takewhile(lambda pair: pair[0] <= ALWAYS_FILLED or not out_of_time(), enumerate(entries, start=1))
     plans = tuple(_plan(entry, rank) for rank, entry in in_time)

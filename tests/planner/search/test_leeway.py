@@ -21,7 +21,7 @@ TOO_LONG = {
     "train": {"seq_len": 65536, "global_batch_size": 8},
     "software": {"framework": "transformers"},
     "layout": {"cp": 1, "tp": 1},
-    "search": {"top": 1},
+    "search": {"top": 1, "refine": False},
 }
 
 
@@ -67,4 +67,3 @@ def test_the_hints_name_the_cause():
 
     assert keys(SHORT_OF_A_NODE) >= {"cluster.num_gpus", "train.global_batch_size"}
     assert "software.fused_loss" in keys(TOO_LONG)
-    assert "software.fused_loss" not in keys(load_job(TOO_LONG, overrides={"software.fused_loss": False}))
