@@ -119,6 +119,10 @@ class Framework(ABC):
         """`has`, with the best value that launches for each of `stack.per_layout`."""
         return has
 
+    def may_use_hybridep(self, stack: Stack, gpu: Gpu) -> bool:
+        """Its buffer counts in memory, whose terms cannot ask for one layout's features."""
+        return stack.dispatcher == "hybridep"
+
     @abstractmethod
     def state(self, stack: Stack, zero: int, pipelined: bool) -> State: ...
 

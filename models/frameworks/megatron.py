@@ -103,6 +103,12 @@ class Megatron(TransformerEngine):
             has = has._replace(cuda_graphs=quickest_graphs(stack, model, gpu, situation, has))
         return has
 
+    def may_use_hybridep(self, stack: Stack, gpu: Gpu) -> bool:
+        """In a rack, the preset takes it unasked."""
+        by_preset = "dispatcher" not in stack.stated | stack.per_layout and stack.cuda_graphs != "full"
+        in_rack = gpu.gpus_per_node > DEEPEP_NODE_GPUS and dispatcher_runs(SCALARS, "hybridep", stack, gpu, 2)
+        return stack.dispatcher == "hybridep" or bool(by_preset and in_rack and stack.dispatcher in FLEX_DISPATCHERS)
+
     def overlaps_experts(self, pipeline: Pipeline, fully_recomputed: bool) -> bool:
         model = pipeline.model
         cannot_replay = model.attention.dropout or model.residual_dropout or pipeline.mtp_layers > 1

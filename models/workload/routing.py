@@ -20,7 +20,7 @@ def expert_load(workload: Workload, ep: int) -> float:
 def dispatch_buffer_bytes(workload: Workload, tokens: Tokens[N]) -> Value[N]:
     """HybridEP allocates once, outside PyTorch, for the case that every token of its group comes to this rank."""
     experts = workload.model.experts
-    if experts is None or workload.stack.dispatcher != "hybridep":
+    if experts is None or not workload.framework.may_use_hybridep(workload.stack, workload.gpu):
         return 0
     width = experts.latent_size or workload.model.hidden_size
     return workload.stack.style.element_bytes * width * tokens[Share.EXPERT_GROUP]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
-from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from ..architecture.blocks import Block, Blocks, blocks_of
@@ -27,32 +26,21 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-Memoisable = Callable[Concatenate["Setup", Arguments], Result]
-
-
-def _memoised_in(memo_name: str, function: Memoisable[Arguments, Result]) -> Memoisable[Arguments, Result]:
-    memo_of = attrgetter(memo_name)
-
-    @wraps(function)
-    def memoised(setup: "Setup", /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result:
-        if (result := (memo := memo_of(setup)).get(key := (function, arguments))) is None:
-            result = memo.setdefault(key, function(setup, *arguments, **none))
-        return cast(Result, result)
-
-    return memoised
-
-
-def per_setup(function: Memoisable[Arguments, Result]) -> Memoisable[Arguments, Result]:
+def per_setup(
+    function: Callable[Concatenate["Setup", Arguments], Result],
+) -> Callable[Concatenate["Setup", Arguments], Result]:
     """Memoises a function of a setup and hashable, positional arguments.
 
     Variants share the result, so the function may read only what `Stack.without_features` keeps.
     """
-    return _memoised_in("memo", function)
 
+    @wraps(function)
+    def memoised(setup: "Setup", /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result:
+        if (result := setup.memo.get(key := (function, arguments))) is None:
+            result = setup.memo.setdefault(key, function(setup, *arguments, **none))
+        return cast(Result, result)
 
-def per_style(function: Memoisable[Arguments, Result]) -> Memoisable[Arguments, Result]:
-    """As `per_setup`, for the work of a block's ops, which reads neither the offload nor the buffers of cp and ep."""
-    return _memoised_in("style_memo", function)
+    return memoised
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,22 +64,12 @@ class Setup:
     def blocks(self) -> Blocks:
         return blocks_of(self.model)
 
-    @cached_property
-    def style_memo(self) -> dict[Hashable, Any]:
-        """The original keeps these in its `memo`, so that they count towards its size."""
-        alike = self.original is None or self.stack.style == self.original.stack.style
-        return (self.original or self).memo if alike else self._shared(self.stack.style)
-
     def variant(self, stack: Stack) -> "Setup":
         """The same job under other switches, modules or offload. It shares all that those leave alone."""
         original, variant = self.original or self, replace(self, stack=stack)
-        memo = self._shared(stack.without_features())
+        memo = original.memo.setdefault(stack.without_features(), {})
         vars(variant).update(original=original, blocks=original.blocks, memo=memo)
         return variant
-
-    def _shared(self, key: Hashable) -> dict[Hashable, Any]:
-        shared: dict[Hashable, Any] = (self.original or self).memo.setdefault(key, {})
-        return shared
 
     @property
     def document_len(self) -> int:

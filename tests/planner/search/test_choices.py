@@ -107,3 +107,12 @@ def test_no_variant_changes_the_numerics():
         stack = variant.workload.stack
         assert (stack.optimizer, stack.routing, stack.lora) == (plain.stack.optimizer, plain.stack.routing, None)
         assert (stack.style.precision, stack.style.fp8_recipe) == ("fp8", plain.stack.style.fp8_recipe)
+
+
+def test_the_dispatcher_that_a_preset_takes_in_a_rack_has_its_buffer():
+    keys = {"cluster.gpu": "gb200", "layout.ep": 16}
+    unsaid, stated, other = (
+        meshplan.estimate(job_of(EXPERTS, **keys, **{"software.dispatcher": name}))
+        for name in (None, "hybridep", "alltoall")
+    )
+    assert unsaid == stated and stated.peak_memory_gib > other.peak_memory_gib
