@@ -81,11 +81,11 @@ class Editor(NamedTuple):
         before |= {_MEGATRON_FLAGS[key]: ["another"] for key in self.mended if key in _MEGATRON_FLAGS}
         if "tp" in differing and new.job.model.experts:  # left unsaid, it would follow tp
             before.pop(_MEGATRON_FLAGS["layout.etp"], None)
-        dropped = [flag for flag in before if flag not in after]
+        absent = {_MEGATRON_FLAGS.get(key) for key in self.mended if self.sources and not self._stated(key)}
+        dropped = [flag for flag in before if flag not in after and flag not in absent]
         if not self.tool.key_form:  # they may have said it with a flag that the export does not use
             for key, flag in _MEGATRON_FLAGS.items():
-                own = self.sources.get(key)
-                theirs = own.source if own and own.basis in (Basis.STATED, Basis.OVERRIDE) else ""
+                theirs = self._stated(key)
                 if re.fullmatch(r"--[\w-]+", theirs) and theirs not in before and before.get(flag) != after.get(flag):
                     dropped = [each for each in dropped if each != flag] + [theirs]
         yield from (self._written(flag, values) for flag, values in after.items() if before.get(flag) != values)
@@ -112,6 +112,11 @@ class Editor(NamedTuple):
         several = " ".join(values) if self.tool.key_form.startswith("-") else f"[{', '.join(values)}]"
         one = shlex.join(values or [_text(not argument.usual)])
         return self.tool.key_form.format(name, several if len(values) > 1 else one)
+
+    def _stated(self, key: str) -> str:
+        """The words that the user's files say it in, if they do."""
+        own = self.sources.get(key)
+        return own.source if own and own.basis in (Basis.STATED, Basis.OVERRIDE) else ""
 
     def _own_key(self, key: str) -> str | None:
         own = self.sources.get(key)

@@ -59,6 +59,7 @@ class Fixer:
     limit_gib: float  # that a fix may use
     tolerated: frozenset[str]  # launch rules that the run is known, or taken, to get past
     healthy: bool  # it launches and has room, so a fix must be quicker
+    lacks_split: bool  # its files give no split of the layers that the framework takes
     out_of_time: Callable[[], bool]
 
     def fixes(self) -> list[Tried]:
@@ -66,6 +67,9 @@ class Fixer:
         start = Tried((), {}, self.theirs, self.theirs and self.editor_for(self.theirs, {}))
         ordinary = list(ordinary_moves(self.job, self.workload))
         numeric = list(numeric_moves(self.job, self.workload))
+        if self.lacks_split and self.theirs and self._works(start):
+            split = Move("split", "an uneven split", {"layout.stage_layers": list(self.theirs.layout.stage_layers)})
+            ordinary, numeric = [split, *(move for move in ordinary if move.lever in ("pp", "schedule"))], []
         singles = self._extended(start, ordinary + numeric)
         plain = [each for each in singles if not changes_numerics(each.change)]
         found = self._combined(plain) + [each for each in singles if each not in plain and self._is_fix(each)]

@@ -172,7 +172,7 @@ def _usual_cp_kind(job: Job, workload: Workload) -> Change:
     if workload.stack.cp_kind:
         return {}
     rivals = workload.framework.menu(job, workload.stack, workload.gpu).rivals
-    return {"software.cp_kind": first.keys["cp_kind"] for first, *_ in rivals if "cp_kind" in first.keys}
+    return next(({"software.cp_kind": first.keys["cp_kind"]} for first, *_ in rivals if "cp_kind" in first.keys), {})
 
 
 def _pipeline(job: Job, workload: Workload) -> Iterator[Move]:

@@ -18,6 +18,7 @@ from ...models.layout.axes import AXIS_NAMES, axes_of
 from ...models.layout.layout import SWITCHES
 from ...models.workload.workload import Workload
 from .. import api
+from ..importing.findings import REFUSAL
 from ..importing.imported import ImportedRun
 from ..importing.kinds import is_foreign
 from ..importing.run import import_run
@@ -33,6 +34,7 @@ from .tools import Tool, tool_of
 
 FIXES_BUDGET_S = 1.0  # past it, only a run that has no fix yet is worked on
 SAVED_AFTER_SURPRISE = 0.1  # of a run that ran out against the estimate, the share that a fix must save
+_SPLIT_KEYS = ("layout.stage_layers", "layout.vpp")
 _AXES = dict.fromkeys(f"layout.{axis}" for axis in ("tp", "pp", "cp", "ep", "micro_batch_size"))
 
 
@@ -79,13 +81,17 @@ def check_job(
         tolerated = _tolerated(theirs, tool, measured)
         refusals = [text for name, text in theirs.refusals.items() if name not in tolerated]
         memory = _judge_memory(theirs, measured, limit_gib)
+    unsplit = imported.settings.get(REFUSAL) if imported and not measured else None
+    refusals += [unsplit.value] if unsplit else []
     verdict: Verdict = "will_not_launch" if refusals else memory.verdict
 
     def editor_for(compared: Attempt, mended: Change) -> Editor:
-        return Editor(tool, compared, imported.settings if imported else {}, tuple(mended))
+        return Editor(tool, compared, imported.settings if imported else {}, (*mended, *_SPLIT_KEYS * bool(unsplit)))
 
     limits = memory.limit_gib, frozenset(tolerated)
-    fixes = Fixer(job, workload, theirs, editor_for, *limits, verdict == "fits", timer(FIXES_BUDGET_S)).fixes()
+    fixes = Fixer(
+        job, workload, theirs, editor_for, *limits, verdict == "fits", bool(unsplit), timer(FIXES_BUDGET_S)
+    ).fixes()
     best, proven = best_plan(job, workload, tool, memory.limit_gib, tables, progress)
     best = _best_of(job, workload, [best, theirs if verdict == "fits" else None], fixes)
     editor = editor_for(theirs, {}) if theirs else fixes[0].editor if fixes else best and editor_for(best, _AXES)

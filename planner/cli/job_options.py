@@ -81,6 +81,7 @@ SEARCH_FLAGS = (
 )
 
 _REQUIRED = ("model", "cluster.gpu", "train.seq_len", "train.global_batch_size")
+_FOR_IMPORT = ("env.", "model.vocab_size")
 _PANELS = {"layout": "Layout", "search": "Search"}
 
 
@@ -96,8 +97,8 @@ class JobArguments(NamedTuple):
 
     @property
     def job_overrides(self) -> dict[str, Any]:
-        """Without the script's variables, which only the import takes."""
-        return {key: value for key, value in self.overrides.items() if not (self.path and key.startswith("env."))}
+        """Without those that only the import takes: a script's variables, and the vocabulary of its model."""
+        return {key: it for key, it in self.overrides.items() if not (self.path and key.startswith(_FOR_IMPORT))}
 
     def source(self) -> Path | dict[str, Any]:
         """The job file, or the job of another tool's files; with no file, an empty job for the flags to fill."""
@@ -113,7 +114,7 @@ class JobArguments(NamedTuple):
 
         if not (self.further_paths or is_foreign(path)):
             if variables := sorted(self.overrides.keys() - self.job_overrides.keys()):
-                raise InputError("only a launch script has variables", field=variables[0], fix="Leave it out.")
+                raise InputError("this applies only to another tool's files", field=variables[0], fix="Leave it out.")
             return path
         from ...models.layout.layout import SWITCHES
         from ..importing.imported import REQUIRED

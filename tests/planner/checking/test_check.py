@@ -63,6 +63,7 @@ def edited_script(text, edits):
     [
         ("--micro-batch-size 16", "does_not_fit"),
         ("--micro-batch-size 3", "will_not_launch"),
+        ("--micro-batch-size 1 --pipeline-model-parallel-size 2 --num-layers 7", "will_not_launch"),
         pytest.param(
             "--micro-batch-size 1 --tensor-model-parallel-size 4 --recompute-activations",
             "fits",
