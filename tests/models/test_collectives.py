@@ -43,6 +43,7 @@ def test_a_small_gather_waits_for_every_rank_and_a_small_sum_for_a_tree():
 def test_a_ring_slows_as_a_ranks_share_shrinks():
     rates = [share * 64 / time_s("all_gather", share * 64, 64, 8) for share in (MIB // 8, MIB, 8 * MIB, 256 * MIB)]
     assert [rate / rates[-1] for rate in rates[:3]] == pytest.approx([0.1, 0.43, 0.78], abs=0.13)  # autoparallel's
+    assert rates[2] / rates[-1] == pytest.approx(0.78, abs=0.05)  # where latency matters least
 
 
 @pytest.mark.parametrize("name", ["H100", "GB200", "MI300X", "L40S"])

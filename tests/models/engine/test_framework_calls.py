@@ -1,6 +1,7 @@
 """The collectives that each framework issues in a step, and the buffers that its libraries keep."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -72,13 +73,16 @@ def test_deepspeed_waits_for_its_new_weights_and_megatron_does_not():
     assert awaited_s("megatron") < at_peak_s / 10 < at_peak_s < awaited_s("deepspeed")
 
 
-def test_the_first_zero_3_slows_with_every_rank():
-    def exposed_s(num_gpus, year):
-        software = {"framework": "deepspeed", "year": year}
-        return estimate_job(job_of(num_gpus, software=software, zero=3)).time_breakdown_s["dp"]
+@pytest.mark.parametrize(("year", "each_rank"), [(2021, 3 * (7 * LAYERS + 2)), (2022, 0)])
+def test_the_first_zero_3_copies_every_ranks_part_of_every_matrix(year, each_rank):
+    job = job_of(256, software={"framework": "deepspeed", "year": year}, zero=3)
+    workload = workload_of(job)
 
-    assert exposed_s(2048, 2021) == pytest.approx(2 * exposed_s(1024, 2021), rel=0.1)
-    assert exposed_s(1024, 2021) > 2 * exposed_s(1024, 2022)
+    def step_s(launch_s):
+        constants = replace(workload.constants, native_launch_s=launch_s, launch_aging_per_year=0)
+        return layout_costs(replace(workload, constants=constants), layout_of_job(workload, job)).simulate(0)[0]
+
+    assert step_s(2e-4) - step_s(1e-4) == pytest.approx(2 * 256 * each_rank * 1e-4, rel=0.01)
 
 
 @pytest.mark.parametrize(
