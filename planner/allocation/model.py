@@ -20,6 +20,7 @@ SPEND_UNITS = 10**8  # in the least that all jobs spend
 LARGEST_SUM = 2**58  # the solver's sums must fit 64 bits
 PROVEN_GAP = 1e-4  # as fine as the ticks warrant
 SOLVER_THREADS = 8  # each has its own strategy, so they pay on fewer cores too
+PROVING_STRATEGIES = ("default_lp", "max_lp")  # the others mostly look for solutions
 MOST_IN_A_ROW = 8
 SHORT_SHARES = (0.03, 0.06, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45)  # of the horizon
 
@@ -91,6 +92,9 @@ class Model:
         parameters = self.solver.parameters
         parameters.max_time_in_seconds, parameters.relative_gap_limit = max(seconds, 0.0), PROVEN_GAP
         parameters.num_workers, parameters.catch_sigint_signal = SOLVER_THREADS, False
+        if self._is_relaxed:
+            parameters.num_workers = parameters.num_full_subsolvers = len(PROVING_STRATEGIES)
+            parameters.subsolvers.extend(PROVING_STRATEGIES)
         with ThreadPoolExecutor(1) as thread:  # the main thread stays free to hear Ctrl-C
             try:
                 status = thread.submit(self.solver.solve, self.model).result()
