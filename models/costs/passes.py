@@ -53,7 +53,8 @@ def pass_times(slowdowns: Slowdowns, of: Pass) -> tuple[list[PassTime[float]], l
     graphs = "none" if fully_replayed and of.cuda_graphs == "partial" else of.cuda_graphs
     host_share = slowdowns.host_share(graphs, block.is_layer)
     # Recurrent and sparse mixers wait for their collectives, whatever dense attention does.
-    rings = split.cp_kind == "ring" and not any(isinstance(op.work, Mixing) for op in setup.graph(block).ops)
+    mixes = any(isinstance(op.work, Mixing) for op in setup.graph(block).ops)
+    rings = of.sections[0].split.cp_kind == "ring" and not mixes
     ep_hides = of.ep_overlap and slowdowns.ep_overlap_efficiency(of.dispatcher)
     forward_stall_s, backward_stall_s = slowdowns.moe_stalls_s(block.routes, split.groups.ep.ranks)
 

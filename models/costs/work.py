@@ -38,7 +38,7 @@ def sections_of(block: Block, situation: Situation, features: Features) -> tuple
     )
     if not block.routes:
         return (Section(block, False, split),)
-    routed = split._replace(groups=groups, dispatcher=features.dispatcher)
+    routed = split._replace(groups=groups, dispatcher=features.dispatcher, cp_kind="ring")  # experts read no cp_kind
     return Section(block, False, split), Section(block, True, routed)
 
 
