@@ -9,7 +9,9 @@ from ...models.jobs.job import Job, LayoutPins, SearchSettings
 from ...models.layout.layout import SWITCHES, Layout
 from ...models.workload.workload import Workload
 from ..api import Progress
-from ..search.run import run_search
+from ..search.hints import near_plan
+from ..search.refine.finalists import Entry
+from ..search.run import best_entry, timer
 from .attempt import Attempt, attempt
 from .moves import gpu_count, pinned
 from .tools import JOB_FILE, Tool
@@ -31,27 +33,40 @@ def best_plan(
     progress: Progress | None,
 ) -> Best:
     opened = _opened(job, tool)
-    budget_s = job.search.time_budget_s
     settings = {
-        "search.top": 1,
         "search.objective": "time",
         "search.use_all_gpus": True,
         "search.batch_tolerance": 0,
         "search.max_memory_fraction": min(max(limit_gib / workload.gpu.memory_gib, 0.001), 1),
-        "search.time_budget_s": SEARCH_BUDGET_S if budget_s == SearchSettings().time_budget_s else budget_s,
+        "search.refine": job.search.refine and (_spells(tool, "stage_layers") or opened.layout.pp == (1,)),
         "cluster.num_gpus": job.cluster.num_gpus or gpu_count(job) + (job.layout.idle_gpus or 0),
     }
-    if not _spells(tool, "stage_layers"):
-        settings["search.refine"] = False
-    result = run_search(changed_job(opened, settings), tables=tables, progress=progress)
-    if not result.plans:
-        return Best(None, result.status == "infeasible")
-    layout = result.plans[0].layout
+    entry, proven = _searched(changed_job(opened, settings), tables, progress)
+    if entry is None:
+        return Best(None, proven)
+    layout = entry.layout
     found = attempt(_with_layout(opened, layout), workload)
     # Where the job's `software` says otherwise, the layout must say what the search took for granted.
     freed = [name for name in SWITCHES if getattr(job.software, name) is not None and getattr(layout, name) is None]
     said = {name: found.settings.get(name) for name in freed if found.settings.get(name) != getattr(job.software, name)}
-    return Best(attempt(_with_layout(job, layout.model_copy(update=said)), workload), result.status == "proven")
+    return Best(attempt(_with_layout(job, layout.model_copy(update=said)), workload), proven)
+
+
+def _searched(job: Job, tables: Mapping[str, CostTable], progress: Progress | None) -> tuple[Entry | None, bool]:
+    """The quick searches come first, so that the budget leaves a good plan however early it ends the whole one."""
+    stated_s = job.search.time_budget_s
+    ran_out = timer(SEARCH_BUDGET_S if stated_s == SearchSettings().time_budget_s else stated_s)
+
+    def out_of_time() -> bool:
+        if progress:
+            progress("search", 0, 1)
+        return ran_out()
+
+    found = [best_entry(changed_job(job, {"search.refine": False}), tables, out_of_time)]
+    if job.search.refine:
+        near = [near_plan(job, entry, smaller_too=False) for entry in filter(None, found)]
+        found += [best_entry(each, tables, out_of_time) for each in (*near, job) if not out_of_time()]
+    return min(filter(None, found), key=lambda entry: entry.value, default=None), not out_of_time()
 
 
 def _spells(tool: Tool, name: str) -> bool:

@@ -51,7 +51,7 @@ def run_search(
     effort = _Effort(rank_weights or default_rank_weights(), settings.seed, out_of_time, progress or _silent)
     ranking = _refined(job, spaces, effort) if settings.refine else _balanced(spaces, effort)
     entries, gap, warnings = ranking.entries, ranking.gap, list(ranking.warnings)
-    hinter = Hinter(job, lambda changed: _best_entry(changed, tables, out_of_time), lambda: not hints or out_of_time())
+    hinter = Hinter(job, lambda changed: best_entry(changed, tables, out_of_time), lambda: not hints or out_of_time())
     if not entries:
         diagnoses = [diagnose(job, own, out_of_time) for own, *_ in by_gpu]
         return SearchResult(
@@ -198,7 +198,7 @@ def _silent(phase: str, done: int, total: int) -> None:
     pass
 
 
-def _best_entry(job: Job, tables: Mapping[str, CostTable] | None, out_of_time: Callable[[], bool]) -> Entry | None:
+def best_entry(job: Job, tables: Mapping[str, CostTable] | None, out_of_time: Callable[[], bool]) -> Entry | None:
     job = job.model_copy(update={"search": job.search.model_copy(update={"top": 1})})
     spaces = [wider for space in spaces_of(job, tables) for wider in with_leeway(space)]
     effort = _Effort(default_rank_weights(), None, out_of_time, _silent)

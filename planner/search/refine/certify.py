@@ -12,14 +12,14 @@ from .cutting import Cutting
 from .paths import Pass, skeleton
 from .split import SplitModel, split_solver
 
-TIME_UNITS = 10**7  # in the time to beat
+TIME_UNITS = 10**6  # in the time to beat
 WORK_LIMIT = 0.1
 MOST_FORBIDDEN = 3
 
 
 def least_step_s(cutting: Cutting, enough_s: float, minds_memory: bool) -> float:
     """A lower bound on the step under any split, which need not rise past `enough_s`."""
-    model, step = _quicker_than(cutting, enough_s, minds_memory)
+    model, step = _quicker_than(cutting, enough_s, minds_memory, exact=False)
     model.model.minimize(step)
     solver, least_s = split_solver(WORK_LIMIT), cutting.least_s
     solver.parameters.relative_gap_limit = 0.001
@@ -40,9 +40,13 @@ def least_step_s(cutting: Cutting, enough_s: float, minds_memory: bool) -> float
 
 def contenders(cutting: Cutting, to_beat_s: float, minds_memory: bool, most: int) -> tuple[list[Pipeline], bool]:
     """Up to `most` of the splits that could beat the time, and whether there are no others."""
-    model, _ = _quicker_than(cutting, to_beat_s, minds_memory)
+    model, _ = _quicker_than(cutting, to_beat_s, minds_memory, exact=True)
     collector, solver = _Collector(model, most), split_solver(WORK_LIMIT * 10)
-    solver.parameters.enumerate_all_solutions = True
+    decisions = [count for count in (*model.sizes, *model.recomputed) if not isinstance(count, int)]
+    model.model.add_decision_strategy(decisions, cp_model.CHOOSE_FIRST, cp_model.SELECT_MIN_VALUE)
+    parameters = solver.parameters
+    parameters.enumerate_all_solutions, parameters.search_branching = True, cp_model.FIXED_SEARCH
+    parameters.cp_model_presolve, parameters.linearization_level = False, 0
     status = solver.solve(model.model, collector)
     return list(collector.splits.values()), status in (cp_model.OPTIMAL, cp_model.INFEASIBLE)
 
@@ -59,8 +63,8 @@ class _Collector(cp_model.CpSolverSolutionCallback):
             self.stop_search()
 
 
-def _quicker_than(cutting: Cutting, step_s: float, minds_memory: bool) -> tuple[SplitModel, Any]:
-    """Also a variable that is no more than the step's time."""
+def _quicker_than(cutting: Cutting, step_s: float, minds_memory: bool, exact: bool) -> tuple[SplitModel, Any]:
+    """Also a variable for the longest path. With `exact` a split is one solution; without, the model is linear."""
     split, scale = SplitModel(cutting, every_split=True), TIME_UNITS / step_s
     if minds_memory:
         split.limit_memory()
@@ -77,9 +81,11 @@ def _quicker_than(cutting: Cutting, step_s: float, minds_memory: bool) -> tuple[
         slots = np.flatnonzero(each.any(axis=1)).tolist()
         return split.total(each[slots], slots) + int((passes * ends + sent * sends).sum())
 
-    def latest(times: list[Any]) -> Any:
-        time = model.new_int_var(0, TIME_UNITS, "")
-        model.add_max_equality(time, times)
+    def no_sooner(time: Any, times: list[Any]) -> Any:
+        if exact:
+            model.add_max_equality(time, times)
+        for each in () if exact else times:
+            model.add(time >= each)
         return time
 
     runs, slots = costs.slot_runs(0), np.arange(len(split.counts))
@@ -94,6 +100,6 @@ def _quicker_than(cutting: Cutting, step_s: float, minds_memory: bool) -> tuple[
             syncing = (slots == path.to.slot) * (path.to.way == UP and path.to.micro_batch == count - 1)
             ways_to[path.to].append((ended[path.after] if path.after else 0) + work(path.passes, path.sends, syncing))
         for mark, ways in ways_to.items():
-            model.add_max_equality(ended[mark], ways)
+            no_sooner(ended[mark], ways)
         times.append(ended[Pass(UP, 0, count - 1)] + int(scale * relaxation.tail_s[0]) + update)
-    return split, latest(times)
+    return split, no_sooner(model.new_int_var(0, TIME_UNITS, ""), times)

@@ -14,7 +14,7 @@ from .split import SplitModel, split_solver
 TIME_UNITS = 10**5  # in the step's bound
 UNEVENNESS_COST = 100  # of a moved layer: chunks of unlike size wait for each other, also on stages of like work
 RELATIVE_GAP = 0.002
-WORK_LIMIT = 0.01
+WORK_LIMITS = (0.003, 0.05)  # the second if the first finds no split
 MOST_TIGHTENINGS = 4
 
 
@@ -40,12 +40,16 @@ def cut(cutting: Cutting) -> Cut:
 
 def _solved(cutting: Cutting) -> Cut | None:
     """The footprint is one instant's. A stage that peaks at another one gives the solver a further constraint."""
-    model, solver = SplitModel(cutting, every_split=False), split_solver(WORK_LIMIT)
+    model, solver = SplitModel(cutting, every_split=False), split_solver(WORK_LIMITS[0])
     model.limit_memory()
     model.model.minimize(_step(model))
-    solver.parameters.relative_gap_limit = RELATIVE_GAP
+    parameters = solver.parameters
+    parameters.relative_gap_limit, parameters.cut_level, parameters.add_lp_constraints_lazily = RELATIVE_GAP, 0, False
     for _ in range(MOST_TIGHTENINGS + 1):
-        if solver.solve(model.model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
+        if (status := solver.solve(model.model)) == cp_model.UNKNOWN:
+            parameters.max_deterministic_time = WORK_LIMITS[1]
+            status = solver.solve(model.model)
+        if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
             break
         split = model.split_in(solver)
         step_s, split = next((each for each in cutting.plain if is_same_split(each[1], split)), (None, split))

@@ -19,7 +19,7 @@ from .relaxed import Relaxation, Room
 
 
 ANY_SPLIT, LEVELLED = 0, 1  # the two bounds of a row
-SOLVER_GAIN = 0.01  # a layout is dropped only if its levelled and balanced splits are behind by more than this
+SOLVER_GAIN = 0.005  # a layout is dropped only if its levelled and balanced splits are behind by more than this
 
 
 class Bounded(NamedTuple):

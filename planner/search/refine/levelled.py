@@ -16,8 +16,6 @@ from .probe import Probe
 from .recipes import Recomputing
 from .relaxed import Room
 
-MEMORY_SLACK = 1.02  # CP-SAT can free about this much, by where in a stage it puts the layers
-
 
 class Splits(NamedTuple):
     sizes: np.ndarray  # by layout and chunk
@@ -100,11 +98,13 @@ class Leveller:
         """By layout, stage and its number of layers. More than that number where it cannot fit."""
         probe, shares, (floor, state, kept, kept_recomputed, held) = self._probe, self._shares, room.footprint
         unlike = probe.by_stage((self._unlike(state) + held * self._unlike(kept)).T).sum(axis=-1)
-        spare = (room.limit_bytes * MEMORY_SLACK)[:, None] - floor[shares > 0].max(axis=0).T - unlike
-        held = probe.by_stage(held.T).mean(axis=-1)
-        each = (shares @ state)[:, None] + held * (shares @ kept)[:, None]
-        excess = np.maximum(layers * each[..., None] - spare[..., None], 0) * (layers > 0)
-        saved = held * (shares @ (kept - kept_recomputed))[:, None]
+        spare = room.limit_bytes[:, None] - floor[shares > 0].max(axis=0).T - unlike
+        held, (rounds, extra) = probe.by_stage(held.T), np.divmod(layers, probe.slots_per_stage)
+        of_later = (held[..., ::-1].cumsum(axis=-1) - held[..., ::-1])[..., extra]
+        in_flight = rounds * held.sum(axis=-1, keepdims=True) + of_later
+        size = layers * (shares @ state)[:, None, None] + in_flight * (shares @ kept)[:, None, None]
+        excess = np.maximum(size - spare[..., None], 0) * (layers > 0)
+        saved = held.mean(axis=-1) * (shares @ (kept - kept_recomputed))[:, None]
         return np.ceil(excess / np.maximum(saved, 1)[..., None])
 
     def _unlike(self, by_kind: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from ....models.pipeline.shape import Piece, Pipeline
 from .cut import Cut
 from .cutting import Cutting
 
-MOST_MOVES_TRIED = 40
+MOST_MOVES_TRIED = 24
 LEAST_GAIN = 0.001  # worth a move
 STAGE_TIME_SLACK = 0.02
 PATTERN_SLACK = 0.1  # where chunks are unlike, waiting may cost more than a somewhat slower stage

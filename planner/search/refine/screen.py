@@ -10,10 +10,10 @@ from ....models.costs.pieces import EXPOSED_CAUSES
 from ....models.costs.step import StepCosts
 from .footprints import Footprints
 from .grid import Grid
-from .levelled import MEMORY_SLACK
 from .probe import Probe
 from .recipes import Recipe, Recomputing
 
+MEMORY_SLACK = 1.02  # a stage's odd layers go to the chunks that hold the fewest micro-batches
 RECOMPUTED_SHARES = np.array([0, 0.125, 0.25, 0.375, 0.5, 0.75, 1])  # of a stage's layers
 SURE_SHARE = 0.8  # of a time that the mean stage takes, what the slowest stage of a levelled split is sure to take
 
