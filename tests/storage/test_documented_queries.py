@@ -19,7 +19,7 @@ SWEEP = {
     "cluster": {"gpu": [H100, A100], "num_gpus": [1, 8, 64, 256], "price_per_gpu_hour": {H100: 3, A100: 1}},
     "train": {"seq_len": 4096, "global_batch_size": 1024, "total_tokens": "1T", "precision": ["bf16", "fp8"]},
     "layout": {"pp": 1, "cp": 1, "zero": 1, "recompute": "none"},
-    "search": {"top": 3},
+    "search": {"top": 3, "refine": False},
 }
 
 
@@ -66,6 +66,8 @@ def test_each_query_answers_its_question(cli, any_db, tmp_path, monkeypatch):
     def ids(chosen, order):
         return [plan["plan_id"] for plan in sorted(chosen, key=lambda plan: plan[order])]
 
+    recommended = [plan for plan in plans if plan["recommended"] and not plan["stale"]]
+    assert answer("What to run, and what to budget", "plan_id") == ids(recommended, "expected_days")[:5]
     in_time = [plan for plan in best if plan["train_days"] < 30]
     assert answer("The cheapest plans under 30 days", "plan_id") == ids(in_time, "cost")[:5]
     assert answer("The best layout on each GPU", "plan_id") == [

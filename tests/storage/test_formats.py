@@ -120,3 +120,6 @@ def test_stale_plans_are_replanned_and_kept(written, done):
     old_plans = written("SELECT * FROM plans ORDER BY plan_id")
     assert keeps(done("sql", "SELECT * FROM plans ORDER BY plan_id")[: len(old_plans)], old_plans)
     assert done("replan")["replanned"] == 0
+    if written("SELECT 1 FROM sqlite_master WHERE name = 'allocations'"):
+        ((then,), (redone,)) = written("SELECT result_json FROM allocations WHERE stale"), report["allocations"]
+        assert keeps(redone["old"], json.loads(then["result_json"])) and redone["new"]["status"] == "proven"

@@ -44,6 +44,7 @@ SEARCHES = {
     "offload": {"software.framework": "deepspeed", "layout.offload": {"optimizer": True}},
     "hybrid": {"model": "qwen3.5-35b-a3b", "cluster.num_gpus": 32, "layout": {"tp": 1, "pp": 2, "cp": 1, "vpp": 1}},
     "a moved batch": {"cluster.num_gpus": 24, "search.batch_tolerance": 0.2},
+    "racks": {"cluster.gpu": "gb200", "cluster.num_gpus": 72},
     "nothing fits": {"model": "llama-3.1-405b"},
 }
 
@@ -81,6 +82,8 @@ def fill(folder, db):
     run("tune", "--scenarios", "3", "--trials", "2")
     for name, overrides in SEARCHES.items():
         search(name, overrides)
+    jobs = [{"name": "base", "job": JOB, "deadline_days": 90}, {"name": "anneal", "job": JOB, "after": "base"}]
+    meshplan.allocate({"fleet": JOB["cluster"], "jobs": [job | {"num_gpus": 16} for job in jobs]}, db)
     measured = {"job": JOB, "measured": {"step_time_s": 1.1 * meshplan.estimate(JOB, db).step_time_s}}
     timed = "\n".join(map(json.dumps, profile()))
     run("calibrate", "--from", "profile", "--runs", "runs", "--accept", profile=timed, runs=json.dumps(measured))
