@@ -88,6 +88,8 @@ def _opened(job: Job, tool: Tool) -> Job:
             pins[axis] = list(dict.fromkeys((*spelling, *getattr(job.layout, axis))))
     if not _spells(tool, "schedule") and pins.get("pp") != (1, 1):
         pins |= {axis: getattr(job.layout, axis) for axis in ("schedule", "vpp")}
+    if not _spells(tool, "recompute_layers") and pins.get("pp") == (1, 1):
+        pins["recompute_layers"] = [0]
     if not _spells(tool, "offload.optimizer"):
         pins["offload"] = job.layout.offload or False
     if not _spells(tool, "recompute_modules") and job.layout.recompute_modules:

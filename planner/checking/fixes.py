@@ -64,7 +64,7 @@ class Fixer:
 
     def fixes(self) -> list[Tried]:
         """The best first, and last those that change the numerics."""
-        start = Tried((), {}, self.theirs, self.theirs and self.editor_for(self.theirs, {}))
+        start = Tried((), {}, self.theirs, self.editor_for(self.theirs, {}) if self.theirs else None)
         ordinary = list(ordinary_moves(self.job, self.workload))
         numeric = list(numeric_moves(self.job, self.workload))
         if self.lacks_split and self.theirs and self._works(start):

@@ -60,7 +60,7 @@ def numeric_moves(job: Job, workload: Workload) -> Iterator[Move]:
     if train.precision == "bf16" and train.gradient_dtype != "bf16":
         yield Move("gradients", "bf16 gradients", {"train.gradient_dtype": "bf16"})
     lower = {"fp32": "bf16", "bf16": "fp8"}.get(train.precision)
-    if lower and workload.gpu.peak_tflops(lower):  # type: ignore[arg-type]
+    if lower and workload.gpu.peak_tflops(lower):
         yield Move("precision", f"train in {lower}", {"train.precision": lower})
     whole = replicas * (pinned(job, "pp") if pinned(job, "vpp") > 1 else 1)
     if train.global_batch_size % whole:

@@ -70,14 +70,15 @@ def check_job(
     kinds = [kind for _, kind in imported.kinds] if imported else []
     tool = tool_of(kinds, workload.framework.name, workload.stack.current_release)
     limit_gib = workload.gpu.memory_gib * job.search.max_memory_fraction
+    theirs: Attempt | None = None
+    tolerated: dict[str, str] = {}
     try:
         theirs = attempt(job, workload)
     except InputError as error:
         if not (error.field or "").startswith("layout"):
             raise
-        theirs, refusals, tolerated = None, [error.problem], {}
-        memory = _Memory("will_not_launch", limit_gib, [])
-    else:
+        refusals, memory = [error.problem], _Memory("will_not_launch", limit_gib, [])
+    if theirs:
         tolerated = _tolerated(theirs, tool, measured)
         refusals = [text for name, text in theirs.refusals.items() if name not in tolerated]
         memory = _judge_memory(theirs, measured, limit_gib)

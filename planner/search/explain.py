@@ -16,7 +16,7 @@ from ...models.layout.axes import named_axes
 from ...models.layout.layout import Layout
 from ...models.layout.savings import Offload
 from ...models.pipeline.shape import Pipeline
-from ...models.workload.reported import RAN_OUT
+from ...models.workload.reported import memory_ceilings
 from .choices import variants_of
 from .solve import SOLVED_AXES, Columns, expand, fewest_gpus, host_rules, layouts_of, peak_memory_bytes
 from .space import Space, odd_factor
@@ -67,9 +67,10 @@ def diagnose(job: Job, space: Space, out_of_time: Callable[[], bool]) -> Diagnos
         if values and axis != "offload"
     ]
     pinned += _offload_words(space.pins.offload)
-    if frozenset() in broken_together:
-        reasons = [f"The layouts {where} that would fit are left out: {RAN_OUT.partition(': ')[2]}."]
-    elif broken_together:
+    if frozenset() in broken_together and memory_ceilings(space.workload):  # some layout breaks no rule
+        reported = f"Every layout {where} that would fit was reported to run out of memory, or is like one that was."
+        return Diagnosis([reported, "Unpin the layout, add GPUs, or calibrate with a run of it that succeeded."], [])
+    if broken_together:
         clash = [f"{name} ({needs[name]})" for name in _minimal_clash(broken_together, list(needs))]
         rules = "this rule" if len(clash) == 1 else "these rules together"
         reasons = [f"No layout {where} meets {rules}: {'; '.join(clash)}."]
@@ -79,7 +80,7 @@ def diagnose(job: Job, space: Space, out_of_time: Callable[[], bool]) -> Diagnos
     if pinned:
         reasons.append(f"The layout pins {'; '.join(pinned)}.")
     changes: list[Change] = []
-    if nearest and frozenset() not in broken_together:
+    if nearest:
         reasons.append(_about_nearest(space, nearest))
         if (fraction := ceil(1000 * nearest.peak_bytes / GIB / gpu.memory_gib) / 1000) <= 1:
             reasons.append(f"It fits with search.max_memory_fraction: {fraction:g}, with little to spare.")

@@ -63,7 +63,7 @@ class Hinter(NamedTuple):
         if self.out_of_time():
             return []
         tried = [
-            self._tried(_near(self.job, best, smaller_too=change in _SMALLER), own)
+            self._tried(near_plan(self.job, best, smaller_too=change in _SMALLER), own)
             for change in (*_QUICKER, *_SMALLER)
             if (own := self._outside(change)) and self._promises(best, own, by_memory=change in _SMALLER)
         ]
@@ -78,11 +78,11 @@ class Hinter(NamedTuple):
         changes = [own for change in (*_SMALLER, *_SMALLEST) if (own := self._outside(change))]
         refused = always_broken(workload)
         changes = [each for each in changes if always_broken(_changed(workload, job, each)) <= refused]
-        found = list(filter(None, [*self._unpinned(), *(self._tried(job, change) for change in changes)]))
-        found += filter(None, self._other_sizes())
+        tried = [*self._unpinned(), *(self._tried(job, change) for change in changes), *self._other_sizes()]
+        found: list[Found] = list(filter(None, tried))
         if not found:
             pairs = (first | second for first, second in combinations(changes, 2) if first.keys().isdisjoint(second))
-            found = [each for pair in pairs if (each := self._tried(job, pair))]
+            found = list(filter(None, (self._tried(job, pair) for pair in pairs)))
         found = [each for each in found if not any(_is_within(other, each[0]) for other, _ in found)]
         others = (change for change in certain if all(change.keys() != each.keys() for each, _ in found))
         return _hints(found) + _hints(filter(None, (self._tried(job, change) for change in others)))
@@ -153,7 +153,7 @@ class Hinter(NamedTuple):
             job = load_job(changed_job(job, change))
             entry = self.best_of(changed_job(job, {"search.refine": False}))
             if job.search.refine and entry:
-                entries = filter(None, [entry, self.best_of(_near(job, entry))])
+                entries = filter(None, [entry, self.best_of(near_plan(job, entry))])
                 entry = min(entries, key=lambda each: each.value)
             elif job.search.refine and _fits_at_its_leanest(job):
                 entry = self.best_of(job)
@@ -162,7 +162,7 @@ class Hinter(NamedTuple):
         return entry and (change, entry)
 
 
-def _near(job: Job, entry: Entry, smaller_too: bool = False) -> Job:
+def near_plan(job: Job, entry: Entry, smaller_too: bool = False) -> Job:
     """On the plan's mesh and, for memory that is freed, those with half its tp or pp. It may always interleave."""
     layout, workload, pins = entry.layout, entry.workload, job.layout
     kept: dict[str, Any] = {axis: getattr(layout, axis) for axis in ("tp", "pp", "cp", "ep", "etp")}
