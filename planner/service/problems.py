@@ -31,7 +31,7 @@ def problems_of(body: Mapping[str, Any], first: InputError) -> list[InputError]:
         field = error.field or ""
         if not any(f"{known.field}.".startswith(f"{field}.") for known in problems):
             problems += list(_bad_prices(keys.get(_PRICE)) if field == _PRICE else ()) or [error]
-        if (rest := _without(keys, field)) == keys:  # a missing key: its section goes
+        if (rest := _without(keys, field)) == keys and error.problem == "missing":  # then its section goes
             rest = _without(keys, field.rpartition(".")[0])
         if rest == keys:
             break

@@ -1,14 +1,17 @@
 """One layout that is not stored: its estimate, its timeline and its exports."""
 
+import yaml
 from fastapi import APIRouter, Response
 
 from ....models.base.values import Frozen
+from ....models.inputs.jobs import job_to_dict
 from ....models.jobs.job import Job
 from ....models.jobs.results import Estimate
 from ....models.layout.layout import Layout
 from ....models.workload.resolve import layout_of_job
 from ....models.workload.workload import Workload
 from ... import api
+from ...calibration.sources.training_logs import TRIAL_JOB_FILE
 from ...exports.common import Target
 from ...exports.run import Export, LaunchFolder, export_layout, launch_folder
 from ...exports.trace import step_events
@@ -55,9 +58,18 @@ async def export(body: JobBody, to: Target, context: ContextDep, response: Respo
 
 
 @router.post("/launch-folder")
-async def folder(body: JobBody, context: ContextDep, response: Response) -> LaunchFolder:
-    """The files that launch the job's one layout, as `meshplan export --dir` writes them."""
-    return await context.compute(lambda: launch_folder(*_resolve(job_of(body, response), context), None))
+async def folder(body: JobBody, context: ContextDep, response: Response, trial: bool = False) -> LaunchFolder:
+    """The files that launch the job's one layout, as `meshplan export --dir` writes them.
+
+    With `trial`, also the job itself, by which `meshplan calibrate --runs` knows a log that lies beside it.
+    """
+    return await context.compute(lambda: _folder(job_of(body, response), context, trial))
+
+
+def _folder(job: Job, context: Context, is_trial: bool) -> LaunchFolder:
+    launch = launch_folder(*_resolve(job, context), None)
+    own = {TRIAL_JOB_FILE: yaml.safe_dump(job_to_dict(job), sort_keys=False)} if is_trial else {}
+    return launch.model_copy(update={"files": launch.files | own})
 
 
 def _resolve(job: Job, context: Context) -> tuple[Workload, Layout]:

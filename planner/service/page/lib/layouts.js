@@ -14,7 +14,6 @@ const KINDS = { loss_kernel: "loss kernel", dispatcher: "dispatcher", cuda_graph
 export const REPLICAS_OUTERMOST = "tp-cp-pp-dp";
 
 const sum = (counts) => counts.reduce((total, count) => total + count, 0);
-const spread = (counts) => Math.max(...counts) - Math.min(...counts);
 
 export const cluster = ({ num_gpus: count, gpu }) => `${whole(count)} × ${gpu}`;
 
@@ -27,7 +26,7 @@ export function degrees(layout) {
   return [...shown.map((axis) => `${axis} ${layout[axis]}`), ...schedule].join(" · ");
 }
 
-export function recompute({ recompute: mode, recompute_modules: modules, recompute_layers: layers }) {
+function recompute({ recompute: mode, recompute_modules: modules, recompute_layers: layers }) {
   if (mode === "full") return "full recompute";
   const selective = mode === "selective" ? (modules.length ? modules : ["selectively"]) : [];
   const parts = [...selective, ...(sum(layers) ? [`${sum(layers)} whole layer${sum(layers) > 1 ? "s" : ""}`] : [])];
@@ -37,12 +36,13 @@ export function recompute({ recompute: mode, recompute_modules: modules, recompu
 /** All that `degrees` leaves out. */
 export function choices(layout) {
   const offloaded = Object.entries(dotted(layout.offload ?? {})).filter(([, share]) => share);
+  const [fewest, most] = [Math.min(...layout.stage_layers), Math.max(...layout.stage_layers)];
   const isOn = (key) => layout[key] && layout[key] !== "none";
   return [
     `ZeRO ${layout.zero}${layout.shard_size < layout.dp * layout.cp ? ` over ${whole(layout.shard_size)}` : ""}`,
     `micro-batch ${layout.micro_batch_size}`,
     recompute(layout),
-    spread(layout.stage_layers) > 0 && "uneven split",
+    fewest < most && `${fewest}–${most} layers a chunk`,
     offloaded.length > 0 && `offloads ${offloaded.map(([part]) => part).join(" + ")}`,
     layout.pipeline_micro_batches && `flush every ${layout.pipeline_micro_batches}`,
     layout.tp > 1 && !layout.sequence_parallel && "no sequence parallel",

@@ -15,7 +15,7 @@ jobs:
       model: llama-3.1-8b
       train: {seq_len: 4096, global_batch_size: 512, total_tokens: 500B}
     num_gpus: [32, 64]
-    deadline_days: 30
+    deadline_days: 12
   - name: anneal
     job:
       model: llama-3.1-8b

@@ -5,6 +5,7 @@ import { compact, currency, money, number, tick, whole } from "../lib/format.js"
 import { cluster, degrees } from "../lib/layouts.js";
 import { planAddress } from "./plan_table.js";
 
+const WIDEST_LINEAR_RATIO = 20;
 // Of each axis, the first that every plan has: its name, its value and its format.
 const TIMES = [
   ["Days", (plan) => plan.train_days, number],
@@ -40,10 +41,11 @@ export function frontierCard(plans, colour) {
   };
   const title = `${xName} against ${yName}`;
   const formatter = (value) => (yText === money ? currency() : "") + tick(value);
+  const isWide = Math.max(...plans.map(x)) > WIDEST_LINEAR_RATIO * Math.min(...plans.map(x));
   const option = {
     legend: {},
     tooltip: tooltip(describe),
-    xAxis: { type: "value", name: xName, min: 0 },
+    xAxis: { name: xName, ...(isWide ? { type: "log", axisLabel: { formatter: tick } } : { type: "value", min: 0 }) },
     yAxis: { type: "value", name: yName, scale: true, boundaryGap: ["15%", "5%"], axisLabel: { formatter } },
     series,
     onclick: ({ data }) => (location.hash = planAddress(plans[data.index])),

@@ -7,20 +7,20 @@ import { layoutCell } from "../lib/layouts.js";
 const FIGURES = {
   peak_memory_gib: ["GiB", number],
   step_time_s: ["Step, s", (value) => number(value, 4)],
-  expected_step_time_s: ["Expected step, s", (value) => number(value, 4)],
+  expected_step_time_s: ["Expected step,\u00a0s", (value) => number(value, 4)],
   mfu: ["MFU", percent],
   train_days: ["Days", number],
   cost: ["Cost", money],
   cost_per_billion_tokens: ["Cost of 1B tokens", money],
 };
-export const LARGEST_FIRST = "mfu";
+export const LARGEST_FIRST = ["mfu", "newest"];
 
 /** What outlives a table that is drawn anew. `order` is the key that it is sorted by. */
 export const newTableState = (order = "rank") => ({ order, picked: new Set(), showsAll: false });
 export const planAddress = (plan) => address(`/plans/${plan.plan_id}`);
 
 export function sortHeading(title, key, state, onSort) {
-  const direction = key === state.order && (key === LARGEST_FIRST ? "descending" : "ascending");
+  const direction = key === state.order && (LARGEST_FIRST.includes(key) ? "descending" : "ascending");
   return h("button", { class: "sort", "data-sort": direction, onclick: () => onSort(key) }, title);
 }
 

@@ -14,7 +14,7 @@ const FIRST_ROWS = 10;
 export function results(ranking, tableState, tryChange) {
   const { searches } = ranking;
   const plans = ranking.plans.map((plan) => ({ ...plan, ...wholeRun(plan) }));
-  if (!plans.length) return [mishaps(searches), nothingFitsCard(searches, tryChange, true)];
+  if (!plans.length) return [mishaps(searches), nothingFitsCard(searches, tryChange)];
   const bestOfEach = [...Map.groupBy(plans, ({ gpu }) => gpu).values()].map(([best]) => best);
   const gpus = [...new Set(searches.flatMap((search) => search.gpus))];
   const colour = (gpu) => COLOURS[gpus.indexOf(gpu) % COLOURS.length];
@@ -27,7 +27,7 @@ export function results(ranking, tableState, tryChange) {
     rankedCard(ranking, plans, tableState, colour),
     new Set(plans.map(cluster)).size > 1 && frontierCard(plans, colour),
     hintsCard(searches, plans, tryChange),
-    nothingFitsCard(searches, tryChange, false),
+    nothingFitsCard(searches, tryChange),
     proofCard(searches),
   ];
 }
@@ -50,7 +50,10 @@ function recommendedCard(ranking, plans) {
   ];
   const isPartial = ranking.searches.some(({ result }) => !result);
   const title = isPartial ? "Recommended, of the searches that finished" : "Recommended";
-  const price = (each) => (each.cost ? money(each.cost) : `${money(each.cost_per_billion_tokens)} for 1B tokens`);
+  const price = (each) =>
+    each.cost
+      ? `${money(each.cost)} and ${number(each.train_days)} days`
+      : `${money(each.cost_per_billion_tokens)} for 1B tokens`;
   return h(
     "section",
     { class: "card", "aria-label": "Recommended" },
@@ -97,7 +100,7 @@ function rankedCard(ranking, plans, state, colour) {
   const list = stack();
   const draw = (change) => {
     Object.assign(state, change);
-    const sign = state.order === LARGEST_FIRST ? -1 : 1;
+    const sign = LARGEST_FIRST.includes(state.order) ? -1 : 1;
     const value = (plan) => (plan[state.order] == null ? Infinity : sign * plan[state.order]);
     const sorted = plans.toSorted((a, b) => value(a) - value(b) || a.rank - b.rank);
     const shown = state.showsAll ? sorted : sorted.slice(0, FIRST_ROWS);

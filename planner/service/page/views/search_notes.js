@@ -37,16 +37,16 @@ export function hintsCard(searches, plans, tryChange) {
   return lines.length > 0 && card("Outside this search", "Changes to the job that would do better.", bullets(lines));
 }
 
-export function nothingFitsCard(searches, tryChange, isAll) {
+export function nothingFitsCard(searches, tryChange) {
   const infeasible = searches.filter(({ status }) => status === "infeasible");
+  const isAll = infeasible.length === searches.length;
   const explained = infeasible.map((search, index) => {
     const hints = search.result.hints.map((each) => ["It would fit: ", hintLine(each, tryChange)]);
     const details = folded(`Nothing fits ${where(search)}`, bullets([...search.result.reasons, ...hints]));
     details.open = isAll && index === 0;
     return details;
   });
-  const title = infeasible.length === searches.length ? "Nothing fits" : "Where nothing fits";
-  return explained.length > 0 && card(title, null, explained);
+  return explained.length > 0 && card(isAll ? "Nothing fits" : "Where nothing fits", null, explained);
 }
 
 export function proofCard(searches) {
@@ -55,7 +55,7 @@ export function proofCard(searches) {
   const chosen = [...new Set(ranked.flatMap(({ covered }) => covered))];
   const scope = isRefined
     ? `The layers and the recompute of each stage were chosen too${chosen.length ? `, as were ${chosen.join(", ")}` : ""}.`
-    : "Layers are split evenly, under the job's own software settings.";
+    : "Layers are balanced over the stages, and the rest follows the job's own software settings.";
   const verdict = ({ status, result }) =>
     status === "proven" ? "proven" : `not proven: another may be ${percent(result.gap)} better`;
   const anySplit = ({ result }) =>

@@ -5,7 +5,7 @@ import { SWITCH, dotted, typed } from "../lib/jobs.js";
 // For each setting, its label and then its choices or a hint.
 const GROUPS = {
   Search: {
-    "search.refine": ["Refine splits", SWITCH, "false: layers split evenly, and quicker"],
+    "search.refine": ["Refine splits", SWITCH, "false: balanced splits, and quicker"],
     "search.distinct": ["Distinct meshes", SWITCH, "false: the plain top"],
     "search.use_all_gpus": ["Use all GPUs", SWITCH, "false: the count is a ceiling"],
     "search.batch_tolerance": ["Batch tolerance", null, "2% lets the batch move"],
