@@ -7,6 +7,7 @@ from ...models.layout.seating import REPLICAS_OUTERMOST
 from .common import MISSING, number, percent, print_table, print_text
 
 PlanRow = Mapping[str, Any]
+RECOMMENDED_MARK = ">"
 
 _FIGURES = {
     "peak_memory_gib": "memory\nGiB",
@@ -72,6 +73,9 @@ def offload_text(row: PlanRow) -> str:
 
 def print_plan_table(rows: Sequence[PlanRow], stated_batch: int) -> None:
     """The cluster stands above the table where all rows share it. Columns without a value are left out."""
+    from ...models.catalogue.evidence import DATASHEET_NOTE, marked
+
+    rows = [{**row, "gpu": marked(row["gpu"], row.get("datasheet_only"))} for row in rows]
     one_cluster = len({cluster_text(row) for row in rows}) == 1
     one_gpu = len({row["gpu"] for row in rows}) == 1
     if one_gpu:
@@ -83,9 +87,16 @@ def print_plan_table(rows: Sequence[PlanRow], stated_batch: int) -> None:
         batch = "" if row["global_batch_size"] == stated_batch else f", batch {row['global_batch_size']:,}"
         plan_id = f"{'*' if row.get('stale') else ''}{row['plan_id'] or MISSING}"
         values = (percent(row[name]) if name == "mfu" else number(row[name], _digits(name)) for name in figures)
-        return [str(row["rank"]), plan_id, cluster + layout_text(row) + batch, *values]
+        rank = f"{RECOMMENDED_MARK * bool(row.get('recommended'))}{row['rank']}"
+        return [rank, plan_id, cluster + layout_text(row) + batch, *values]
 
     print_table(["#", "plan", "layout", *figures.values()], map(cells, rows), left=(2,), wrap=2)
+    for row in rows:
+        if row.get("recommended"):
+            reason = row.get("recommended_because") or "the best on paper, and on average over plausible sites"
+            print_text(f"{RECOMMENDED_MARK} recommended: {reason}.")
+    if any(row.get("datasheet_only") for row in rows):
+        print_text(DATASHEET_NOTE)
 
 
 def _digits(figure: str) -> int:

@@ -24,10 +24,15 @@ if TYPE_CHECKING:
     from ...models.jobs.job import Job
     from ...models.jobs.results import Plan, SearchResult
 
-_COVERED = (
-    "The proof covers the degrees, ZeRO, schedules, micro-batches and recompute, with layers split evenly and the "
-    "job's software settings."
-)
+_SWITCH_WORDS = {
+    "recompute_modules": "recomputed modules",
+    "offload": "offload",
+    **dict.fromkeys(("tp_overlap", "dp_overlap", "ep_overlap"), "overlaps"),
+    **dict.fromkeys(("fused_loss", "loss_kernel"), "the loss's form"),
+    "dispatcher": "the dispatcher",
+    "cuda_graphs": "CUDA graphs",
+    "cp_kind": "the kind of cp",
+}
 _OBJECTIVES = {"time": "step time", "gpu_hours": "GPU-hours", "cost": "cost", "balanced": "time x GPU-hours"}
 
 
@@ -116,9 +121,35 @@ def _print_hints(heading: str, result: "SearchResult") -> None:
         print_text(f"- {settings}: {number(hint.step_time_s, 4)} s a step")
 
 
+def _marks(result: "SearchResult", job: "Job", plan: "Plan") -> dict[str, object]:
+    """As the `plans` view has them."""
+    from ...models.catalogue.evidence import datasheet_only
+
+    gpu = next(gpu for gpu in job.cluster.gpus if gpu.name == plan.gpu)
+    return {
+        "datasheet_only": datasheet_only(gpu, plan.cost_table_id),
+        "recommended": plan.rank == result.recommended_rank,
+        "recommended_because": result.recommended_because,
+    }
+
+
+def _coverage(result: "SearchResult", job: "Job") -> str:
+    axes = "The proof covers the degrees, ZeRO, schedules, micro-batches"
+    if not job.search.refine or result.gap_any_split is None:
+        return f"{axes} and recompute, with layers split evenly and the job's software settings."
+    from ..search.choices import covered
+
+    chosen = "".join(f", {word}" for word in dict.fromkeys(_SWITCH_WORDS.get(key, key) for key in covered(job)))
+    gain = f"at most {percent(result.gap_any_split)}" if result.gap_any_split >= 5e-4 else "nothing"
+    return f"{axes}{chosen}, and each stage's layers and recompute. Any other split could gain {gain} on plan 1."
+
+
 def _print_ranking(result: "SearchResult", job: "Job") -> None:
     # A job with `reliability` is ranked with failures counted, so those are the figures to show.
-    rows = [{**job.settings(), **plan_row(plan), **dict(plan.with_failures or ())} for plan in result.plans]
+    rows = [
+        {**job.settings(), **plan_row(plan), **dict(plan.with_failures or ()), **_marks(result, job, plan)}
+        for plan in result.plans
+    ]
     if rows:
         print_heading(f"{rows[0]['model']}, ranked by {_OBJECTIVES[result.objective]}")
         print_text(settings_text({**rows[0], **job.settings()}))
@@ -131,7 +162,7 @@ def _print_ranking(result: "SearchResult", job: "Job") -> None:
         _print_alternatives(result)
     effort = f"{result.simulated:,} of {result.feasible_layouts:,} feasible layouts"
     if result.status == "proven":
-        print_text(f"Ranking proven: simulated {effort}; a lower bound rules out the rest. {_COVERED}")
+        print_text(f"Ranking proven: simulated {effort}; bounds rule out the rest. {_coverage(result, job)}")
     else:
         print_text(
             f"Ranking NOT proven: the time budget ran out after {effort}. Another could be up to "

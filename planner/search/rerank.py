@@ -72,6 +72,10 @@ def suggested_weights(trial: optuna.Trial) -> dict[str, float]:
     return {name: trial.suggest_float(name, *WEIGHT_RANGES[name]) for name in FEATURES}
 
 
+def best_weights(trials: list[Trial]) -> Mapping[str, float]:
+    return min(trials, key=lambda trial: trial.value).weights
+
+
 def tune_order(
     candidates: Ranked, start: Mapping[str, float], seed: int, out_of_time: Callable[[], bool]
 ) -> list[Trial]:

@@ -21,7 +21,7 @@ from .leeway import with_leeway
 from .listing import best_of_each_gpu, prove
 from .recommend import recommend
 from .refine.finalists import Entry, Ranking, Refiner
-from .rerank import default_rank_weights, shortlist, tune_order
+from .rerank import best_weights, default_rank_weights, shortlist, tune_order
 from .solve import Feasible, check_layout_count, feasible_for
 from .space import Space
 
@@ -100,7 +100,7 @@ def _balanced(spaces: list[Space], effort: _Effort) -> Ranking:
     if seed is not None:
         report("rerank", 0, 1)
         trials = tune_order(candidates, weights, seed, out_of_time)
-        weights = min(trials, key=lambda trial: trial.value).weights
+        weights = best_weights(trials)
     for number in shortlist(candidates, weights, min(settings.top, ALWAYS_FILLED)):
         candidates.value(number)
     finalists, gap = prove(candidates, settings.top, settings.distinct, out_of_time, report)

@@ -93,6 +93,9 @@ def _quicker_than(cutting: Cutting, step_s: float, minds_memory: bool, exact: bo
     for stage in range(probe.pp):
         own = np.tile(runs * (slots // probe.slots_per_stage == stage), (2, 1))
         times.append(work(own, own * probe.schedule.blocking_sends, own[UP] > 0) + update)
+        if minds_memory and cutting.workload.stack.offload.activations:
+            for copy_s in scale * costs.pieces.offload_s[:, rows, 0]:
+                times.append(split.total(own[UP, :, None] * copy_s) + update)
     if not (probe.schedule.splits_backward or costs.flushes[0] > 1):
         count, ended = int(runs[0]), defaultdict[Pass, Any](lambda: model.new_int_var(0, TIME_UNITS, ""))
         ways_to = defaultdict[Pass, list[Any]](list)

@@ -61,7 +61,9 @@ class Cutting:
     def plain(self) -> list[tuple[float, Pipeline]]:
         """The balanced split and the levelled one, with their steps' times. They need not fit."""
         assert self.levelled
-        recomputed = self.space.pins.recompute_layers or self.start.by_stage(self.levelled.recomputed).sum(axis=-1).tolist()
+        recomputed = (
+            self.space.pins.recompute_layers or self.start.by_stage(self.levelled.recomputed).sum(axis=-1).tolist()
+        )
         levelled = self.with_split(tuple(self.levelled.sizes.tolist()), tuple(recomputed))
         splits = [self.start] if is_same_split(levelled, self.start) else [self.start, levelled]
         if any(levelled.recompute_layers) and not any(self.start.recompute_layers):
@@ -89,7 +91,9 @@ class Cutting:
     def is_offered(self, split: Pipeline) -> bool:
         """It launches, what it offloads fits its hosts, and it is not full recompute by another name."""
         spare = [split.layers_of(stage) - count for stage, count in enumerate(split.recompute_layers)]
-        if min(spare) < 0 or not (any(spare) or self.space.pins.recompute_layers or RecomputeMode.full not in self.grid.ways):
+        if min(spare) < 0 or not (
+            any(spare) or self.space.pins.recompute_layers or RecomputeMode.full not in self.grid.ways
+        ):
             return False
         if not all(rule.holds for rule in self.space.rules(SCALARS, split, self.axes)):
             return False

@@ -14,7 +14,7 @@ from ....models.pipeline.shape import Pipeline
 from ....models.workload.workload import Workload
 from ..best_first import ALWAYS_FILLED, Progress
 from ..candidates import least_value
-from ..rerank import tune_order, work_order
+from ..rerank import best_weights, tune_order, work_order
 from ..space import Space
 from .frontier import HOPE, Frontier, Goal
 from .grid import grids_of
@@ -74,18 +74,21 @@ class Refiner:
         self._weights, self._seed, self._out_of_time, self._report = weights, seed, out_of_time, report
         self._settings, self._grids = job.search, grids_of(job, spaces, out_of_time, report)
         self.frontier, self.trials = Frontier(self._grids), list[Trial]()
-        self._sharpener, self._cut_short = Sharpener(self.frontier, out_of_time), False
+        self._layouts: dict[tuple[int, Pipeline], Layout] = {}
+        self._sharpener, self._cut_short = Sharpener(self.frontier, job.model.num_layers, out_of_time), False
 
     def ranking(self, certified: bool = True) -> Ranking:
         frontier, settings = self.frontier, self._settings
         meshes = np.arange(len(frontier.gpu_of_mesh))
         goal = Goal(settings.top, meshes) if settings.distinct else Goal(settings.top, None, every_mode=True)
         listed = self._unlike(goal, [])
+        if not (listed or self._cut_short):
+            listed = self._last_resort(goal)
         while certified and self._sharpener.exhaust_small(goal):
             listed = self._unlike(goal, [])
         if settings.distinct and listed:
             listed += self._seconds(listed)
-        gap = self._gap(goal, listed) if self._cut_short or not all(grid.complete for grid in self._grids) else None
+        gap = self._gap(listed) if self._cut_short or not all(grid.complete for grid in self._grids) else None
         for number in listed[:MOST_POLISHED]:
             if certified and not (self._out_of_time() or self._sharpener.is_exhausted(number)):
                 better = polished(frontier.cutting(number), frontier.cuts[number])
@@ -95,7 +98,10 @@ class Refiner:
         types = np.unique(frontier.gpu_of_mesh, return_inverse=True)[1]
         others = self._unlike(Goal(types.max() + 1, types), []) if types.any() else []
         least = self._least(frontier.values[listed[0]]) if listed and certified else None
-        feasible, simulated = int(np.count_nonzero(frontier.values != inf)), sum(frontier.values[n] != inf for n in frontier.tried)
+        feasible, simulated = (
+            int(np.count_nonzero(frontier.values != inf)),
+            sum(frontier.values[n] != inf for n in frontier.tried),
+        )
         entries, by_gpu = ([self._entry(number) for number in numbers] for numbers in (listed, others))
         return Ranking(entries, gap, feasible, simulated, self.trials, by_gpu, least)
 
@@ -128,7 +134,7 @@ class Refiner:
         if len(numbers) and self._seed is not None and not self.trials:
             self._report("rerank", 0, 1)
             self.trials = tune_order(leaves, self._weights, self._seed, self._out_of_time)
-            self._weights = min(self.trials, key=lambda trial: trial.value).weights
+            self._weights = best_weights(self.trials)
         return numbers[work_order(leaves, self._weights)].tolist()
 
     def _unlike(self, goal: Goal, listed: list[int]) -> list[int]:
@@ -140,12 +146,20 @@ class Refiner:
                 return winners
             goal = goal._replace(without=[*goal.without, *twins])
 
+    def _last_resort(self, goal: Goal) -> list[int]:
+        """No levelled split fits, so CP-SAT is asked about every leaf that some split might fit."""
+        frontier = self.frontier
+        while frontier.sweep_any_split(np.full(len(frontier.gpu_of_mesh), inf), self._stops) and not self._cut_short:
+            pass
+        frontier.bounds = np.where(np.isinf(frontier.bounds), frontier.floors, frontier.bounds)
+        return self._unlike(goal, [])
+
     def _seconds(self, firsts: list[int]) -> list[int]:
         """Where the meshes run out: layouts that are slower but smaller, and last of all those that are neither."""
         frontier, listed, passed = self.frontier, list(firsts), list[int]()
         sizes, peaks = np.zeros((2, len(frontier.gpu_of_mesh)))
         found = firsts
-        while found and len(listed) < self._settings.top:
+        while found and self._has_places(listed):
             for number in found:
                 sizes[frontier.meshes[number]] = frontier.sizes[number]
                 if number in listed:
@@ -153,11 +167,15 @@ class Refiner:
             found = self._unlike(Goal(1, None, sizes, [*listed, *passed], every_mode=True), listed)
             for number in found:
                 (listed if frontier.cuts[number].peak_bytes < peaks[frontier.meshes[number]] else passed).append(number)
-        if places := self._settings.top - len(listed):
+        if self._has_places(listed):
+            places = self._settings.top - len(listed)
             listed += self._unlike(Goal(places, None, None, list(listed), every_mode=True), listed)
         return listed[len(firsts) :]
 
-    def _gap(self, goal: Goal, listed: list[int]) -> float:
+    def _has_places(self, listed: list[int]) -> bool:
+        return len(listed) < self._settings.top and not (len(listed) >= ALWAYS_FILLED and self._stops())
+
+    def _gap(self, listed: list[int]) -> float:
         waiting = self.frontier.bounds[np.isnan(self.frontier.values)].min(initial=inf)
         last = self.frontier.values[listed].max(initial=0.0)
         return max(1 - min(waiting, self._least_unseen()) / last, 0.0) if listed else 0.0
@@ -174,8 +192,10 @@ class Refiner:
         return workload.gpu.name, workload.train.global_batch_size, self._layout(number)
 
     def _layout(self, number: int, split: Pipeline | None = None) -> Layout:
-        cutting = self.frontier.cutting(number)
-        return cutting.workload.layout(split or self.frontier.cuts[number].split, cutting.axes)
+        cutting, split = self.frontier.cutting(number), split or self.frontier.cuts[number].split
+        if (number, split) not in self._layouts:
+            self._layouts[number, split] = cutting.workload.layout(split, cutting.axes)
+        return self._layouts[number, split]
 
     def _entry(self, number: int) -> Entry:
         cutting, layout = self.frontier.cutting(number), self._layout(number)

@@ -78,7 +78,10 @@ class Footprints:
         def peaks(ends: _Ends, layers: int, in_flight: int) -> np.ndarray:
             """`in_flight` is the layers' micro-batches together. The terms are linear, so a count may be negative."""
             held = StagePieces({(piece, _ONCE): count for piece, count in ends})
-            counts = ({(Piece(kind), _ONCE): 2 * layers - in_flight, (Piece(kind), _TWICE): in_flight - layers} for kind in kinds)
+            counts = (
+                {(Piece(kind), _ONCE): 2 * layers - in_flight, (Piece(kind), _TWICE): in_flight - layers}
+                for kind in kinds
+            )
             return np.array([terms.stage(StagePieces({**held, **each}), with_cached=False).peak for each in counts])
 
         alone = peaks(frozenset(), layers, MANY)

@@ -5,6 +5,7 @@ bound leaves it a chance.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
@@ -67,9 +68,15 @@ class Frontier:
         return float(self.values[number])
 
     def settle(self, number: int, found: Cut) -> None:
-        node, bounded, index = self._leaves[number]
+        self.tried[number] = self.cutting(number)
         self.cuts[number], self.values[number] = found, self.value_at(number, found.step_s)
-        node.roomy[bounded.rows[index]] &= found.roomy
+        if not found.roomy:
+            self.release(number)
+
+    def release(self, number: int) -> None:
+        """Memory holds the leaf back after all, so its leaner recipes are worth a look."""
+        node, bounded, index = self._leaves[number]
+        node.roomy[bounded.rows[index]] = False
 
     def value_at(self, number: int, step_s: float) -> float:
         _, bounded, index = self._leaves[number]
@@ -83,6 +90,14 @@ class Frontier:
     def cutting(self, number: int) -> Cutting:
         _, bounded, index = self._leaves[number]
         return self.tried.get(number) or bounded.cutting(index)
+
+    def unhindered(self, number: int) -> tuple[Hashable, Cutting]:
+        """The leaf under the quickest recipe above it, and a key that all below that share."""
+        (node, bounded, index), cutting = self._leaves[number], self.cutting(number)
+        source, axes = node.source, cutting.axes
+        axes = axes._replace(micro=axes.micro._replace(recompute=source.mode))
+        probe = node.grid.probe(bounded.shape, source.recomputing)
+        return (source, int(bounded.rows[index])), replace(cutting, recipe=source, probe=probe, axes=axes, least_s=0.0)
 
     def is_roomy(self, number: int) -> bool:
         node, bounded, index = self._leaves[number]
@@ -151,6 +166,8 @@ class Frontier:
                     if stop():
                         return True
                     node.screen(rows)
+                if which == ANY_SPLIT:
+                    node.sharpen(ceilings[self._meshes_of[node.grid]])
                 if len(hopeful := under(node, node.waiting[which] if node.screened else None)):
                     if stop():
                         return True

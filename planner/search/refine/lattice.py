@@ -16,7 +16,7 @@ from ..candidates import peak_step_s
 from ..choices import Variant
 from .footprints import Footprints
 from .grid import Grid
-from .leaves import SOLVER_GAIN, Bounded, bounded_rows, roomy_s
+from .leaves import ANY_SPLIT, SOLVER_GAIN, Bounded, bounded_rows, roomy_any_split_s, roomy_s
 from .recipes import Recipe, recipes_of
 from .screen import SURE_SHARE, Spread, spread, squeeze
 
@@ -78,6 +78,11 @@ class Node:
     def footprints(self) -> Footprints:
         return Footprints(self.grid, self.recipe)
 
+    @property
+    def source(self) -> Recipe:
+        """The quickest recipe above it."""
+        return self.parents[0].source if self.parents else self.recipe
+
     def inherited(self, which: int, every_mode: bool) -> np.ndarray | None:
         """By row: its parents' bound, if it is still to be screened."""
         bounds, twin = self.root.floor, self.root.cp_twin
@@ -135,6 +140,14 @@ class Node:
             free, bound = self.grid.objective(own, np.array([bounded.free_s, bounded.bound_s]))
             self.roomy[own] = (bound <= free * SAME).all(axis=0)
             yield bounded, np.maximum(bound, screened[:, own])
+
+    def sharpen(self, ceilings: np.ndarray) -> None:
+        """Whole layers and the pipeline's ramp raise the bound under any split, here for all of a root's recipes."""
+        if self.screened and not self.parents:
+            rows = np.flatnonzero((self.free[ANY_SPLIT] <= ceilings) & np.isfinite(self.free[ANY_SPLIT]))
+            bounds = self.grid.objective(rows, roomy_any_split_s(self.grid, self.recipe, rows))
+            for each in (self.free, self.linked, self.waiting):
+                each[ANY_SPLIT, rows] = np.maximum(each[ANY_SPLIT, rows], bounds)
 
     @property
     def _is_plainest(self) -> bool:

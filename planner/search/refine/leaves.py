@@ -55,6 +55,15 @@ def roomy_s(grid: Grid, recipe: Recipe, rows: np.ndarray) -> np.ndarray:
     return times_s
 
 
+def roomy_any_split_s(grid: Grid, recipe: Recipe, rows: np.ndarray) -> np.ndarray:
+    times_s = np.empty(len(rows))
+    for shape, own in grid.by_shape(rows):
+        probe = grid.probe(shape, recipe.recomputing)
+        costs = StepCosts(recipe.software.prices, probe, grid.layouts(rows[own], recipe.mode))
+        times_s[own] = Relaxation(costs, probe, recipe.recomputing is Recomputing.ALIKE).free_s
+    return times_s
+
+
 def bounded_rows(grid: Grid, recipe: Recipe, footprints: Footprints, rows: np.ndarray) -> Iterator[Bounded]:
     """One for each shape among the rows that launch."""
     for shape, own in grid.by_shape(rows := rows[grid.launch(recipe, rows)]):
@@ -83,7 +92,10 @@ def _bounded(grid: Grid, recipe: Recipe, shape: int, rows: np.ndarray, footprint
         axes = grid.axes(rows, recipe.mode)
         size_bytes, splits = peak_memory_bytes(space, start, axes), None
         fits = ARRAYS.all_of(size_bytes <= limit_bytes, *(rule.holds for rule in host_rules(space, start, axes)))
-        free_s, bound_s = np.tile(relaxation.free_s, (2, 1)), np.where(fits, np.tile(relaxation.linked_s, (2, 1)), np.inf)
+        free_s, bound_s = (
+            np.tile(relaxation.free_s, (2, 1)),
+            np.where(fits, np.tile(relaxation.linked_s, (2, 1)), np.inf),
+        )
     features = relaxation.features(np.where(np.isfinite(bound_s[LEVELLED]), bound_s[LEVELLED], relaxation.linked_s)) | {
         "interleaving": 1 - 1 / start.slots_per_stage,
         "split_backward": start.schedule.splits_backward,

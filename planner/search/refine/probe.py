@@ -44,6 +44,12 @@ class Probe(Pipeline):
         return sum(self.kinds[kind] for kind in self.common) * self.schedule.copies
 
     @cached_property
+    def most_rare(self) -> np.ndarray:
+        """By stage. Each chunk before its first holds a layer, but for the model's first chunk."""
+        rare = [kind not in self.common for kind in self.blocks.layers]
+        return np.array([sum(rare[max(stage - 1, 0) :]) for stage in range(self.pp)])
+
+    @cached_property
     def running(self) -> dict[Block, list[int]]:
         """Of each kind: how many lie among the model's first 0, 1, 2 ... layers."""
         return {kind: [0, *accumulate(int(block == kind) for block in self.blocks.layers)] for kind in self.kinds}

@@ -47,6 +47,7 @@ class Relaxation:
         kinds, amounts = list(probe.kinds), np.array(list(probe.kinds.values()))
         self._common = probe.common_kinds
         self._layer_s, self._extra_s = kept_s[self._common].min(axis=0), extra_s[self._common].min(axis=0)
+        self._quickest_s = kept_s.min(axis=0)
         inner = probe.by_stage(probe.inner_slots).sum(axis=-1)
         self._least_extra_s = alike * inner * (runs * extra_s.min(axis=0))[:, None]
 
@@ -105,17 +106,27 @@ class Relaxation:
         }
 
     def _whole_layers(self, room: Room | None) -> np.ndarray:
-        """The time by which the stages could have taken all of the common layers between them."""
-        probe, placed, runs = self._probe, self._probe.placed, self._runs[:, None, None]
+        """Rare layers are either left out, or counted and taken to be wherever they could help a stage."""
+        probe = self._probe
+        time_s = self._placing(room, probe.placed, np.zeros(probe.pp))
+        if (every := len(probe.blocks.layers)) > probe.placed and probe.schedule.copies == 1 and probe.pp > 1:
+            time_s = np.maximum(time_s, self._placing(room, every, probe.most_rare))
+        return time_s
+
+    def _placing(self, room: Room | None, placed: int, most_rare: np.ndarray) -> np.ndarray:
+        """The time by which the stages could have taken that many layers between them."""
+        probe, runs = self._probe, self._runs[:, None, None]
         most = min(placed, 2 * ceil_div(placed, probe.pp) + 2)
         layers = np.arange(1, most + 1)
+        rare = np.minimum(layers, most_rare[:, None])
         each_s = runs * self._layer_s[:, None, None] + self.contention_s[self._common].min(axis=0)[:, None, None]
         extra_s = self._least_extra_s[..., None]
         if room:
-            recomputed = self._least_recomputed(room, layers)
-            memory_s = runs * self._extra_s[:, None, None] * np.minimum(recomputed, layers)
+            recomputed = self._least_recomputed(room, layers, rare)
+            memory_s = runs * self._extra_s[:, None, None] * np.maximum(np.minimum(recomputed, layers) - rare, 0)
             extra_s = np.where(recomputed > layers, np.inf, np.maximum(extra_s, memory_s))
-        own_s = (self._ends_s + self._ramp_s)[..., None] + layers * each_s + extra_s
+        own_s = (self._ends_s + self._ramp_s)[..., None] + (layers - rare) * each_s + extra_s
+        own_s = own_s + rare * runs * self._quickest_s[:, None, None]
 
         def soonest(times_s: np.ndarray) -> np.ndarray:
             """The last column stands for any more layers, too."""
@@ -131,25 +142,26 @@ class Relaxation:
                 able = (own_s + first_s <= guess_s[:, None, None]).sum(axis=-1)
                 able = np.where(able == most, placed, able)
                 before = placed - layers - (able.sum(axis=1, keepdims=True) - able.cumsum(axis=1))[..., None]
-                times_s = own_s + np.maximum(first_s, before * self._layer_s[:, None, None])
+                times_s = own_s + np.maximum(first_s, (before - most_rare.max()) * self._layer_s[:, None, None])
                 # A stage's time may now fall with its layers, so each count stands for the quickest from it on.
                 times_s[..., -1] = (own_s + first_s)[..., -1] if most < placed else times_s[..., -1]
                 times_s = np.minimum.accumulate(times_s[..., ::-1], axis=-1)[..., ::-1]
                 time_s = np.maximum(time_s, np.minimum(soonest(times_s), guess_s))
         return np.maximum(time_s, (self._ends_s + self._ramp_s).max(axis=1)) + self._after_s
 
-    def _least_recomputed(self, room: Room, layers: np.ndarray) -> np.ndarray:
+    def _least_recomputed(self, room: Room, layers: np.ndarray, rare: np.ndarray) -> np.ndarray:
         """Of a stage's layers, for it to fit. More than it has where it cannot."""
         probe, common, (floor, state, kept, kept_recomputed, held) = self._probe, self._common, room.footprint
         held = probe.by_stage(held.T)
         fewest = held.min(axis=-1)
         # Each inner chunk has a layer. Any other may be where the fewest micro-batches are in flight.
         beyond = ((held - fewest[..., None]) * probe.by_stage(probe.inner_slots)).sum(axis=-1)
-        spare = room.limit_bytes[:, None] - floor[common].min(axis=0).T
+        floor = np.where(layers > rare, floor[common].min(axis=0).T[..., None], floor.min(axis=0).T[..., None])
 
         def excess(kept: np.ndarray) -> np.ndarray:
-            each = (state[common][..., None] + fewest * kept[common][..., None]).min(axis=0)
-            return layers * each[..., None] - (spare - beyond * kept.min(axis=0)[:, None])[..., None]
+            each = (state[..., None] + fewest * kept[..., None])[..., None]
+            size = (layers - rare) * each[common].min(axis=0) + rare * each.min(axis=0)
+            return size + floor + (beyond * kept.min(axis=0)[:, None] - room.limit_bytes[:, None])[..., None]
 
         if not self._recomputes:
             return np.where(excess(kept) > 0, np.inf, 0)

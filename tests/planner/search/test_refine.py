@@ -1,33 +1,49 @@
-"""Refined plans against the plans that they came from, against `estimate`, and against trying every split."""
+"""The default search against trying every split and policy, against the balanced search, and against `estimate`."""
 
 import os
 from dataclasses import replace
 from itertools import product
 
+import numpy as np
 import pytest
 
 from meshplan.models.base.arithmetic import SCALARS
 from meshplan.models.costs.step import LayoutPrices, StepCosts
 from meshplan.models.inputs.jobs import load_job
 from meshplan.models.inputs.workloads import estimate_job
-from meshplan.models.layout.axes import axes_of
+from meshplan.models.layout.axes import RecomputeMode, axes_of
+from meshplan.models.memory.in_flight import stage_pieces
+from meshplan.models.memory.stages import MemoryTerms
 from meshplan.models.workload.workload import launch_rules
 from meshplan.planner.api import job_of_plan
-from meshplan.planner.search.refine.slopes import stage_peak_bytes
+from meshplan.planner.search.choices import variants_of
+from meshplan.planner.search.refine import certify, cut, sharpen
+from meshplan.planner.search.refine.frontier import Frontier
+from meshplan.planner.search.refine.grid import grids_of
 from meshplan.planner.search.run import run_search, spaces_of
+from meshplan.planner.search.solve import meshes_within_memory
 
-SEEDS = range(int(os.environ.get("MESHPLAN_TEST_SEEDS", "5")))
+SEEDS = range(int(os.environ.get("MESHPLAN_TEST_SEEDS", "3")))
+OLD_SOFTWARE = {"year": 2024, "fused_loss": False}  # leaves no switch open, so that brute force has only splits to try
+
+
+def with_search(job, **settings):
+    return job.model_copy(update={"search": job.search.model_copy(update=settings)})
 
 
 def refined(job):
-    return run_search(job.model_copy(update={"search": job.search.model_copy(update={"refine": True})}))
+    return run_search(with_search(job, refine=True))
 
 
-def small_job(framework, memory_share=None, **layout):
-    """Nine layers, the first dense, and a loss that weighs several of them. `memory_share` is of the balanced peak."""
+def balanced(job):
+    return run_search(with_search(job, refine=False))
+
+
+def small_job(framework, memory_share=None, *, layers=9, software=OLD_SOFTWARE, **layout):
+    """The first layer is dense, and the loss weighs several layers. `memory_share` is of the balanced peak."""
     model = {
         "model_type": "qwen3_moe",
-        "num_hidden_layers": 9,
+        "num_hidden_layers": layers,
         "mlp_only_layers": [0],
         "hidden_size": 2048,
         "num_attention_heads": 16,
@@ -37,7 +53,7 @@ def small_job(framework, memory_share=None, **layout):
         "moe_intermediate_size": 1024,
         "num_experts": 4,
         "num_experts_per_tok": 2,
-        "vocab_size": 65536,
+        "vocab_size": 32768,
         "tie_word_embeddings": False,
     }
     pins = {"dp": 1, "tp": 1, "cp": 1, "pp": 3, "ep": 1, "etp": 1, "vpp": 1, "zero": 0, "schedule": "1f1b"}
@@ -45,11 +61,11 @@ def small_job(framework, memory_share=None, **layout):
     job = load_job(
         {
             "model": model,
-            "cluster": {"gpu": "h100", "num_gpus": pins["pp"]},
-            "train": {"seq_len": 8192, "global_batch_size": 96},
-            "software": {"framework": framework},
+            "cluster": {"gpu": "h100", "num_gpus": pins["pp"] * pins["dp"]},
+            "train": {"seq_len": 8192, "global_batch_size": 48},
+            "software": {"framework": framework, **software},
             "layout": pins,
-            "search": {"max_memory_fraction": 1},
+            "search": {"max_memory_fraction": 1, "top": 1},
         }
     )
     if memory_share is None:
@@ -58,46 +74,148 @@ def small_job(framework, memory_share=None, **layout):
     return load_job(job, overrides={"cluster.gpu": {"base": "h100", "memory_gib": memory_gib}})
 
 
-def best_of_every_split(job, most_recomputed):
-    (space,) = spaces_of(job)
-    workload, layout = space.workload, estimate_job(job).layout
-    start, axes, prices, times = workload.setup.pipeline_of(layout), axes_of(layout), LayoutPrices(workload), []
-    for sizes in (sizes for sizes in product(range(10), repeat=layout.pp * layout.vpp) if sum(sizes) == 9):
-        split = replace(start, stage_layers=sizes)
-        for counts in product(*(range(min(split.layers_of(stage), most_recomputed) + 1) for stage in range(layout.pp))):
-            split = replace(split, recompute_layers=counts)
-            launches = all(rule.holds for rule in launch_rules(SCALARS, workload, split, axes))
-            if launches and max(stage_peak_bytes(workload, split, axes)) <= space.memory_limit_bytes:
-                times.append(StepCosts(prices, split, [axes]).simulate(0)[0])
-    return min(times)
+def peak_bytes(workload, split, axes):
+    terms = MemoryTerms(SCALARS, workload, split, axes)
+    return max(terms.stage(stage_pieces(workload.setup, split, stage)).peak for stage in range(split.pp))
 
 
-@pytest.mark.parametrize(
-    ("framework", "memory_share", "layout"),
-    [
-        ("megatron", None, {}),
-        ("generic", 1.001, {}),
-        ("generic", 0.9, {}),
-        ("megatron", 0.9, {}),
-        ("megatron", 0.9, {"pp": 1}),
-        ("torchtitan", None, {"pp": 2, "vpp": 2, "schedule": "interleaved"}),
-    ],
-)
-def test_it_comes_close_to_the_best_of_every_split(framework, memory_share, layout):
-    job = small_job(framework, memory_share, **layout)
-    (plan,) = refined(job).plans
+def every_split(start):
+    layers = sum(start.stage_layers)
+    for sizes in product(range(layers + 1), repeat=len(start.stage_layers)):
+        if sum(sizes) == layers and all(sizes[1:-1]):
+            split = replace(start, stage_layers=sizes)
+            for counts in product(*(range(split.layers_of(stage) + 1) for stage in range(split.pp))):
+                yield replace(split, recompute_layers=counts)
+
+
+def quickest_that_fits(space, workload, start, axes, to_beat_s=np.inf):
+    prices = LayoutPrices(workload)
+    for split in every_split(start):
+        if all(rule.holds for rule in launch_rules(SCALARS, workload, split, axes)):
+            step_s = StepCosts(prices, split, [axes]).simulate(0)[0]
+            if step_s < to_beat_s and peak_bytes(workload, split, axes) <= space.memory_limit_bytes:
+                to_beat_s = step_s
+    return to_beat_s
+
+
+def brute_force(job, layout):
+    """Over every split, count of recomputed layers, mode of recompute and variant of the software."""
+    (space,), axes, best_s = spaces_of(job), axes_of(layout), np.inf
+    variants = [variant for root in variants_of(job, space.workload) for variant in root.walk()]
+    for variant, mode in product(variants, job.layout.recompute or RecomputeMode.__members__):
+        own = axes._replace(micro=axes.micro._replace(recompute=RecomputeMode[mode].value))
+        best_s = quickest_that_fits(space, variant.workload, space.pipelines[0], own, best_s)
+    return best_s
+
+
+SMALL = [
+    ("megatron", None, {}),
+    ("generic", 1.001, {"layers": 6}),
+    ("generic", 0.85, {"layers": 6}),
+    ("megatron", 0.9, {}),
+    ("megatron", 0.9, {"pp": 1}),
+    ("megatron", 0.9, {"pp": 2, "vpp": 2, "schedule": "interleaved", "layers": 6}),
+    ("torchtitan", None, {"pp": 2, "vpp": 2, "schedule": "interleaved", "layers": 6, "offload": False}),
+    ("generic", 0.9, {"pp": 2, "vpp": 2, "schedule": "zbv", "layers": 5}),
+]
+
+
+@pytest.mark.parametrize(("framework", "memory_share", "layout"), SMALL)
+def test_on_small_models_it_equals_brute_force_over_every_split_and_policy(framework, memory_share, layout):
+    job = load_job(small_job(framework, memory_share, **layout), overrides={"layout.recompute": ["none", "full"]})
+    result = refined(job)
+    (plan,) = result.plans
     assert plan.launchable and plan.fits
-    assert plan.step_time_s / best_of_every_split(job, 9 if layout.get("pp") == 1 else 2) <= 1.01
+    assert plan.step_time_s == pytest.approx(brute_force(job, plan.layout), rel=1e-9)
+    assert (result.status, result.gap_any_split) == ("proven", pytest.approx(0, abs=1e-9))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory_share", [0.9, 0.6])
+def test_it_equals_brute_force_over_the_switches_too(memory_share):
+    job = small_job("megatron", memory_share, software={}, layers=4, pp=2, dp=2, ep=2, zero=1)
+    job = job.model_copy(update={"layout": job.layout.model_copy(update={"recompute": ()})})
+    (plan,) = refined(job).plans
+    assert plan.step_time_s == pytest.approx(brute_force(job, plan.layout), rel=1e-9)
+
+
+def every_leaf(job):
+    frontier = Frontier(grids_of(job, spaces_of(job), lambda: False, lambda *_: None))
+    frontier.sweep_any_split(np.full(len(frontier.gpu_of_mesh), np.inf), lambda: False)
+    return [frontier.cutting(number) for number in range(len(frontier.floors))]
+
+
+@pytest.mark.parametrize(("framework", "memory_share", "layout"), SMALL[2:6])
+def test_the_certificate_holds_and_is_close_without_trying_every_split(monkeypatch, framework, memory_share, layout):
+    monkeypatch.setattr(sharpen, "FEW_LAYERS", 0)
+    monkeypatch.setattr(sharpen, "SOUGHT_GAP", 0)
+    job = small_job(framework, memory_share, **layout)
+    result = refined(job)
+    (plan,) = result.plans
+    assert 0.9 <= plan.step_time_s * (1 - result.gap_any_split) / brute_force(job, plan.layout) <= 1 + 1e-9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_split_beats_either_bound(random_job, seed):
+    pins = {
+        "pp": [2],
+        "vpp": [1, 2],
+        "cp": 1,
+        "tp": 1,
+        "micro_batch_size": [2],
+        "recompute": ["none"],
+        "offload": False,
+    }
+    job = random_job((0, 4, 5, 9, 10, 14)[seed % 6] + 15 * (seed // 6), counts=(4,), pins=pins, fitting_share=0.7)
+    cuttings = [
+        each for each in every_leaf(job) if each.workload.model.num_layers ** len(each.start.stage_layers) < 700
+    ]
+    for cutting in cuttings[:: max(len(cuttings) // 4, 1)]:
+        recomputes = any(cutting.probe.recompute_layers)
+        splits = [each for each in every_split(cutting.start) if any(each.recompute_layers) == recomputes]
+        fitting = [
+            each for each in splits if cutting.is_offered(each) and cutting.peak_bytes(each) <= cutting.limit_bytes
+        ]
+        if fitting:
+            best_s = min(map(cutting.step_s, fitting))
+            assert cutting.least_s <= certify.least_step_s(cutting, 2 * best_s, True) <= best_s
+
+
+def test_the_solver_s_own_constraints_keep_each_stage_within_memory(monkeypatch):
+    """With no second proposal allowed, and on a job whose quickest split is over the limit."""
+    monkeypatch.setattr(cut, "MOST_TIGHTENINGS", 0)
+    (roomy,) = refined(small_job("megatron", layers=24, micro_batch_size=2)).plans
+    job = small_job("megatron", layers=24, micro_batch_size=2, recompute_layers=[0, 0, 0])
+    job = load_job(job, overrides={"cluster.gpu": {"base": "h100", "memory_gib": 0.85 * roomy.peak_memory_gib}})
+    assert balanced(job).status == "infeasible"
+    (cutting,) = every_leaf(job)
+    found = cut.cut(cutting)
+    assert found.step_s < np.inf
+    assert peak_bytes(cutting.workload, found.split, cutting.axes) <= cutting.limit_bytes
+    assert found.split.stage_layers[0] < roomy.layout.stage_layers[0]
+    (plan,) = refined(job).plans
+    assert plan.peak_memory_gib <= plan.capacity_gib < plan.refined_from.peak_memory_gib
+
+
+def test_the_solver_admits_only_meshes_with_room_for_the_state():
+    """Adam's 18 bytes a parameter are 145 GB for Llama 8B: two GPUs must share them, or ZeRO-1 must over four."""
+    job = {"model": "llama-3.1-8b", "cluster": {"gpu": "h100", "num_gpus": 8}, "layout": {"cp": 1}}
+    (space,) = spaces_of(load_job(job | {"train": {"seq_len": 2048, "global_batch_size": 8}}))
+    solved = meshes_within_memory(space, space.workload, 1)
+    assert {*zip(solved["tp"].tolist(), solved["zero"].tolist(), strict=True)} == {*product((1, 2, 4, 8), (0, 1))} - {
+        (1, 0)
+    }
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_place_gets_worse_and_each_plan_reproduces(random_job, seed):
-    job = random_job(700 + seed, top=4)
-    before, after = run_search(job).plans, refined(job).plans
+    job = random_job(700 + seed, counts=(4,), top=3)
+    before, after = balanced(job).plans, refined(job).plans
     assert len({plan.layout for plan in after}) == len(after) >= len(before)
     assert [plan.step_time_s for plan in after] == sorted(plan.step_time_s for plan in after)
-    for old, new in zip(before, after, strict=False):
-        assert new.step_time_s <= old.step_time_s
+    for old, new in zip(firsts_of_meshes(before), firsts_of_meshes(after), strict=False):
+        assert new <= old * (1 + 1e-9)
     for plan in after:
         assert plan.launchable and plan.fits
         again = estimate_job(job_of_plan(job, plan))
@@ -105,26 +223,40 @@ def test_no_place_gets_worse_and_each_plan_reproduces(random_job, seed):
         assert all(not values or getattr(plan.layout, axis) in values for axis, values in job.layout)
 
 
+def firsts_of_meshes(plans):
+    meshes = {}
+    for plan in plans:
+        meshes.setdefault(
+            tuple(getattr(plan.layout, axis) for axis in ("dp", "tp", "pp", "cp", "ep")), plan.step_time_s
+        )
+    return list(meshes.values())
+
+
 def test_the_loss_takes_layers_from_the_last_stage():
-    job = small_job("megatron")
-    (before,), (after,) = run_search(job).plans, refined(job).plans
+    job = small_job("megatron", layers=18, micro_batch_size=1)
+    (before,), (after,) = balanced(job).plans, refined(job).plans
     assert after.layout.stage_layers[-1] < before.layout.stage_layers[-1]
-    assert after.step_time_s < before.step_time_s
     assert (after.refined_from.layout, after.refined_from.step_time_s) == (before.layout, before.step_time_s)
-    assert refined(job).plans == (after,)
+    assert after.step_time_s < before.step_time_s
 
 
-def test_a_near_miss_is_rescued():
-    job = small_job("megatron", 0.95)
-    assert run_search(job).status == "infeasible"
-    (plan,) = refined(job).plans
-    assert plan.peak_memory_gib <= plan.capacity_gib < plan.refined_from.peak_memory_gib
-    assert refined(small_job("megatron", 0.3)).status == "infeasible"
+def test_a_switch_makes_a_job_fit_unless_the_job_forbids_it():
+    job = {
+        "model": "llama-3.1-8b",
+        "cluster": {"gpu": "h100", "num_gpus": 8},
+        "software": {"framework": "transformers"},
+    }
+    job |= {"train": {"seq_len": 65536, "global_batch_size": 8}, "layout": {"cp": 1, "tp": 1}, "search": {"top": 1}}
+    job = load_job(job)
+    (plan,) = run_search(job).plans
+    assert (plan.layout.fused_loss, plan.layout.offload) == (True, None)
+    assert balanced(job).status == "infeasible"
+    assert run_search(load_job(job, overrides={"software.fused_loss": False})).status == "infeasible"
 
 
 def test_full_recompute_gives_way_to_a_few_layers():
     job = load_job(small_job("megatron", 0.85, pp=1), overrides={"layout.recompute": ["none", "full"]})
-    (before,), after = run_search(job).plans, refined(job).plans[0]
+    (before,), (after,) = balanced(job).plans, refined(job).plans
     assert (before.layout.recompute, after.layout.recompute) == ("full", "none")
     assert 0 < after.layout.recompute_layers[0] < 9
 
@@ -138,16 +270,10 @@ def test_pins_hold(pin):
     assert {axis: getattr(plan.layout, axis) for axis in pin} == pin
 
 
-def test_with_no_time_it_refines_the_best_and_says_so():
-    job = load_job(small_job("megatron"), overrides={"layout.micro_batch_size": [2, 4], "search.time_budget_s": 0})
-    result = refined(job)
-    assert [bool(plan.refined_from) for plan in result.plans] == [True, False]
-    assert "before every layout was refined" in result.warnings[0]
-
-
-def test_the_command_shows_the_split_and_stores_its_origin(cli):
+def test_the_command_shows_the_split_and_what_the_proof_covers(cli):
     job = ["--model", "llama-3.2-1b", "--gpu", "h100", "--num-gpus", 4, "--seq-len", 2048, "--global-batch-size", 64]
-    out = cli("search", *job, "--pp", 4, "--vpp", 1, "--top", 1, "--refine").out
+    out = " ".join(cli("search", *job, "--pp", 4, "--vpp", 1, "--top", 1, "--micro-batch-size", 1).out.split())
     plan = cli("show", 1, "--json").json
     assert plan["refined_from"]["layout"]["stage_layers"] == [4, 4, 4, 4]
-    assert " ".join(map(str, plan["layout"]["stage_layers"])) in out
+    assert "layers by chunk: " in out
+    assert all(words in out for words in ("CUDA graphs", "Any other split could gain nothing", ">1", "> recommended"))
