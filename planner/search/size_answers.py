@@ -111,7 +111,8 @@ class Sizer:
         """The next plain counts, and on a few servers the very next. Odd counts are slow to search, and seldom do."""
         nearby = [other for other in self._space.num_gpus if count / (1.5 if goal.days else 2) <= other < count]
         plain = [other for other in nearby if other in self._plain][-NEIGHBOURS:]
-        return sorted({*plain, *nearby[-1:]}) if count <= FEW_GPUS else plain
+        counts = sorted({*plain, *nearby[-1:]}) if count <= FEW_GPUS else plain
+        return [n for n in counts if n not in self._planned or any(map(goal.is_met_by, self._planned[n].plans))]
 
     def _safe(self, plan: Plan, goal: Goal) -> Answer | None:
         """Another plan on the same GPUs, or else a plain count. Each try expects the slow end of the last."""
@@ -120,7 +121,8 @@ class Sizer:
             plans = self._plans_on(count).plans
             if any(map(goal.is_met_by, plans)):
                 count = count if count == plan.num_gpus else self._bettered(count, goal)
-                met = next(filter(goal.is_met_by, self._plans_on(count).plans), None)
+                result = self._plans_on(count)
+                met = next(filter(goal.is_met_by, (recommended_plan(result), *result.plans)), None)
                 return met and self._answer(met, "proven", goal)
             slowdown = max(1.02 * slowdown, plans[0].step_time_interval_s[1] / plans[0].step_time_s)
             others = [n for n in self._plain if (n < count if goal.max_cost else n > count)]
@@ -133,9 +135,10 @@ class Sizer:
         """More GPUs that take fewer GPU-hours also take fewer days, and so meet the deadline."""
         assert fewest.num_gpus and fewest.gpu_hours
         if self._usable(counts := size.rounder_counts(self._job, self._space, fewest.num_gpus)):
-            for plan in self._search(counts, "gpu_hours", top=1).plans:
-                if ((plan.with_failures or plan).gpu_hours or 0) < fewest.gpu_hours:
-                    return self._answer(self._plans_on(plan.num_gpus).plans[0], fewest.status, goal)
+            for plan in self._search([fewest.num_gpus, *counts], "gpu_hours", top=1, balanced=True).plans:
+                other = self._answer(self._plans_on(plan.num_gpus).plans[0], fewest.status, goal)
+                if other.gpu_hours and other.gpu_hours < fewest.gpu_hours:
+                    return other
         return None
 
     def _best_of_the_doublings(self, goal: Goal) -> SearchResult | Answer:
@@ -162,8 +165,12 @@ class Sizer:
             self._planned[count] = self._search([count], "time", self._job.search.top, save=self._save)
         return self._planned[count]
 
-    def _search(self, counts: Sequence[int], objective: Objective, top: int, *, save: bool = False) -> SearchResult:
+    def _search(
+        self, counts: Sequence[int], objective: Objective, top: int, *, save: bool = False, balanced: bool = False
+    ) -> SearchResult:
         job = size.job_on(self._job, self._space, tuple(counts), objective, top)
+        if balanced:
+            job = job.model_copy(update={"search": job.search.model_copy(update={"refine": False})})
         if save:
             return api.search(job, self._store)
         return run_search(job, tables={self._space.workload.gpu.name: self._space.workload.setup.table})

@@ -89,6 +89,20 @@ def test_a_gpu_without_the_precision_gets_a_row_and_an_unmeasured_one_a_mark(siz
     assert max(map(len, outcome.out.splitlines())) <= 80
 
 
+@pytest.mark.slow
+def test_a_smaller_count_that_only_a_refined_search_gets_in_time_is_found(size):
+    """Three stages hold the head beside as many layers as the others, unless they are split unevenly."""
+    job = {"cluster": {"gpu": "h100", "num_gpus": [6, 9]}, "layout": JOB["layout"] | {"pp": 3, "tp": 1, "cp": 1}}
+    job["train"] = JOB["train"] | {"global_batch_size": 48}
+    balanced, refined = (
+        run_search(meshplan.load_job(JOB | job, overrides={"cluster.num_gpus": 6, "search.refine": refine})).plans[0]
+        for refine in (False, True)
+    )
+    deadline = (balanced.train_days + refined.train_days) / 2
+    answers = [size("--deadline-days", deadline, "--json", flag, **job).json for flag in ("--no-refine", "--refine")]
+    assert [answer["sizes"][0]["num_gpus"] for answer in answers] == [9, 6]
+
+
 def test_a_larger_count_that_costs_less_is_offered(size):
     """Seven stages of 36 layers are uneven; eight GPUs need no pipeline."""
     flags = ["--num-gpus", 7, "--num-gpus", 8, "--deadline-days", 1000]
