@@ -162,7 +162,7 @@ class SearchSettings(Section):
     degrees: Annotated[Degrees, choice(Degrees)] = "auto"
     max_gpus: GpuCount = 16384
     max_memory_fraction: Annotated[float, real(0.001, 1, fix="It is a fraction: write 0.95 or 95%.")] = 0.95
-    refine: Flag = False
+    refine: Flag = True
     distinct: Flag = True
     use_all_gpus: Flag = True
     batch_tolerance: Annotated[float, real(0, 0.5, fix="It is a fraction: write 0.02 or 2%.")] = 0.0

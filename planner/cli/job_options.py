@@ -72,7 +72,7 @@ SEARCH_FLAGS = (
     Flag("search.top", "N", "How many plans."),
     Flag("search.max_gpus", "N", "The most to try, without --num-gpus."),
     Flag("search.max_memory_fraction", "X", "The share of memory that a plan may use."),
-    Flag("search.refine", "", "Tune the finalists' layers and recompute stage by stage."),
+    Flag("search.refine", "", "Also choose switches, and each stage's layers and recompute."),
     Flag("search.distinct", "", "List each mesh's best layout, or else the plain best ones."),
     Flag("search.use_all_gpus", "", "Without it, the GPU count is a ceiling."),
     Flag("search.batch_tolerance", "X", "The share by which the global batch may move."),

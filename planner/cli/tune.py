@@ -11,7 +11,7 @@ from .common import DbOption, JsonOption, print_facts, print_heading, print_json
 if TYPE_CHECKING:
     from ..search.tuning.fit import Tuning
 
-SCENARIOS = 60
+SCENARIOS = 24
 TRIALS = 200
 
 

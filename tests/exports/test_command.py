@@ -16,7 +16,7 @@ def stored_plans(framework, model="llama-3.2-1b", top=1):
         "cluster": {"gpu": "H100_80G_SXM", "num_gpus": 16 if top == 1 else 64},
         "train": {"seq_len": 4096, "global_batch_size": 128},
         "software": {"framework": framework},
-        "search": {"top": top},
+        "search": {"top": top, "refine": False},
     }
     return [plan.plan_id for plan in meshplan.search(job).plans]
 

@@ -19,7 +19,7 @@ def stored_plan(framework="megatron", num_gpus=16):
         "cluster": {"gpu": "h100", "num_gpus": num_gpus},
         "train": {"seq_len": 4096, "global_batch_size": 32},
         "software": {"framework": framework},
-        "search": {"top": 1},
+        "search": {"top": 1, "refine": False},
     }
     return meshplan.search(job).plans[0].plan_id
 

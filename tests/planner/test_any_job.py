@@ -126,6 +126,7 @@ def any_job(seed, searched):
             "max_gpus": draw.value([64], [1]),
             "max_memory_fraction": draw.value([0.95], [0.001, 1]),
             "time_budget_s": draw.value([5], [0]),
+            "refine": seed % 5 == 0,
         },
         **draw.some(0.2, reliability=failures),
     }

@@ -16,7 +16,7 @@ JOB = {
     "model": "llama-3.2-1b",
     "cluster": {"gpu": "H100_80G_SXM", "num_gpus": 8},
     "train": {"seq_len": 2048, "global_batch_size": 64, "total_tokens": "100B"},
-    "search": {"top": 3},
+    "search": {"top": 3, "refine": False},
 }
 
 
@@ -49,7 +49,7 @@ def test_a_search_is_stored_whole(any_db):
 def test_each_plan_of_a_mixed_cluster_is_the_estimate_of_its_own_job():
     cluster = {"gpu": ["h100", "h200"], "num_gpus": [2, 4], "price_per_gpu_hour": {"h100": 2, "h200": 3}}
     pins = {"tp": 1, "pp": 1, "zero": 1, "micro_batch_size": 1, "recompute": "none"}
-    result = meshplan.search(JOB | {"cluster": cluster, "layout": pins, "search": {"top": 10}})
+    result = meshplan.search(JOB | {"cluster": cluster, "layout": pins, "search": {"top": 10, "refine": False}})
     assert len({(plan.gpu, plan.num_gpus) for plan in result.plans}) == 4
     for plan in result.plans:
         job, _ = api.load_plan(plan.plan_id)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..best_first import Progress
 from ..candidates import FEATURES
-from ..rerank import BOUND_ORDER, WEIGHT_RANGES, new_study, shortlist, suggested_weights
-from ..run import Progress
+from ..rerank import BOUND_ORDER, UNFIT, WEIGHT_RANGES, new_study, shortlist, suggested_weights
 from .scenarios import SIMULATIONS, Scenario, split
 
 RANDOM_TRIALS = 20
 RANDOM_DRAWS = 20  # of the baseline's weights
-LEAST_SQUARES_LAYOUTS = 100  # of each scenario: those with the lowest bounds
+LEAST_SQUARES_LAYOUTS = 20  # of each scenario: the first in bound order
 TIE = 1e-9
 
 Weights = Mapping[str, float]
@@ -75,7 +75,7 @@ def fit_by_least_squares(scenarios: Sequence[Scenario]) -> dict[str, float]:
     centred = []
     for _, candidates, _ in scenarios:
         numbers = shortlist(candidates, BOUND_ORDER, LEAST_SQUARES_LAYOUTS)
-        slack = np.log([candidates.value(number) for number in numbers] / candidates.bounds[numbers])
+        slack = np.log(np.minimum([candidates.value(n) for n in numbers] / candidates.bounds[numbers], UNFIT))
         table = np.column_stack([candidates.features[numbers], slack])
         centred.append(table - table.mean(axis=0))
     rows = np.vstack(centred)

@@ -13,13 +13,15 @@ from ....models.catalogue import builtin_models
 from ....models.hardware.table import CostTable
 from ....models.inputs.jobs import load_job
 from ....models.jobs.job import Job
-from ..candidates import Candidates
-from ..listing import prove
-from ..rerank import shortlist
-from ..run import Progress, bounded_candidates, spaces_of
+from ..best_first import Progress
+from ..refine.finalists import Leaves, Refiner
+from ..refine.frontier import Goal
+from ..rerank import BOUND_ORDER, UNFIT, Ranked, shortlist
+from ..run import spaces_of
 
-SIMULATIONS = (1, 5, 20)
+SIMULATIONS = (1, 3, 10)
 FEWEST_LAYOUTS = 2 * max(SIMULATIONS)  # with fewer, any order would do
+MESHES = 3  # a scenario has the leaves that a search for this many places makes
 HELD_OUT_ONE_IN = 3
 TRIES_A_SCENARIO = 3
 
@@ -32,13 +34,13 @@ PARAMETERS_A_GPU = (2**26, 2**28, 2**30)
 
 class Scenario(NamedTuple):
     job: Job
-    candidates: Candidates
+    candidates: Ranked
     optimum: float
 
     def regrets(self, weights: Mapping[str, float]) -> np.ndarray:
         """By how much the best so far misses the optimum, after each number of simulations in `SIMULATIONS`."""
         values = [self.candidates.value(n) for n in shortlist(self.candidates, weights, max(SIMULATIONS))]
-        return np.array([min(values[:simulations]) / self.optimum - 1 for simulations in SIMULATIONS])
+        return np.array([min(min(values[:simulations]) / self.optimum, UNFIT) - 1 for simulations in SIMULATIONS])
 
 
 def builtin_jobs(seed: int) -> Iterator[Job]:
@@ -64,16 +66,27 @@ def solved(jobs: Iterator[Job], wanted: int, tables: Mapping[str, CostTable], re
     for job in islice(jobs, TRIES_A_SCENARIO * wanted):
         report("scenarios", len(scenarios), wanted)
         try:
-            candidates, _ = bounded_candidates(spaces_of(load_job(job), tables), _silent, lambda: False)
+            scenarios += filter(None, [scenario_of(load_job(job), tables)])
         except InputError:
             continue
-        if candidates and len(candidates.bounds) >= FEWEST_LAYOUTS:
-            candidates.value(int(candidates.bounds.argmin()))
-            prove(candidates, 1, False, lambda: False, _silent)
-            scenarios.append(Scenario(job, candidates, min(candidates.simulated.values())))
         if len(scenarios) == wanted:
             break
     return scenarios
+
+
+def scenario_of(job: Job, tables: Mapping[str, CostTable]) -> Scenario | None:
+    """Its bounds are those from before any timeline."""
+    refiner = Refiner(job, spaces_of(job, tables), BOUND_ORDER, None, lambda: False, _silent)
+    frontier = refiner.frontier
+    frontier.sweep(Goal(MESHES, np.arange(len(frontier.gpu_of_mesh))), lambda: False)
+    leaves = Leaves(frontier, np.flatnonzero(np.isfinite(frontier.bounds)))
+    if len(leaves.numbers) < FEWEST_LAYOUTS:
+        return None
+    optimum = np.inf
+    for number in np.argsort(leaves.bounds, kind="stable").tolist():
+        if leaves.bounds[number] < optimum:
+            optimum = min(optimum, leaves.value(number))
+    return Scenario(job, leaves, optimum) if optimum < np.inf else None
 
 
 def split(scenarios: Sequence[Scenario]) -> tuple[list[Scenario], list[Scenario]]:

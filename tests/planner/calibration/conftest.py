@@ -16,7 +16,7 @@ def job():
         "cluster": {"gpu": "H100", "num_gpus": 16},
         "train": {"seq_len": 4096, "global_batch_size": 32},
         "layout": {"tp": 2, "pp": 1, "cp": 1, "zero": 1, "micro_batch_size": 1, "recompute": "none"},
-        "search": {"top": 1},
+        "search": {"top": 1, "refine": False},
     }
 
 

@@ -4,7 +4,7 @@ JOB = """\
 model: llama-3.2-1b
 cluster: {gpu: H100_80G_SXM, num_gpus: 8, price_per_gpu_hour: 2.5}
 train: {seq_len: 2048, global_batch_size: 64, total_tokens: 100B}
-search: {top: 3}
+search: {top: 3, refine: false}
 """
 
 

@@ -19,7 +19,7 @@ def test_a_search_prints_its_ranking_and_stores_it(cli, job_file):
     rows = cli("plans", "--json").json
     assert [row["rank"] for row in rows] == [1, 2, 3]
     for row in rows:
-        line = next(line for line in outcome.out.splitlines() if line.split()[:2] == [str(row["rank"])] * 2)
+        line = next(line for line in outcome.out.splitlines() if line.strip(" >").split()[:2] == [str(row["rank"])] * 2)
         assert line.split()[-3:] == [number(row[name]) for name in ("train_days", "gpu_hours", "cost")]
 
 
@@ -33,7 +33,7 @@ def test_a_ranking_with_failures_shows_the_figures_that_count_them(cli, job_file
 
 
 def test_flags_alone_give_what_the_file_gives(cli, searched):
-    flagged = cli("search", *FLAGS, "--top", 3, "--json").json
+    flagged = cli("search", *FLAGS, "--top", 3, "--no-refine", "--json").json
     assert {"search_id", "status", "gap", "feasible_layouts", "simulated", "plans"} <= set(flagged)
     assert flagged["search_id"] == searched["search_id"] + 1
     assert [plan["layout"] for plan in flagged["plans"]] == [plan["layout"] for plan in searched["plans"]]
@@ -126,5 +126,5 @@ def test_a_ranking_says_how_far_to_trust_it(cli, job_file):
 @pytest.mark.parametrize(("model", "warned"), [("gemma-2-2b", True), ("llama-3.2-1b", False)])
 def test_a_model_that_the_framework_cannot_build_is_warned_of(cli, model, warned):
     job = "--model", model, "--gpu", "h100", "--num-gpus", 8, "--seq-len", 1024, "--global-batch-size", 8
-    outcome = cli("search", *job, "--pp", 1, "--no-store")
+    outcome = cli("search", *job, "--pp", 1, "--no-refine", "--no-store")
     assert (outcome.code, "cannot be exported" in outcome.err) == (0, warned)

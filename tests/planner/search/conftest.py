@@ -97,7 +97,7 @@ def build_job(seed, counts, fitting_share, pins, search):
         train=train,
         software=software,
         layout=pinned if pins is None else pins,
-        search={"degrees": degrees, "max_memory_fraction": 1, "seed": seed} | search,
+        search={"degrees": degrees, "max_memory_fraction": 1, "seed": seed, "refine": False} | search,
     )
     # A limit that one layout meets to the byte, so that memory decides and rounding shows.
     while peaks := sorted(peak for *_, ok, each in whole_space(spaces_of(job)[0]) for peak in each[ok].tolist()):

@@ -16,7 +16,7 @@ from meshplan.models.memory.in_flight import stage_pieces
 from meshplan.models.memory.stages import MemoryTerms
 from meshplan.planner.search.explain import every_layout
 from meshplan.planner.search.run import spaces_of
-from meshplan.planner.search.solve import feasible_layouts
+from meshplan.planner.search.solve import SOLVED_AXES, balanced_meshes, feasible_layouts
 
 SEEDS = range(int(os.environ.get("MESHPLAN_TEST_SEEDS", "30")))
 
@@ -39,6 +39,20 @@ def brute_force(space, whole_space):
 def test_the_feasible_set_equals_brute_force(random_job, whole_space, seed):
     (space,) = spaces_of(random_job(seed, fitting_share=(0.03, 0.2, 0.6)[seed % 3]))
     assert solved(space) == brute_force(space, whole_space)
+
+
+@pytest.mark.parametrize("seed", [0, 5])
+def test_the_solver_alone_drops_the_meshes_that_cannot_fit(random_job, whole_space, seed):
+    """At one micro-batch size and one recompute, its answer needs no other check."""
+    pins = {"micro_batch_size": 1, "recompute": "full", "pp": [1, 2], "vpp": 1}
+    (space,) = spaces_of(random_job(seed, counts=(8,), pins=pins))
+    dropped = 0
+    for pipeline, layouts, launches, peaks in whole_space(space):
+        fits, solved = peaks <= space.memory_limit_bytes, balanced_meshes(space, pipeline) or {}
+        fitting = {tuple(axes.by_name()[name] for name in SOLVED_AXES) for axes in compress(layouts, launches & fits)}
+        assert set(zip(*(column.tolist() for column in solved.values()), strict=True)) == fitting
+        dropped += (launches & ~fits).sum()
+    assert dropped
 
 
 def can_be_estimated(space, axes):

@@ -14,8 +14,9 @@ from meshplan.models.inputs.jobs import load_job
 from meshplan.models.inputs.workloads import estimate_job
 from meshplan.models.jobs.job import Job
 from meshplan.models.layout.axes import axes_of
+from meshplan.models.memory.in_flight import heaviest_stages
+from meshplan.models.memory.stages import MemoryTerms
 from meshplan.models.workload.workload import launch_rules
-from meshplan.planner.search.refine.slopes import stage_peak_bytes
 from meshplan.planner.search.run import run_search, spaces_of
 
 SEEDS = range(int(os.environ.get("MESHPLAN_TEST_SEEDS", "4")))
@@ -50,9 +51,9 @@ def job_of(pattern, gpus, framework="generic", search=None, **layout):
         "model": "llama-3.2-1b",
         "cluster": {"gpu": "h100", "num_gpus": gpus},
         "train": {"seq_len": 16384, "global_batch_size": 48},
-        "software": {"framework": framework},
+        "software": {"framework": framework, "year": 2024},
         "layout": layout,
-        "search": {"max_memory_fraction": 1} | (search or {}),
+        "search": {"max_memory_fraction": 1, "top": 1, "refine": False} | (search or {}),
     }
     return Job(**dict(load_job(content)) | {"model": hybrid(pattern)})
 
@@ -81,7 +82,8 @@ def best_of_every_split(job, most_recomputed):
         for counts in product(*(range(min(split.layers_of(stage), most_recomputed) + 1) for stage in range(layout.pp))):
             split = replace(split, recompute_layers=counts)
             launches = all(rule.holds for rule in launch_rules(SCALARS, workload, split, axes))
-            if launches and max(stage_peak_bytes(workload, split, axes)) <= space.memory_limit_bytes:
+            terms, stages = MemoryTerms(SCALARS, workload, split, axes), heaviest_stages(workload.setup, split)
+            if launches and max(terms.stage(held).peak for held in stages) <= space.memory_limit_bytes:
                 times.append(StepCosts(prices, split, [axes]).simulate(0)[0])
     return min(times)
 
@@ -106,10 +108,10 @@ def test_a_stage_costs_what_its_own_layers_do():
         *[(random_pattern(seed, 12), 3 + seed % 2, {}) for seed in SEEDS],
     ],
 )
-def test_refining_comes_close_to_the_best_of_every_split(pattern, pp, more):
+def test_refining_finds_the_best_of_every_split(pattern, pp, more):
     job = pipelined(pattern, pp, search={"refine": True}, **more)
     (plan,) = run_search(job).plans
-    assert plan.step_time_s / best_of_every_split(job, 0) <= 1.01
+    assert plan.step_time_s / best_of_every_split(job, 0) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -117,7 +119,7 @@ def test_so_it_does_where_memory_binds(seed):
     job = with_memory(pipelined(random_pattern(100 + seed, 10), 2, search={"refine": True}), 0.92)
     (plan,) = run_search(job).plans
     assert plan.fits
-    assert plan.step_time_s / best_of_every_split(job, 4) <= 1.01
+    assert plan.step_time_s / best_of_every_split(job, 4) <= 1 + 1e-9
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -10,7 +10,7 @@ from meshplan.planner.search.run import run_search, spaces_of
 from meshplan.planner.search.solve import feasible_layouts
 
 PINS = {"pp": [1, 2, 3], "vpp": [1, 2], "cp": 1, "micro_batch_size": [1, 2]}
-LLAMA = {"model": "llama-3.1-8b", "train": {"seq_len": 4096, "global_batch_size": 64}}
+LLAMA = {"model": "llama-3.1-8b", "train": {"seq_len": 4096, "global_batch_size": 64}, "search": {"refine": False}}
 
 
 def mesh_of(layout):
@@ -59,9 +59,18 @@ def test_a_slower_twin_is_listed_only_if_it_is_smaller_or_nothing_else_is_left()
     assert len(run_search(with_top(job, 100)).plans) == len(everything)
 
 
-def test_a_gpu_type_without_a_place_still_shows_its_best():
+def test_a_refined_mesh_s_seconds_are_each_smaller_than_the_last():
+    pins = {"tp": 2, "pp": 1, "cp": 1, "zero": 1}
+    job = LLAMA | {"cluster": {"gpu": "h100", "num_gpus": 8}, "layout": pins, "search": {"top": 3}}
+    first, second, third = (plan.peak_memory_gib for plan in run_search(meshplan.load_job(job)).plans)
+    assert first > second > third
+
+
+@pytest.mark.parametrize("refine", [False, True])
+def test_a_gpu_type_without_a_place_still_shows_its_best(refine):
     def search(gpus):
-        return run_search(meshplan.load_job(LLAMA | {"cluster": {"gpu": gpus, "num_gpus": 8}, "search": {"top": 2}}))
+        job = {"cluster": {"gpu": gpus, "num_gpus": 8}, "layout": {"pp": 1, "cp": 1, "zero": 1, "offload": False}}
+        return run_search(meshplan.load_job(LLAMA | job | {"search": {"top": 2, "refine": refine}}))
 
     both, (alone, _) = search(["a100", "h100"]), search("a100").plans
     assert {plan.gpu for plan in both.plans} == {"H100_80G_SXM"}

@@ -9,7 +9,18 @@ import pytest
 
 import meshplan
 from meshplan.planner.search.candidates import FEATURES
-from meshplan.planner.search.rerank import BOUND_ORDER, WEIGHT_RANGES, default_rank_weights, shortlist
+from meshplan.planner.search.refine import finalists
+from meshplan.planner.search.rerank import (
+    BOUND_ORDER,
+    RANDOM_TRIALS,
+    WEIGHT_RANGES,
+    best_weights,
+    default_rank_weights,
+    shortlist,
+    tune_order,
+    work_order,
+)
+from meshplan.planner.search.run import run_search
 from meshplan.planner.search.tuning.fit import fit_by_least_squares, tune
 from meshplan.planner.search.tuning.scenarios import Scenario, builtin_jobs, solved, split
 from meshplan.storage.settings import save_rank_weights
@@ -33,7 +44,7 @@ def made_up(seed):
     dice = np.random.default_rng(seed)
     bounds, features = dice.uniform(1, 1.2, 300), dice.uniform(0, 1, (300, len(FEATURES)))
     values = bounds * np.exp(features @ [TRUTH[name] for name in FEATURES])
-    candidates = SimpleNamespace(bounds=bounds, features=features, value=values.__getitem__)
+    candidates = SimpleNamespace(bounds=bounds, features=features, meshes=np.arange(300), value=values.__getitem__)
     return Scenario(SimpleNamespace(model=SimpleNamespace(name=seed % 6)), candidates, values.min())
 
 
@@ -56,9 +67,32 @@ def test_no_model_is_both_tuned_on_and_held_out():
     assert not {each.job.model.name for each in training} & {each.job.model.name for each in held_out}
 
 
-def test_a_shortlist_breaks_ties_by_number():
-    candidates = SimpleNamespace(bounds=np.array([3.0, 2, 1, 2, 2]), features=np.zeros((5, len(FEATURES))))
-    assert [shortlist(candidates, BOUND_ORDER, length) for length in (3, 9)] == [[2, 1, 3], [2, 1, 3, 4, 0]]
+def test_a_shortlist_takes_each_mesh_once_before_any_twice():
+    bounds, meshes = np.array([3.0, 2, 1, 2, 2]), np.array([0, 1, 2, 2, 3])
+    candidates = SimpleNamespace(bounds=bounds, features=np.zeros((5, len(FEATURES))), meshes=meshes)
+    assert [shortlist(candidates, BOUND_ORDER, length) for length in (3, 9)] == [[2, 1, 4], [2, 1, 4, 0, 3]]
+
+
+def test_a_search_s_own_study_moves_towards_quicker_timelines():
+    before, after, early, late = [], [], [], []
+    for seed in range(4):
+        scenario = made_up(seed)
+        trials = tune_order(scenario.candidates, BOUND_ORDER, seed, lambda: False)
+        before.append(scenario.regrets(BOUND_ORDER).mean())
+        after.append(scenario.regrets(best_weights(trials)).mean())
+        early += [trial.value for trial in trials[:RANDOM_TRIALS]]
+        late += [trial.value for trial in trials[RANDOM_TRIALS:]]
+    assert np.mean(after) < np.mean(before)
+    assert np.mean(late) < np.mean(early)
+
+
+def test_a_search_works_in_the_order_of_its_best_trial(monkeypatch):
+    used = []
+    monkeypatch.setattr(finalists, "work_order", lambda *given: used.append(given[1]) or work_order(*given))
+    job = SWEEP | {"model": "llama-3.1-8b", "search": {"top": 2}}
+    result = run_search(meshplan.load_job(job), rank_weights=BOUND_ORDER | {"idle": 0.3})
+    assert min(trial.value for trial in result.trials) >= 1
+    assert used[0] == min(result.trials, key=lambda trial: trial.value).weights
 
 
 def test_a_scenarios_optimum_is_the_best_of_all_its_layouts():
@@ -78,7 +112,7 @@ def test_the_shipped_weights_are_tuned_for_todays_features():
 
 
 def test_later_searches_start_from_the_stored_weights(cli, tmp_path, db):
-    path, job = tmp_path / "sweep.json", SWEEP | {"model": "gpt2"}
+    path, job = tmp_path / "sweep.json", SWEEP | {"model": "gpt2", "search": {"refine": False}}
     path.write_text(json.dumps(SWEEP))
     assert "bound alone" in cli("tune", path, "--trials", 1, "--no-store").out
     assert not db.exists()

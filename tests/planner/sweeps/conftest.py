@@ -22,6 +22,7 @@ def sweep_file(tmp_path):
     def write(name="wide", **fields):
         job = {
             "model": "llama-3.2-1b",
+            "search.refine": False,
             "cluster.gpu": "H100_80G_SXM",
             "cluster.num_gpus": [4, 8],
             "train.seq_len": 2048,

@@ -28,7 +28,7 @@ def stored_plan(model_type="llama", gpu="H100", layout=None, **software):
         "software": {"framework": "transformers", **software},
         "layout": {"zero": 1, "tp": 1, "cp": 1, "pp": 1, "micro_batch_size": 2}
         | (layout or {"zero": 3, "shard_size": 8}),
-        "search": {"top": 1},
+        "search": {"top": 1, "refine": False},
     }
     return meshplan.search(job).plans[0]
 
