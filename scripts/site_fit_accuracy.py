@@ -42,17 +42,20 @@ def timed(run: MeasuredRun) -> TimedRun:
     return TimedRun(workload, layout_of_job(workload, run.job), time_s, compute_only=not measured.step_time_s)
 
 
-def scores(run: TimedRun, belief: Belief) -> tuple[float, float, bool, float]:
+def scores(run: TimedRun, belief: Belief, noise_scale: float = 1.0) -> tuple[float, float, bool, float]:
     """The error before and after, whether the likely range holds, and its high end over its low."""
     before_s, after_s, *drawn_s = run.times_s(np.vstack([0 * belief.mean, belief.mean, draw_sites(belief)]))
-    low_s, high_s = np.exp(likely_range(np.log(drawn_s), run_spread(run.workload)))
+    low_s, high_s = np.exp(likely_range(np.log(drawn_s), noise_scale * run_spread(run.workload)))
     return abs(before_s / run.time_s - 1), abs(after_s / run.time_s - 1), low_s <= run.time_s <= high_s, high_s / low_s
 
 
 def one_draw(runs: list[TimedRun], seed: int) -> np.ndarray:
     shuffled = Random(seed).sample(runs, len(runs))
     fit, others = fit_site(shuffled[:FITTED_RUNS]), shuffled[FITTED_RUNS:][:MOST_SCORED]
-    rows = [scores(run, fit.models.get(model_key(run.workload.model), fit.site)) for run in others]
+    rows = []
+    for run in others:
+        own = fit.models.get(model_key(run.workload.model))
+        rows.append(scores(run, own, fit.noise_scale) if own else scores(run, fit.site))
     return np.mean(rows, axis=0) * [100, 100, 100, 1]
 
 

@@ -34,6 +34,7 @@ class ModelSite(NamedTuple):
 
     factors: Mapping[str, Mapping[str, float]]
     covariances: Mapping[str, Sequence[Sequence[float]]]
+    noise_scales: Mapping[str, float] = {}
 
 
 class CostTable:
@@ -52,6 +53,7 @@ class CostTable:
         covariances: Mapping[str, Sequence[Sequence[float]]] | None = None,
         memory: Mapping[str, SiteMemory] | None = None,
         models: Mapping[str, ModelSite] | None = None,
+        noise_scales: Mapping[str, float] | None = None,
     ) -> None:
         self.card = card
         self.times_s = dict(times_s or {})
@@ -60,6 +62,7 @@ class CostTable:
         self.factors = {framework: dict(values) for framework, values in (factors or {}).items()}
         self.covariances = {framework: tuple(map(tuple, rows)) for framework, rows in (covariances or {}).items()}
         self.memory = dict(memory or {})
+        self.noise_scales = dict(noise_scales or {})
         self._by_model = {key: self._under(site) for key, site in (models or {}).items()}
         self.clear_caches()
 
@@ -85,6 +88,10 @@ class CostTable:
     def site_covariance(self, framework: str) -> tuple[tuple[float, ...], ...] | None:
         """Of the logarithms of those factors, as the site's measurements have narrowed it. None: they have not."""
         return self.covariances.get(framework)
+
+    def site_noise_scale(self, framework: str) -> float:
+        """How far the site's runs stray from their estimates, over how far runs usually do."""
+        return self.noise_scales.get(framework, 1.0)
 
     def site_memory(self, framework: str) -> SiteMemory:
         return self.memory.get(framework) or SiteMemory()
@@ -113,6 +120,7 @@ class CostTable:
             factors={**self.factors, **site.factors},
             covariances={**self.covariances, **site.covariances},
             memory=self.memory,
+            noise_scales={**self.noise_scales, **site.noise_scales},
         )
 
     def _look_up(self, gpu: Gpu, kernel: Kernel) -> Timing:

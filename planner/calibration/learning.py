@@ -26,7 +26,7 @@ ODD_DEVIATIONS = 4  # of a run about its site
 @dataclass
 class Learnt:
     factors: dict[str, dict[str, float]] = field(default_factory=dict)
-    sites: dict[str, dict[str, Any]] = field(default_factory=dict)  # covariance, models, memory_margin
+    sites: dict[str, dict[str, Any]] = field(default_factory=dict)  # as table_of_record reads them
     site_fits: dict[str, dict[str, Any]] = field(default_factory=dict)  # for the user, as are the rest
     site_memory: dict[str, dict[str, Any]] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
@@ -52,7 +52,7 @@ def learn_times(learnt: Learnt, framework: str, reports: Sequence[Report], groun
     fit = fit_site(runs, ground.logged_links)
     site, models = _stored(fit.site), {key: _stored(belief) for key, belief in fit.models.items()}
     learnt.factors[framework] = site.pop("factors")
-    learnt.sites.setdefault(framework, {}).update(site, models=models)
+    learnt.sites.setdefault(framework, {}).update(site, models=models, noise_scale=round(fit.noise_scale, 3))
     learnt.site_fits[framework] = {
         "factors": learnt.factors[framework],
         "spreads": dict(zip(SITE_FACTORS, np.sqrt(fit.site.covariance.diagonal()).round(3).tolist(), strict=True)),

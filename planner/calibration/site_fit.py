@@ -22,13 +22,20 @@ from .site_prior import Unknowns
 NOISE_DEGREES_OF_FREEDOM = 3  # Student's t: one odd run must not drag the rest
 SHIFT_CHANCES = {0.0: 0.4, 0.1: 0.3, 0.3: 0.3}  # of a site that is simply slower throughout, by its deviation
 LOG_CHANCES = {True: 0.85, False: 0.15}  # that the links are still as their logs found them
+# Of the deviation of a run about its site: the part that all of a model's runs share, and each run's own.
+MODEL_ERROR_SHARE = 0.7
+RUN_ERROR_SHARE = 0.7
+USUAL_AS_RUNS = 3  # how many of the site's runs that usual deviation weighs as
 SEEN_FROM_SHARE = 1e-3  # of some run's time
 FACTOR_RANGE = (0.125, 16.0)
+
+_T_DEVIATION = 1.3  # a normal with this many times the scale of Student's t has about its middle 80%
 
 ITERATIONS = 6
 CONVERGED = 0.005  # the mean change of the runs' predicted times
 STEPS = (1.0, 0.5, 0.2)  # tried in turn along each Gauss-Newton step
 TRUSTS = np.linspace(1, 0, 5)
+CLEARLY_WORSE = 1.2  # five runs are few, so a lesser difference between two trusts is chance
 OWN_RUN_WEIGHT = 0.3  # of a run's error with itself in the fit, beside its error when left out
 
 
@@ -46,6 +53,7 @@ class TimedRun(NamedTuple):
 class SiteFit(NamedTuple):
     site: Belief  # for a model that has no run
     models: dict[str, Belief]
+    noise_scale: float  # of the usual deviation of a run, for one of those models
     trust: float  # the share of the most probable change that was made
     before: np.ndarray  # by run: the logarithm of predicted over measured time, as is the next
     after: np.ndarray
@@ -62,8 +70,10 @@ class _Line(NamedTuple):
 def fit_site(runs: Sequence[TimedRun], logged_links: Collection[str] = ()) -> SiteFit:
     """Of runs on one GPU and framework. Their workloads' tables give the kernel times; their factors are not read."""
     keys = [model_key(run.workload.model) for run in runs]
-    noise = np.array([run_spread(run.workload) for run in runs])
-    unknowns = Unknowns(unknown_site(runs[0].workload).covariance, logged_links, dict(zip(keys, noise, strict=True)))
+    usual = np.array([run_spread(run.workload) for run in runs])
+    model_spreads = dict(zip(keys, usual * MODEL_ERROR_SHARE, strict=True))
+    unknowns, scale = Unknowns(unknown_site(runs[0].workload).covariance, logged_links, model_spreads), RUN_ERROR_SHARE
+    noise = scale * usual
     sums = np.array([unknowns.summing(key, run.outdated) for key, run in zip(keys, runs, strict=True)])
     nothing = np.zeros(unknowns.size)
 
@@ -89,6 +99,8 @@ def fit_site(runs: Sequence[TimedRun], logged_links: Collection[str] = ()) -> Si
         moved, errors = np.abs(tried[best] - errors).mean(), tried[best]
         line = line._replace(errors=errors)
         fitted = Belief(points[best], _narrowed(prior, line))
+        scale = _noise_scale(line, fitted, usual)
+        noise = scale * usual
         if iteration and moved < CONVERGED:
             break
 
@@ -96,9 +108,9 @@ def fit_site(runs: Sequence[TimedRun], logged_links: Collection[str] = ()) -> Si
     trusted = _trusted(before, after, line, fitted)
     trust = float(TRUSTS[trusted])
     doubt = np.outer(fitted.mean, fitted.mean) * (1 - trust) ** 2
-    fitted = Belief(trust * fitted.mean, trust * fitted.covariance + (1 - trust) * prior + doubt)
+    fitted = Belief(trust * fitted.mean, fitted.covariance + doubt)
     models = {key: unknowns.belief(fitted, key) for key in unknowns.models}
-    return SiteFit(unknowns.belief(fitted), models, trust, before, after[trusted])
+    return SiteFit(unknowns.belief(fitted), models, scale * _T_DEVIATION, trust, before, after[trusted])
 
 
 def _slopes(runs: Sequence[TimedRun], sums: np.ndarray, fitted: Belief) -> np.ndarray:
@@ -142,11 +154,22 @@ def _narrowed(prior: np.ndarray, line: _Line) -> np.ndarray:
     return prior - shared.T @ np.linalg.solve(shared @ line.slopes.T + np.diag(_variances(line)), shared)
 
 
+def _leverages(line: _Line, fitted: Belief) -> np.ndarray:
+    """By run: the share of its own error that the fit takes up."""
+    return np.einsum("ru,uv,rv->r", line.slopes, fitted.covariance, line.slopes) / _variances(line)
+
+
+def _noise_scale(line: _Line, fitted: Belief, usual: np.ndarray) -> float:
+    """Of the usual error of a run: what this site's runs show. Some sites follow the model far better than others."""
+    squares = (line.errors / usual) ** 2 * line.noise**2 / _variances(line)
+    unexplained_runs = (1 - _leverages(line, fitted)).sum()
+    return float(np.sqrt((USUAL_AS_RUNS * RUN_ERROR_SHARE**2 + squares.sum()) / (USUAL_AS_RUNS + unexplained_runs)))
+
+
 def _trusted(before: np.ndarray, after: np.ndarray, line: _Line, fitted: Belief) -> int:
     """Which of TRUSTS predicts best each run from the others. So a fit that would only make other runs worse, as
     when its runs disagree for reasons that no factor has, is not made."""
-    leverage = np.einsum("ru,uv,rv->r", line.slopes, fitted.covariance, line.slopes) / _variances(line)
-    left_out = before + np.outer(TRUSTS, after[0] / (1 - leverage) - before)
+    left_out = before + np.outer(TRUSTS, after[0] / (1 - _leverages(line, fitted)) - before)
     can_tell = len(before) > 2
     scores = can_tell * np.abs(np.expm1(left_out)).mean(axis=1) + OWN_RUN_WEIGHT * np.abs(np.expm1(after)).mean(axis=1)
-    return int(scores.round(4).argmin())
+    return int(scores.argmin()) if scores[0] > CLEARLY_WORSE * scores.min() + 1e-4 else 0

@@ -39,10 +39,11 @@ def table_of_record(record: TableRecord, measurements: Collection[Measurement]) 
     if card is None:
         return CostTable(cost_table_id=record.cost_table_id)
     failed = reports_by_framework((None, it) for it in measurements if it.shape.get("oom"))
-    models: dict[str, Any] = defaultdict(lambda: ModelSite({}, {}))
+    models: dict[str, Any] = defaultdict(lambda: ModelSite({}, {}, {}))
     for framework, site in sites.items():
         for key, own in site.get("models", {}).items():
             models[key].factors[framework], models[key].covariances[framework] = own["factors"], own["covariance"]
+            models[key].noise_scales[framework] = site.get("noise_scale", 1.0)
     return CostTable(
         card,
         kernel_times_s(card, measurements),
