@@ -89,7 +89,7 @@ def job():
         "model": "llama-3.1-8b",
         "cluster": {"gpu": "H100_80G_SXM", "num_gpus": 16, "price_per_gpu_hour": 2},
         "train": {"seq_len": 4096, "global_batch_size": 64, "total_tokens": "100B"},
-        "search": {"top": 4},
+        "search": {"top": 4, "refine": False},
     }
 
 
@@ -101,5 +101,5 @@ def long_job():
         "cluster": {"gpu": ["H100", "H200", "B200", "H800"], "num_gpus": list(range(1920, 30_000, 960))},
         "train": {"seq_len": 8192, "global_batch_size": 30720},
         "software": {"framework": "generic"},
-        "search": {"top": 1000, "degrees": "any", "time_budget_s": 600},
+        "search": {"top": 1000, "degrees": "any", "time_budget_s": 600, "refine": False},
     }
