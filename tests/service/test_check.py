@@ -7,7 +7,9 @@ def test_a_pasted_script_is_checked_and_its_gaps_are_asked_for(server):
     files = [{"text": SCRIPT + "--per_device_train_batch_size 4"}]
     refused = server.post("/v1/check", json={"files": files})
     assert refused.status_code == 422 and "--gpu" in refused.text
-    answer = server.post("/v1/check", json={"files": files, "job": {"cluster.gpu": "h100"}}).json()
+    answer = server.post(
+        "/v1/check", json={"files": files, "job": {"cluster.gpu": "h100", "search.refine": False}}
+    ).json()
     assert answer["verdict"] == "does_not_fit"
     assert ["--use_liger_kernel true"] in [fix["edits"] for fix in answer["fixes"]]
     again = server.post("/v1/check", json={"job": answer["job"]}).json()

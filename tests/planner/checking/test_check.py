@@ -16,13 +16,14 @@ torchrun --nproc-per-node 4 pretrain_gpt.py --num-layers 8 --hidden-size 4096 --
 --num-attention-heads 32 --vocab-size 128256 --untie-embeddings-and-output-weights --disable-bias-linear \
 --position-embedding-type rope --attention-dropout 0 --hidden-dropout 0 --bf16 --use-distributed-optimizer \
 --seq-length 4096 --global-batch-size 64 """
-H100 = {"cluster.gpu": "h100"}
+H100 = {"cluster.gpu": "h100", "search.refine": False}
 JOB = {
     "model": "llama-3.1-8b",
     "cluster": {"gpu": "h100", "num_gpus": 8},
     "train": {"seq_len": 4096, "global_batch_size": 8},
     "software": {"framework": "transformers"},
     "layout": {"recompute": "full"},
+    "search": {"refine": False},
 }
 
 
@@ -82,6 +83,17 @@ def test_a_megatron_script_edited_as_advised_gives_the_promised_estimate(file, f
         assert meshplan.estimate(meshplan.load_job(result.job, overrides=fix.change)) == fix.estimate
     pasted = meshplan.estimate(result.job | {"layout": result.best.layout.model_dump(mode="json")})
     assert pasted.step_time_s == result.best.step_time_s
+
+
+@pytest.mark.slow
+def test_given_the_time_the_best_plan_is_the_searchs_and_its_edits_give_it(file):
+    script, given = SCRIPT + "--micro-batch-size 1", H100 | {"search.refine": True, "search.time_budget_s": 600}
+    result = meshplan.check(file(script), overrides=given)
+    opened = result.job | {"layout": {}, "software": {"framework": "megatron"}}
+    [first] = meshplan.search(meshplan.load_job(opened, overrides={"search.top": 1}), store=False).plans
+    assert result.best_is_proven and result.best.step_time_s == pytest.approx(first.step_time_s, rel=0.01)
+    estimate = meshplan.estimate(import_run(file(edited_script(script, result.best_edits)), H100).load())
+    assert (estimate.peak_memory_gib, estimate.step_time_s) == figures(result.best)
 
 
 def test_llama_factory_is_advised_in_its_own_keys(file):
@@ -191,3 +203,14 @@ def test_estimate_and_search_take_a_script_and_its_variables(cli, file):
     assert (layout["tp"], layout["micro_batch_size"]) == (4, 2)
     [plan] = cli("search", script, *flags, "--top", 1, "--pp", 1, "--no-refine", "--no-store").json["plans"]
     assert plan["layout"]["tp"] < 4 and plan["global_batch_size"] == 64
+
+
+def test_a_tool_with_code_of_its_own_is_refused_only_by_arithmetic(file):
+    config = {"base_model": "Qwen/Qwen3-4B", "sequence_len": 4096, "micro_batch_size": 1, "bf16": True}
+    config |= {"gradient_accumulation_steps": 1, "gradient_checkpointing": True, "sample_packing": True}
+    config |= {"fsdp_version": 2, "fsdp_config": {"reshard_after_forward": True}, "context_parallel_size": 2}
+    given = H100 | {"cluster.num_gpus": 6, "train.mean_document_len": 512}
+    result = meshplan.check(file(yaml.dump(config), "axolotl.yaml"), overrides=given)
+    assert not result.estimate.launchable and result.verdict == "fits" and "axolotl" in result.doubts[0]
+    result = meshplan.check(file(yaml.dump(config | {"tensor_parallel_size": 3}), "axolotl.yaml"), overrides=given)
+    assert result.verdict == "will_not_launch" and "32 attention heads" in result.refusals[0]

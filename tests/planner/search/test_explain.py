@@ -30,7 +30,7 @@ def some_layout_meets(space, whole_space, names):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_clash_is_minimal_and_the_nearest_layout_is_the_leanest(random_job, whole_space, seed):
-    job = random_job(500 + seed, counts=(4,), pins={"pp": [1, 2], "cp": 1, "vpp": 1}, fitting_share=0)
+    job = random_job(500 + seed, counts=(4,), pins={"pp": [1, 2], "cp": 1, "vpp": 1}, fitting_share=0, refine=False)
     (space,), result = spaces_of(job), run_search(job)
     assert (result.status, result.plans) == ("infeasible", ())
     clash = set(re.findall(r"[:;] (\w+) \(", result.reasons[0]))
@@ -59,7 +59,8 @@ def test_the_fewest_gpus_equal_brute_force(random_job, whole_space, seed):
 
 def reasons_of(model, num_gpus, batch=256, search=None, **layout):
     job = {"model": model, "cluster": {"gpu": "H100", "num_gpus": num_gpus}, "layout": layout, "search": search or {}}
-    result = run_search(load_job(job | {"train": {"seq_len": 2048, "global_batch_size": batch}}))
+    job["train"] = {"seq_len": 2048, "global_batch_size": batch}
+    result = run_search(load_job(job, overrides={"search.refine": False, "search.top": 1}))
     return "\n".join(result.reasons)
 
 
