@@ -32,6 +32,7 @@ from .sources import spelt, unknown_names
 
 COMMAND_LINE = "command line"
 REQUIRED = ("model", "cluster.gpu", "cluster.num_gpus", "train.seq_len", "train.global_batch_size")
+_NAMES = ("name", "model", "cluster.gpu")  # which may be all digits, as 4090 is
 _MOST_REASONS = 4
 _PLAIN_VALUE = re.compile(r"(?:0|[1-9][0-9]{0,17})(?:\.[0-9]{1,2})?|true|false")
 _ORDER = ("name", "model", "cluster", "train", "software", "layout", "search", "reliability")
@@ -108,7 +109,8 @@ def merge(
     if missing:
         flags = {_job_key(key): flag_for(key) for key in missing}
         raise IncompleteError(flags, map(_tidy, _reasons(found, flags)), run)
-    _validate(run)
+    if settings.keys() >= {*REQUIRED} - {"cluster.num_gpus"}:  # a caller may require less than a job does
+        _validate(run)
     return run
 
 
@@ -173,7 +175,7 @@ def _run(found: list[Findings], settings: dict[str, Setting], allow_files: bool)
         for section in sections:
             if not isinstance(level := level.setdefault(section, {}), dict):
                 raise InputError("given both whole and in parts", field=section, fix="Keep one of the two.")
-        level[name] = _as_written(setting.value) if sections else setting.value
+        level[name] = setting.value if key in _NAMES else _as_written(setting.value)
     nested.pop("run", None)
     with located(file=found[0].file if found else None, within="measured"):
         measured = validate(Measured, nested.pop("measured"), Reading()) if "measured" in nested else None

@@ -21,12 +21,13 @@ LOG_LINE = re.compile(
     r"|:::MLLOG \{|\[titan\] \d|step: ++\d++ .{0,80}loss: |train_step_timing in s[:=] ?\d|\[NeMo [IWE] \d"
     r"|out of memory\. Tried to allocate \d|\*{5} Running training|['\"]train_runtime['\"]: '?\d|\{'loss': '?\d"
     r"|using world size: \d|Step Time ?: \d|per.iteration.\(?ms\)?[:=] *+\d|\d\] \[INFO\] \[|\[INFO\|\w++\.py:\d"
-    r"|\d (?:s/it|it/s)\]|\d(?:s/it|it/s)[],]|step \d++ \| epoch \d|Building \d-D device mesh|CUDA error: out of memory"
+    r"|\d (?:s/it|it/s)\]|\d(?:s/it|it/s)[],]|step \d++ \| (?:epoch|loss) |Building \d-D device mesh"
+    r"|CUDA error: out of memory|device mesh with parallelism: \w"
 )
 _SHELL_LINE = re.compile(
     r"^[ \t]*+(?:#!.*\b(?:ba|z|da)?sh\b|#SBATCH\b|(?:\$ )?(?:[A-Za-z_]\w*+=\S*+ ++)*+(?:export|srun|sbatch|torchrun"
     r"|deepspeed|accelerate|mpirun|python[\d.]*+|swift|megatron|llamafactory-cli|axolotl|automodel|source|bash|sh|uv"
-    r"|\./\S++) ++[^\s=:]|--[a-z][\w.-]++(?:[ =]|$)|[A-Z_][A-Z0-9_]*+\+?=\S|\S++\.py ++--)",
+    r"|\./\S++) ++[^\s=:]|--[a-z][\w.-]++(?:[ =]|$)|[A-Z_][A-Z0-9_]*+\+?=\S|\S{1,200}\.py ++--)",
     re.MULTILINE,
 )
 _SCRIPT_START = re.compile(r"\s*+#!.*sh\b|(?:[ \t]*+(?:#.*+)?\n)*?#SBATCH")

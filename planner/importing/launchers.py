@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from itertools import count
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from ...models.base.limits import check_nesting
 from .sources import is_all_unknown
 
 SHELLS = frozenset({"bash", "sh", "zsh", "dash"})
@@ -51,7 +53,10 @@ def unwrap(words: Sequence[str]) -> tuple[list[Launcher], dict[str, str], list[s
     launchers: list[Launcher] = []
     settings: dict[str, str] = {}
     rest = list(words)
-    while rest:
+    for depth in count():
+        if not rest:
+            break
+        check_nesting(depth)
         name = PurePosixPath(rest[0]).name
         if _PYTHON.fullmatch(name):
             at = next((at for at, word in enumerate(rest) if at and (word == "-c" or word[:1] != "-")), len(rest))

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
+from ...models.architecture.counts import parameter_counts
 from ...models.architecture.model import Architecture
 from ...models.base.scalars import folded
 from ...models.catalogue import builtin_models
@@ -14,7 +15,7 @@ from .findings import Findings
 def job_model(model: Architecture, found: Findings) -> str | dict[str, Any]:
     """A built-in name where the shape is that model's, and else the shape itself, less its defaults."""
     if twin := next((each for each in _of_like_size(model) if _shape(each) == _shape(model)), None):
-        found.note(f"model: the shape is that of {twin.name}, so an export would have that one's RoPE and the like")
+        found.note(f"model: the shape is that of {twin.name}, whose RoPE and other constants an export would write")
         return twin.name
     brief = model.model_dump(mode="json", exclude_defaults=True)
     plain = {"moe": False, "window": None}
@@ -22,7 +23,7 @@ def job_model(model: Architecture, found: Findings) -> str | dict[str, Any]:
         {key: value for key, value in run.items() if (key, value) not in plain.items()}
         for run in model_to_dict(model)["layers"]
     ]
-    return brief | {"layers": runs}
+    return brief | {"name": f"{model.family}-{parameter_counts(model).total / 1e9:.3g}b", "layers": runs}
 
 
 def vocabulary_of_shape(model: Architecture) -> tuple[int, str] | None:

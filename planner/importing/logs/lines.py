@@ -41,6 +41,9 @@ STEP_LINES = {
     ),
     "nanotron_memory": _line("nanotron", r"Peak allocated:? <x>MiB\. Peak reserved: <x>MiB"),
     "automodel_step": _line("Automodel", r"step <n> \| epoch[^\n]{0,120}?\| mem:? <x> GiB \| tps [\d.]++\(<x>/gpu"),
+    "exported_step": _line(  # of the train.py in our own launch folders
+        "", r"step <n> \| loss [^|\n]*+\| step_time_s <x> \| peak_allocated_gib <x> \| peak_reserved_gib <x>"
+    ),
     "engine_memory": _line("DeepSpeed", r"MaxMemAllocated=<x>GB"),
     "engine_step": _line("DeepSpeed", r"global_step=<n>, RunningAvgSamplesPerSec=[^,\n]*+, CurrSamplesPerSec=<x>"),
     "progress": _line("", r"\| <n>/<n> \[[\d:]++<[^,\n]{1,20}+, *+<x>(s/it|it/s)"),
@@ -75,7 +78,9 @@ FACT_LINES = {
         r"with local batch size <n>, global batch size <n>,(?: gradient [\w ]++,)? sequence length <n>",
         True,
     ),
-    "tokens": _line("torchtitan", r"with <n> tokens per DP rank, <n> tokens per train step[^\n]*?length <n>", True),
+    "tokens": _line(
+        "torchtitan", r"with <n> tokens per DP rank, <n> tokens per train step[^\n]{0,100}?length <n>", True
+    ),
     "schedule": _line("torchtitan", r"Using pipeline schedule (\w++) with <n> microbatches"),
     "checkpointing": _line("torchtitan", r"Applied (selective|full|\w++AC) activation checkpointing"),
     "compiled": _line("torchtitan", r"Compiling each TransformerBlock"),

@@ -16,6 +16,7 @@ from .steps import Steps
 Series = Literal["iteration", "seconds", "tokens", "progress", "sequences"]
 
 MAX_DUMP_CHARACTERS = 2**20
+_MOST_DUMPS_A_BLOCK = 20  # each is read far beyond its start
 _MOST_RANKS = 4096
 _RANK = re.compile(r"\[(?:rank|default)(\d{1,6})\]|\A *+(\d{1,6}): ")
 _DATE = re.compile(r"\b(20[1-9]\d)-[01]\d-[0-3]\d[ T]\d\d:")
@@ -49,13 +50,13 @@ class Scan:
         self._lines = 0  # of steps that have no number
         self._bar_total: int | None = None
         self._open: set[str] = set()  # dumps that go on in the next block
-        self._block = ""
+        self._block, self._dumps_left = "", 0
         for block in blocks:
             self._read(without_colours(block).replace("\xa0", " "))
         self._close_arguments()
 
     def _read(self, block: str) -> None:
-        self._block = block
+        self._block, self._dumps_left = block, _MOST_DUMPS_A_BLOCK
         for name in [*self._open]:
             self._extend(name, block)
         if self.year is None and (date := _DATE.search(block[:20_000]) or _DATE.search(block[-20_000:])):
@@ -87,8 +88,9 @@ class Scan:
 
     def _dump(self, name: str, match: re.Match[str]) -> None:
         """Every rank may print it. It is taken again only after a step, as a resumed run's."""
-        if name in self.dumps and not self._has_stepped:
+        if name in self.dumps and not (self._has_stepped and self._dumps_left):
             return
+        self._dumps_left = max(self._dumps_left - 1, 0)
         if name == "arguments":
             self._close_arguments()
         self._start(match)
@@ -190,6 +192,10 @@ class Scan:
     def _automodel_step(self, match: re.Match[str]) -> None:
         self._step("tokens", number(match[1]), float(match[3]))
         self._peak(float(match[2]))
+
+    def _exported_step(self, match: re.Match[str]) -> None:
+        self._step("seconds", number(match[1]), float(match[2]))
+        self._peak(float(match[3]), float(match[4]))
 
     def _engine_memory(self, match: re.Match[str]) -> None:
         self._peak(float(match[1]))  # its GB are GiB

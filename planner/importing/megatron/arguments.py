@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, Literal
 
 from ....models.base.errors import InputError
+from ....models.base.limits import MAX_KEYS, check_limit
 from ....models.base.messages import located, shown
 from ....models.base.scalars import parse_bool, parse_count, parse_real
 from ...exports.megatron.table import ARGUMENTS, Argument
@@ -158,6 +159,7 @@ def values_of_words(words: Iterable[str], found: Findings) -> tuple[dict[str, An
                 lists = {other: it for other, it in lists.items() if _by_spelling().get(other) is not argument}
             current = lists[name] = [value] if equals else []
             sources[name] = flag
+            check_limit(len(lists), MAX_KEYS, "flags")
             room = 0 if equals or (argument and argument.kind is bool) else 1
         elif possible_flags(word) and is_all_unknown(word):
             for flag in possible_flags(word):

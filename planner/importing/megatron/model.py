@@ -70,7 +70,7 @@ def _architecture(args: Arguments) -> Fields:
     hidden, positions = args["hidden_size"], _positions(args)
     layer_norm = not args["normalization"].lower().startswith("rms")
     fields: Fields = {
-        "name": "megatron-model",
+        "name": "megatron",
         "family": "megatron",
         "layers": layers,
         "mlp_size": int(4 * hidden * 2 / 3 / 64) * 64 if args["swiglu"] else 4 * hidden,

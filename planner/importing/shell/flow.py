@@ -16,6 +16,7 @@ from .variables import Variables, array, items, merged
 from .words import text_of, words_of
 
 MAX_STEPS = 50_000
+_CHARACTERS_A_STEP = 100
 _MOST_ROUNDS = 256  # of one loop
 _RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
 _KEYED = re.compile(r"\[([^]]*+)\]=(.*)", re.DOTALL)
@@ -40,7 +41,7 @@ class Flow(ABC):
         self.input, self.output = "", list[str]()
         self.doubts = 0  # enclosing branches that are not sure
         self.locals: list[set[str]] = []
-        self._steps, self._cause, self._in_ladder = 0, "", False
+        self._work, self._cause, self._in_ladder = 0, "", False
 
     @abstractmethod
     def command(self, words: list[str]) -> Truth: ...
@@ -54,9 +55,12 @@ class Flow(ABC):
     def assume(self, name: str, value: str) -> None:
         self.assumed.setdefault(name, value)
 
+    def spend(self, characters: int) -> None:
+        self._work += characters
+        check_limit(self._work // _CHARACTERS_A_STEP, MAX_STEPS, "steps in a script")
+
     def run(self, node: Node) -> Truth:
-        self._steps += 1
-        check_limit(self._steps, MAX_STEPS, "steps in a script")
+        self.spend(_CHARACTERS_A_STEP + 4 * len(self.variables.values))  # a step may copy them
         return getattr(self, f"_on_{node.type}", self._on_program)(node)
 
     def run_all(self, nodes: Sequence[Node]) -> Truth:

@@ -3,21 +3,17 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
-
 from ....models.base.errors import InputError
 from ....models.base.limits import MAX_JOB_BYTES, MAX_NESTING, check_limit, too_deep
-from ....models.files.text import without_colours
 from ..launchers import SHELLS, Launcher, unwrap
 from ..slurm import sbatch_options, slurm_variables
 from ..sources import Command, Files, Source, is_unknown, undecided
 from .conditions import Truth
 from .flow import Flow, Leave
+from .syntax import as_meant, first_error_line, parse
 from .tools import TOOLS
 from .variables import Variables, array
 
@@ -25,20 +21,12 @@ MAX_COMMANDS = 2000
 _PROBES = frozenset({"command", "which", "type", "hash", "grep", "getopts", "pgrep", "ping", "nc", "ls"})
 _SILENT = frozenset({":", "true", "cd", "pushd", "popd", "mkdir", "module", "ulimit", "trap", "wait", "sleep", "shopt"})
 _OF_THE_MACHINE = re.compile(r"(?:rc|profile|activate|conda\.sh|lmod\.sh|modules\.sh|setvars\.sh|/init/bash)$")
-_PLACEHOLDER = re.compile(r"""(?<![<\w])<[A-Za-z][\w ./-]{0,80}+(?<! )>""")
-_FENCED = re.compile(r"^```\w*+ *+\n(.*?)^```", re.MULTILINE | re.DOTALL)
-_QUOTED_COMMENT = re.compile(r"` *+#[^`\n]*+`")
 _HINT = re.compile(r"^#MESHPLAN[ \t]++([\w.]++)=(\S++)", re.MULTILINE)
 
 
 class Started(NamedTuple):
     command: Command
     launchers: tuple[Launcher, ...]  # the outermost first
-
-
-@cache
-def _bash() -> Language:
-    return Language(tree_sitter_bash.language())
 
 
 class Interpreter(Flow):
@@ -224,14 +212,15 @@ class Interpreter(Flow):
             self.variables.exported |= of_slurm.keys()
         self.variables.values |= dict.fromkeys(("0", "BASH_SOURCE"), PurePosixPath(source.name).name) | {"PWD": "."}
         try:
-            self._code(_as_meant(source.text))
+            self._code(as_meant(source.text))
         finally:
             self.source, self._launchers = outer
 
     def _code(self, text: str) -> Truth:
+        self.spend(len(text))
         code = f"{text}\n".encode(errors="replace")
-        root = Parser(_bash()).parse(code).root_node
-        if root.has_error and (line := _first_error_line(root)) and len(self.flaws) < 3:
+        root = parse(code)
+        if (line := first_error_line(root)) and len(self.flaws) < 3:
             self.flaws.append(f"line {line} of {self.source.name} could not be parsed, so check what follows from it")
         with self._walking(code):
             return self.run(root)
@@ -256,21 +245,3 @@ class Interpreter(Flow):
 
     def _inner(self, name: str, text: str) -> Source:
         return Source(name, text, self.source.folder)
-
-
-def _as_meant(text: str) -> str:
-    """Undoes what pasting does: Markdown, a prompt, blanks after a backslash, typography and <placeholders>."""
-    if fenced := _FENCED.findall(text) if "<<" not in text.partition("```")[0] else ():
-        text = "".join(fenced)
-    text = _QUOTED_COMMENT.sub("", text)  # the grammar takes it to the end of its line
-    text = _PLACEHOLDER.sub(undecided("(placeholder)"), without_colours(text))
-    text = text.translate({0xA0: " ", 0x202F: " ", 0x200B: "", 0x201C: '"', 0x201D: '"', 0x2018: "'", 0x2019: "'"})
-    return re.sub(r"(?m)^\$ ", "", re.sub(r"\\[ \t]++\n", "\\\\\n", text))
-
-
-def _first_error_line(node: Node) -> int | None:
-    while not (node.is_error or node.is_missing):
-        if (inner := next((child for child in node.children if child.has_error), None)) is None:
-            return None
-        node = inner
-    return node.start_point.row + 1

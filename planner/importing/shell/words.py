@@ -44,11 +44,13 @@ class Context(Protocol):
 
     def assume(self, name: str, value: str) -> None: ...
 
+    def spend(self, characters: int) -> None: ...
+
 
 def words_of(context: Context, node: Node, start: int | None = None, end: int | None = None) -> list[str]:
     words: list[str] = []
     is_open = False
-    for text, quoted in _checked(_pieces(context, node, start, end, False)):
+    for text, quoted in _checked(context, _pieces(context, node, start, end, False)):
         for part in [text] if quoted else filter(None, re.split(r"(\s++)", text)):
             if not quoted and part.isspace():
                 is_open = False
@@ -63,13 +65,14 @@ def words_of(context: Context, node: Node, start: int | None = None, end: int | 
 def text_of(
     context: Context, node: Node, start: int | None = None, end: int | None = None, quoted: bool = False
 ) -> str:
-    return "".join(piece.text for piece in _checked(_pieces(context, node, start, end, quoted)))
+    return "".join(piece.text for piece in _checked(context, _pieces(context, node, start, end, quoted)))
 
 
-def _checked(pieces: Iterator[Piece]) -> Iterator[Piece]:
+def _checked(context: Context, pieces: Iterator[Piece]) -> Iterator[Piece]:
     size = 0
     for piece in pieces:
         check_limit(size := size + len(piece.text), MAX_JOB_BYTES, "characters in a command")
+        context.spend(len(piece.text) + 1)
         yield piece
 
 

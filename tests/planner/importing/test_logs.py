@@ -96,6 +96,7 @@ def test_a_megatron_log_reads_alike_however_it_was_kept(form):
         (iterations([100, 300, 200], first=500), 0.2),  # from the middle of a run
         ("iteration= 7/ 9 | consumed_samples= 1 | elapsed_time_per_iteration_ms=250.0 | global_batch_size= 32 |", 0.25),
         ("".join(f"global_step: {at} | train_step_timing in s: {9 if at < 3 else 2}\n" for at in range(5)), 2),
+        ("step 9 | loss 2.3456 | step_time_s 0.1234 | peak_allocated_gib 0.00 | peak_reserved_gib 0.00", 0.1234),
         ("iteration: 9 / 20 | consumed_tokens: 1M | elapsed_time_per_iteration_ms: 1.5K | tokens_per_sec: 1", 1.5),
         ("step: 20  loss: 1.0  memory: 1.00GiB(2%)  tps: 2,048\nvalidate step: 30  loss: 1  memory: 1GiB  tps: 1", 2),
     ],

@@ -104,7 +104,7 @@ def test_the_gpus_follow_from_the_launcher(script, gpus):
 def test_slurm_and_the_script_may_name_the_gpu():
     script = f"#SBATCH --nodes=2\n#SBATCH --gres=gpu:h200:4\nsrun torchrun --nnodes 2 --nproc_per_node 4 {PROGRAM}"
     assert import_texts([("j", script)]).job["cluster"] == {"gpu": "H200_141G_SXM", "num_gpus": 8, "gpus_per_node": 4}
-    assert import_texts([("j", f"#MESHPLAN cluster.gpu=b200\n{LAUNCH}")]).job["cluster"]["gpu"] == "b200"
+    assert import_texts([("j", f"#MESHPLAN cluster.gpu=4090\n{LAUNCH}")]).job["cluster"]["gpu"] == "4090"
 
 
 def test_a_default_is_noted_and_a_variable_from_outside_is_asked_for():

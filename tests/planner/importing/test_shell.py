@@ -76,7 +76,9 @@ def test_branches_that_cannot_be_decided_keep_what_they_share():
         "A=aaaaaaaa; while true; do A=$A$A; done",
         "for a in {1..200}; do for b in {1..200}; do for c in {1..200}; do :; done; done; done",
         "echo " + "$(" * 2000 + ")" * 2000,
+        "a|" * 2000,
     ],
+    ids=["recursion", "growth", "loops", "nesting", "pipes"],
 )
 def test_a_script_without_end_is_refused(script):
     with pytest.raises(InputError, match="past the limit"):
