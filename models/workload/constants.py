@@ -46,9 +46,7 @@ class Constants:
     native_launch_s: float = _fitted(4e-6, 2e-6, 10e-6)  # from a library's own loop, with no Python between
     graphed_moe_launch_share: float = _fitted(0.6, 0.3, 0.8)  # graphs take attention and the router, not the experts
     graphed_dense_launch_share: float = _fitted(0.3, 0.05, 1.0)  # left with a graph for each attention and each MLP
-    blackwell_moe_launch_share: float = _fitted(0.8, 0.15, 1.0)  # of that: its experts are graphed too
     collective_launch_s: float = _fitted(60e-6, 10e-6, 400e-6)
-    overlap_step_s: float = _fitted(4e-6, 1e-6, 20e-6)  # tp overlap launches a GEMM and a transfer for each rank
     routing_stall_s: float = _fitted(200e-6, 10e-6, 2e-3)  # waiting for the experts' row counts to reach the host
     expert_launch_s: float = _fitted(15e-6, 2e-6, 100e-6)  # a grouped GEMM that launches once for each expert
     module_hook_s: float = _fitted(550e-6, 100e-6, 1.5e-3)  # ZeRO-3 fetches and releases one module's weights

@@ -14,6 +14,7 @@ from meshplan.models.workload.constants import Constants
 from .cases import Case, source_sizes, sources_of
 
 MEMORY_NAMES = ("context_gib", "communicator_gib", "fragmentation", "early_fragmentation")
+PULL = 0.05  # toward the priors; with much less, one verdict throws a constant to the end of its range
 SLACKS = np.geomspace(0.005, 0.2, 33)
 UNEXPLAINED_VERDICTS = 0.05  # the share of runs that fit or fail for a cause that their job does not state
 
@@ -49,7 +50,7 @@ def fit_memory(cases: list[Case], constants: Constants) -> MemoryFit:
     # A soft step, 0.5 GiB wide, puts the line in the middle of a gap instead of at its edge.
     wrong = (1 + np.tanh(np.where(oom[:, None], -excess_gib, excess_gib) / 0.5)) / 2
     priors = [getattr(Constants(), name) for name in MEMORY_NAMES]
-    pull = 1e-3 * (np.log(grid / priors) ** 2).sum(axis=1)
+    pull = PULL * (np.log(grid / priors) ** 2).sum(axis=1)
 
     def choose(rows: np.ndarray) -> int:
         return int((wrong[rows & oom].mean(axis=0) + wrong[rows & ~oom].mean(axis=0) + pull).argmin())
