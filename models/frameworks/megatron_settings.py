@@ -70,11 +70,12 @@ def dispatcher_runs(math: Arithmetic[N], name: Dispatcher, stack: Stack, gpu: Gp
 
 
 def has_module(model: Architecture, module: str) -> bool:
+    if module in ("mlp", "mlp_act"):
+        return any(layer.dense for layer in (*model.layers, model.mtp_layer or model.layers[-1]))
     experts = model.experts
     present: dict[str, object] = {
         "mla_up_proj": model.attention.latent or model.attention.compressed,
         "shared_experts": experts and experts.shared_mlp_size,
-        **dict.fromkeys(("mlp", "mlp_act"), any(layer.dense for layer in model.layer_kinds)),
         **dict.fromkeys(("gdn", "gdn_norm_out"), model.gated_delta or model.kimi_delta),
         **dict.fromkeys(("moe", *EXPERT_OFFLOADS), experts),
     }
