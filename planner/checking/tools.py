@@ -125,7 +125,6 @@ _NANOTRON: Spellings = {
     "zero": {stage: f"optimizer.zero_stage: {stage}" for stage in (0, 1)},
     "sequence_parallel": {True: "parallelism.tp_mode: REDUCE_SCATTER", False: "parallelism.tp_mode: ALL_REDUCE"},
     "schedule": {"1f1b": "parallelism.pp_engine: 1f1b", "gpipe": "parallelism.pp_engine: afab"},
-    "gradient_dtype": {"bf16": "optimizer.accumulate_grad_in_fp32: false"},
 }
 _AUTOMODEL: Spellings = {
     **{axis: f"distributed.{axis}_size: {{{axis}}}" for axis in ("tp", "cp", "ep")},
