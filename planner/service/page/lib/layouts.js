@@ -23,7 +23,7 @@ export const wholeRun = (estimate) => estimate.with_failures ?? estimate;
 export function degrees(layout) {
   const shown = DEGREES.filter((axis) => axis === "dp" || layout[axis] > 1);
   const schedule = ["1f1b", "interleaved"].includes(layout.schedule) ? [] : [layout.schedule]; // vpp tells those two apart
-  return [...shown.map((axis) => `${axis} ${layout[axis]}`), ...schedule].join(" · ");
+  return [...shown.map((axis) => `${axis}\u00a0${layout[axis]}`), ...schedule].join(" · ");
 }
 
 function recompute({ recompute: mode, recompute_modules: modules, recompute_layers: layers }) {

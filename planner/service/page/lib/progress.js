@@ -60,4 +60,5 @@ export function progressCard(title, path, signal) {
 }
 
 /** For a request that answers only once its work is done. */
-export const waitingCard = (title) => card(title, null, h("progress", { "aria-label": title }));
+export const waitingCard = (title) =>
+  card(title, "It takes its turn after any searches that are waiting.", h("progress", { "aria-label": title }));

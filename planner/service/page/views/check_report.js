@@ -1,5 +1,5 @@
 // What a check found: the verdict, the memory, the speed, and what to change.
-import { badge, bullets, card, facts, folded, h, hint, notice, row, table } from "../lib/dom.js";
+import { badge, bullets, card, facts, h, hint, notice, row, table } from "../lib/dom.js";
 import { gib, number, range, seconds, sentence, signedPercent, whole } from "../lib/format.js";
 import { cluster, layoutCell } from "../lib/layouts.js";
 
@@ -39,7 +39,6 @@ export function checkReport(check) {
       { class: "card", "aria-label": "Verdict" },
       notice(h("strong", null, headline), kind),
       facts(items.map(([name, lines]) => [name, lines.map((line) => h("p", null, line))])),
-      notes.length > 0 && folded("How the files were read", bullets(notes)),
     ),
     card(
       "What to change",
@@ -47,6 +46,7 @@ export function checkReport(check) {
       layoutsTable(check),
       closing(check).map((text) => hint(text)),
     ),
+    notes.length > 0 && card("How the files were read", null, bullets(notes)),
   ];
 }
 

@@ -68,8 +68,8 @@ export async function detailView({ root, id, query, signal }) {
         today && [driftNotice(plan, today, estimate !== plan), lost && lossNotice(lost, today)],
         keyFigures(estimate, plan.job, estimate !== plan && today),
       );
-      const cards = [memoryCard, timeCard, trafficCard, placementCard].map((draw) => draw(estimate));
-      show(charts, h("div", { class: "pair" }, cards));
+      const cards = [memoryCard, timeCard, trafficCard].map((draw) => draw(estimate));
+      show(charts, h("div", { class: "pair" }, cards), placementCard(estimate));
       await loadDetails(estimate, editedJob(plan, edits), current);
     } catch (error) {
       if (!current.aborted) showErrors(form, problemsOf(error), typedIn?.closest(".field") ?? general);

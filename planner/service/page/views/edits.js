@@ -34,7 +34,7 @@ export function editsIn(query, prefix = "") {
 /** The latest edit outranks the earlier ones that depend on it. `shown` has the values that the form showed. */
 export function withEdit(plan, edits, name, value, shown) {
   if (name === "dp") {
-    const idle = Number(shown.idle_gpus ?? 0);
+    const idle = Math.round((shown.idle_gpus ?? 0) * (shown.gpus_per_rack ? value / shown.dp : 1)); // racks keep their share
     const count = value * shown.tp * shown.pp * shown.cp + idle;
     const resized = withEdit(plan, edits, "num_gpus", Number.isInteger(count) ? String(count) : value, shown);
     return idle && "num_gpus" in resized ? { ...resized, idle_gpus: String(idle) } : resized;

@@ -64,7 +64,8 @@ export function memoryCard(
     data: [{ yAxis: capacity }],
   };
   const option = {
-    legend: {},
+    legend: { type: "plain", itemGap: 6, textStyle: { fontSize: 11 } },
+    grid: { top: 44 },
     tooltip: { trigger: "axis", valueFormatter: (value) => `${number(value)} GiB` },
     xAxis: { type: "category", name: "Pipeline stage", data: stages.map((stage, index) => index) },
     yAxis: {

@@ -50,7 +50,7 @@ export function jobFields(job, models, gpus) {
   const menu = ([name, [label, options]]) => field(label, select({ name }, options, job[name]), { reports: name });
   const others = keyLines(filtered(job, (key) => !["model", GPU, PRICE, ...FIELD_KEYS].includes(key)));
   const area = h("textarea", { name: OTHER_KEYS, rows: 4, spellcheck: "false" }, others.join("\n"));
-  const otherHint = "Any key of a job file, one a line, as in layout.tp: 4, 8";
+  const otherHint = "Any of a job file's. One a line, such as layout.tp: 4";
   return [
     h("h1", null, "Plan a run"),
     modelFields(job.model, models),

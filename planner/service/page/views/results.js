@@ -41,19 +41,18 @@ function recommendedCard(ranking, plans) {
   const cheapest = plans[ranking.cheapest_rank - 1];
   const roomy = plans.find((each) => each.roomy && each.search_id === plan.search_id && each !== plan);
   const step = seconds(plan.expected_step_time_s ?? plan.step_time_s);
+  const hasExpected = plan.expected_step_time_s != null; // plans of an earlier release have not
+  const named = (figure) => (hasExpected ? `Expected ${figure}` : `On paper, ${figure}`);
   const because = ranking.recommended_because;
   const items = [
-    ["Expected step", step, `likely ${range(plan.step_time_interval_s, seconds)}`],
-    plan.likely_days && ["Expected days", number(plan.expected_days), `likely ${range(plan.likely_days)}`],
-    plan.expected_cost && ["Expected cost", money(plan.expected_cost), `${money(plan.cost)} on paper`],
+    [named("step"), step, `likely ${range(plan.step_time_interval_s, seconds)}`],
+    plan.likely_days && [named("days"), number(plan.expected_days), `likely ${range(plan.likely_days)}`],
+    plan.expected_cost && [named("cost"), money(plan.expected_cost), `${money(plan.cost)} on paper`],
     ["Peak memory", gib(plan.peak_memory_gib), `of ${gib(plan.capacity_gib)}`],
   ];
   const isPartial = ranking.searches.some(({ result }) => !result);
   const title = isPartial ? "Recommended, of the searches that finished" : "Recommended";
-  const price = (each) =>
-    each.cost
-      ? `${money(each.cost)} and ${number(each.train_days)} days`
-      : `${money(each.cost_per_billion_tokens)} for 1B tokens`;
+  const first = `It is first on paper${hasExpected ? ", and on average over likely clusters" : ""}.`;
   return h(
     "section",
     { class: "card", "aria-label": "Recommended" },
@@ -65,14 +64,20 @@ function recommendedCard(ranking, plans) {
     ),
     layoutCell(plan.layout, planAddress(plan)),
     figures(items.filter(Boolean)),
-    h("p", null, because ? sentence(`it is ${because}`) : "It is first on paper, and on average over likely clusters."),
-    cheapest &&
-      h("p", null, "The cheapest is ", planLink(cheapest), ` on ${cluster(cheapest)}: ${price(cheapest)} on paper.`),
+    h("p", null, because ? sentence(`it is ${because}`) : first),
+    cheapest && h("p", null, cheapest === plan ? "It is also the cheapest." : otherCheapest(cheapest)),
     roomy &&
       h("p", null, planLink(roomy), ` is within 1%, with ${gib(roomy.capacity_gib - roomy.peak_memory_gib)} to spare.`),
     plan.warnings.map((warning) => notice(warning)),
     doubts(plan),
   );
+}
+
+function otherCheapest(plan) {
+  const price = plan.cost
+    ? `${money(plan.cost)} and ${number(plan.train_days)} days`
+    : `${money(plan.cost_per_billion_tokens)} for 1B tokens`;
+  return ["The cheapest is ", planLink(plan), ` on ${cluster(plan)}: ${price} on paper.`];
 }
 
 function gpuTile(plan, colour) {

@@ -52,7 +52,7 @@ export function nothingFitsCard(searches, tryChange) {
 export function proofCard(searches) {
   const ranked = searches.filter(({ status }) => status === "proven" || status === "budget");
   const isRefined = ranked.some(({ result }) => result.gap_any_split != null);
-  const chosen = [...new Set(ranked.flatMap(({ covered }) => covered))];
+  const chosen = [...new Set(ranked.flatMap(({ covered }) => covered))].map((key) => key.replaceAll("_", " "));
   const scope = isRefined
     ? `The layers and the recompute of each stage were chosen too${chosen.length ? `, as were ${chosen.join(", ")}` : ""}.`
     : "Layers are balanced over the stages, and the rest follows the job's own software settings.";
