@@ -7,6 +7,7 @@ jobs:
     job:
       model: llama-3.1-8b
       train: {seq_len: 4096, global_batch_size: 512, total_tokens: 500B}
+      search: {refine: false}
       reliability: {failures_per_gpu_year: 0.2, checkpoint_gb_per_s: 10, restart_s: 900}
     num_gpus: [16, 32, 64]
     deadline_days: 30
@@ -14,12 +15,14 @@ jobs:
     job:
       model: llama-3.1-8b
       train: {seq_len: 8192, global_batch_size: 256, total_tokens: 50B}
+      search: {refine: false}
     num_gpus: [16, 64]
     after: [base]
   - name: small
     job:
       model: llama-3.2-1b
       train: {seq_len: 2048, global_batch_size: 512, total_tokens: 1T}
+      search: {refine: false}
     num_gpus: [8, 16]
 objective: makespan
 max_cost: 100000

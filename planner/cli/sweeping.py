@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 EXIT_INTERRUPTED = 130
 MOST_WORKERS = 4096
 LOG_INTERVAL_S = 10
+CTRL_C_GRACE_S = 3.0
 
 WorkersOption = Annotated[
     int | None, typer.Option(min=1, max=MOST_WORKERS, metavar="N", help="Searches at once. Default: one for each core.")
@@ -40,7 +41,7 @@ def run_sweep(sweep: "Sweep", workers: int | None, scheduler: str | None) -> Non
     finished = sweep.start(workers, scheduler, stop, print_note)
     where = "on Dask" if scheduler else f"{workers} at a time"
     print_note(f"{counts.done_before:,} of {counts.total:,} searches are stored; running {waiting:,}, {where}")
-    with _ctrl_c_sets(stop), closing(finished), _progress(waiting) as progress:
+    with closing(finished), _ctrl_c_sets(stop), _progress(waiting) as progress:
         sweep.store(finished, progress)
     if stop.is_set():
         stored = counts.done_before + counts.done_now
@@ -50,16 +51,19 @@ def run_sweep(sweep: "Sweep", workers: int | None, scheduler: str | None) -> Non
 
 @contextmanager
 def _ctrl_c_sets(stop: threading.Event) -> Iterator[None]:
-    """So that a finished search is not lost in the middle of its transaction. A second Ctrl-C does not wait."""
+    """So that a finished search is not lost in the middle of its transaction. A locked database is not waited for."""
+    impatient = threading.Timer(CTRL_C_GRACE_S, signal.raise_signal, [signal.SIGINT])
 
     def first_ctrl_c(*_: object) -> None:
         stop.set()
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        impatient.start()
 
     handler = signal.signal(signal.SIGINT, first_ctrl_c)
     try:
         yield
     finally:
+        impatient.cancel()
         signal.signal(signal.SIGINT, handler)
 
 

@@ -4,6 +4,9 @@ import csv
 import json
 import random
 import re
+import signal
+import sqlite3
+from contextlib import closing
 from html.parser import HTMLParser
 
 import pytest
@@ -12,6 +15,7 @@ import meshplan
 from meshplan.models.catalogue import find_gpu
 from meshplan.models.inputs.jobs import load_sweep
 from meshplan.planner.calibration.tables import table_content
+from meshplan.planner.cli import sweeping
 from meshplan.planner.search import run
 from meshplan.planner.sweeps.summary import Point, Series, pareto_front
 from meshplan.storage import cells
@@ -96,6 +100,14 @@ def test_a_sweep_that_went_stale_midway_says_so(cli, sweep_file, db, monkeypatch
     monkeypatch.setattr(run, "run_search", search_while_calibrating)
     outcome = cli("sweep", sweep_file(cluster__num_gpus=4), "--json")
     assert "H100_80G_SXM changed meanwhile" in outcome.err and outcome.json["warnings"]
+
+
+def test_one_ctrl_c_ends_a_sweep_that_waits_for_the_write_lock(cli, sweep_file, db, monkeypatch):
+    with open_store(db), closing(sqlite3.connect(db)) as other_program:
+        other_program.execute("BEGIN IMMEDIATE")
+        monkeypatch.setattr(sweeping, "CTRL_C_GRACE_S", 0.05)
+        monkeypatch.setattr(run, "run_search", lambda job, **given: signal.raise_signal(signal.SIGINT) or 1 / 0)
+        assert cli("sweep", sweep_file(cluster__num_gpus=4)).code == 130  # not 1, as when the wait runs out
 
 
 def test_the_recommended_plan_and_an_unmeasured_gpu_are_marked_everywhere(cli, sweep_file, tmp_path, monkeypatch):

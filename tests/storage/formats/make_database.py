@@ -23,7 +23,7 @@ JOB = {
     "cluster": {"gpu": "h100", "num_gpus": 16, "price_per_gpu_hour": 2.5},
     "train": {"seq_len": 4096, "global_batch_size": 64, "total_tokens": "1T"},
     "layout": {"tp": 1, "pp": 1, "cp": 1},
-    "search": {"top": 2},
+    "search": {"top": 2, "refine": False},
 }
 OWN_MODEL = {"name": "modèle", "model_type": "qwen3", "num_hidden_layers": 6, "vocab_size": 32000}
 OWN_GPU = {"base": "h200", "memory_gib": 120}
