@@ -14,16 +14,17 @@ from meshplan.planner.cli.common import progress_bar
 from meshplan.planner.cli.tune import SCENARIOS, TRIALS, regret_table
 from meshplan.planner.search.rerank import BOUND_ORDER, DEFAULT_WEIGHTS_FILE
 from meshplan.planner.search.tuning.fit import tune
-from meshplan.planner.search.tuning.scenarios import builtin_jobs, solved
+from meshplan.planner.search.tuning.scenarios import TUNING_SEED, builtin_jobs, solved
 
 PAGE = Path(__file__).parent.parent / "docs" / "tuning.md"
 SECTION = re.compile(r"(?<=<!-- regret -->\n).*?(?=<!-- /regret -->)", re.DOTALL)
-SEED = 1  # the weights' ranges were chosen on the scenarios of seed 0
 
 
 def main() -> int:
     with progress_bar() as update:
-        tuning = tune(solved(builtin_jobs(SEED), SCENARIOS, {}, update), BOUND_ORDER, TRIALS, SEED, update)
+        tuning = tune(
+            solved(builtin_jobs(TUNING_SEED), SCENARIOS, {}, update), BOUND_ORDER, TRIALS, TUNING_SEED, update
+        )
     DEFAULT_WEIGHTS_FILE.write_text(json.dumps(tuning.weights, indent=2) + "\n")
     headers, *rows = regret_table(tuning)
     text = f"Tuned on {tuning.tuned_on} scenarios in {TRIALS} trials; measured on {tuning.held_out} others.\n\n"

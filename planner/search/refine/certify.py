@@ -1,6 +1,7 @@
 """CP-SAT over every split of one layout, with the timeline's skeleton as constraints: which could beat a given time?"""
 
 from collections import defaultdict
+from math import floor
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,7 @@ def _quicker_than(cutting: Cutting, step_s: float, minds_memory: bool, exact: bo
     def work(passes: np.ndarray, sent: np.ndarray, syncing: np.ndarray) -> Any:
         each = passes.T @ layer + syncing[:, None] * contention
         slots = np.flatnonzero(each.any(axis=1)).tolist()
-        return split.total(each[slots], slots) + int((passes * ends + sent * sends).sum())
+        return split.total(each[slots], slots) + floor((passes * ends + sent * sends).sum())
 
     def no_sooner(time: Any, times: list[Any]) -> Any:
         if exact:
@@ -88,20 +89,30 @@ def _quicker_than(cutting: Cutting, step_s: float, minds_memory: bool, exact: bo
             model.add(time >= each)
         return time
 
+    # More recompute leaves less to offload, so a bound for leaner recipes leaves the host's link out.
+    offloads, copy = (
+        minds_memory and cutting.workload.stack.offload.activations,
+        scale * costs.pieces.offload_s[:, rows, 0],
+    )
     runs, slots = costs.slot_runs(0), np.arange(len(split.counts))
     times = []
     for stage in range(probe.pp):
         own = np.tile(runs * (slots // probe.slots_per_stage == stage), (2, 1))
         times.append(work(own, own * probe.schedule.blocking_sends, own[UP] > 0) + update)
-        if minds_memory and cutting.workload.stack.offload.activations:
-            for copy_s in scale * costs.pieces.offload_s[:, rows, 0]:
-                times.append(split.total(own[UP, :, None] * copy_s) + update)
+        if offloads:
+            times.append(split.total(own[UP, :, None] * copy[UP]) + update)
     if not (probe.schedule.splits_backward or costs.flushes[0] > 1):
         count, ended = int(runs[0]), defaultdict[Pass, Any](lambda: model.new_int_var(0, TIME_UNITS, ""))
         ways_to = defaultdict[Pass, list[Any]](list)
         for path in skeleton(probe, count, cutting.workload.framework.round_size(SCALARS, count, probe.pp)):
             syncing = (slots == path.to.slot) * (path.to.way == UP and path.to.micro_batch == count - 1)
-            ways_to[path.to].append((ended[path.after] if path.after else 0) + work(path.passes, path.sends, syncing))
+            start = ended[path.after] if path.after else 0
+            if path.copies is None:
+                ways_to[path.to].append(start + work(path.passes, path.sends, syncing))
+            elif offloads:
+                ways_to[path.to].append(
+                    start + work(path.passes, path.sends, 0 * slots) + split.total(path.copies.T @ copy)
+                )
         for mark, ways in ways_to.items():
             no_sooner(ended[mark], ways)
         times.append(ended[Pass(UP, 0, count - 1)] + int(scale * relaxation.tail_s[0]) + update)

@@ -51,12 +51,12 @@ class Leaves:
     """Some of a frontier's, numbered anew, as the rerank sees them."""
 
     def __init__(self, frontier: Frontier, numbers: np.ndarray):
-        self.numbers, self._frontier = numbers, frontier
+        self.numbers, self.frontier = numbers, frontier
         self.bounds, self.features = frontier.bounds[numbers], frontier.features[numbers]
         self.meshes = frontier.meshes[numbers]
 
     def value(self, number: int) -> float:
-        return self._frontier.value(int(self.numbers[number]))
+        return self.frontier.value(int(self.numbers[number]))
 
 
 class Refiner:

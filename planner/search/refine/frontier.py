@@ -18,7 +18,7 @@ from .grid import Grid
 from .lattice import Node, nodes_of
 from .leaves import ANY_SPLIT, LEVELLED, SOLVER_GAIN, Bounded
 
-HOPE = 1.02  # what a leaf is expected to come to, over its bound. It only saves work: no result depends on it
+HOPE = 1.03  # what a leaf is expected to come to, over its bound. It only saves work: no result depends on it
 SCREENED_AT_ONCE = 8000  # rows
 
 

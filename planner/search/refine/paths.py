@@ -22,6 +22,7 @@ class Path(NamedTuple):
     to: Pass
     passes: np.ndarray  # by way and slot: how many it runs
     sends: np.ndarray  # likewise, of their results
+    copies: np.ndarray | None = None  # likewise, of their activations over the host's link
 
 
 def skeleton(pipeline: Pipeline, micro_batches: int, round_size: int) -> Iterator[Path]:
@@ -54,3 +55,13 @@ def skeleton(pipeline: Pipeline, micro_batches: int, round_size: int) -> Iterato
                 source = mark._replace(slot=sender)
                 yield Path(source, mark, once(mark), once(source))
             earlier, done = mark, now
+
+        # A forward waits for the copies of those before it, and a backward's copy for the pass before it to start.
+        first, last = Pass(DOWN, stage * width, 0), Pass(UP, stage * width, micro_batches - 1)
+        for turn in (places[UP, (stage + 1) * width - 1][0] - 1, places[DOWN, (stage + 1) * width - 1][-1]):
+            copies = once(None)
+            for (way, slot), at in places.items():
+                copies[way, slot] = np.count_nonzero(at > turn) if way == UP else np.count_nonzero(at <= turn)
+            forwards = {slot: at[at <= turn].max(initial=-1) for (way, slot), at in places.items() if way == DOWN}
+            copies[DOWN, max(forwards, key=forwards.__getitem__)] -= 1
+            yield Path(first, last, -once(first), once(None), copies)

@@ -79,15 +79,28 @@ class Relaxation:
         if self._ramps:
             there_and_back_s = self.model_s + (slots.work_s + slots.send_s.sum(axis=0)).sum(axis=1)
             spread_s = np.maximum(spread_s, costs.flushes * there_and_back_s + self.tail_s + self.update_s)
+        offloads, self._copy_s = costs.workload.stack.offload.activations, None
+        if offloads and not self._recomputes:
+            # A stage's reloads begin once it has offloaded its warm-up, but for the last of that.
+            warmup = probe.by_stage(np.minimum([slot.warmup for slot in probe.in_flight], counts)).min(axis=-1)
+            whole_rounds = self._ramps & (costs.flushes == 1) & (costs.micro_batches % pp == 0)
+            copies = runs[:, None] + np.maximum(warmup - 1, 0) * whole_rounds[:, None]
+            self._copy_s = pieces.offload_s[DOWN][probe.rows_of(probe.kinds), :, None, None] * copies[..., None]
         self.free_s = np.maximum(spread_s, self._whole_layers(None)) * ROUNDING
         self.linked_s = self.free_s  # also with the time of offloaded activations, which more recompute may shorten
-        offloads = costs.workload.stack.offload.activations
         if offloads and not self._recomputes:
             link_s = (counts * loaded.slots.offload_s).sum(axis=-1).max(axis=0) / pp
             self.linked_s = np.maximum(self.free_s, (link_s + self._after_s) * ROUNDING)
         if pp == 1 and not self._recomputes:
             self.linked_s = np.maximum(self.linked_s, lower_bound(whole).step_s)
-            self.free_s = self.free_s if offloads else self.linked_s
+            offloads, self._copy_s = costs.workload.stack.offload.activations, None
+        if offloads and not self._recomputes:
+            # A stage's reloads begin once it has offloaded its warm-up, but for the last of that.
+            warmup = probe.by_stage(np.minimum([slot.warmup for slot in probe.in_flight], counts)).min(axis=-1)
+            whole_rounds = self._ramps & (costs.flushes == 1) & (costs.micro_batches % pp == 0)
+            copies = runs[:, None] + np.maximum(warmup - 1, 0) * whole_rounds[:, None]
+            self._copy_s = pieces.offload_s[DOWN][probe.rows_of(probe.kinds), :, None, None] * copies[..., None]
+        self.free_s = self.free_s if offloads else self.linked_s
 
     def within(self, room: Room) -> np.ndarray:
         """Infinite where no split fits."""
@@ -127,9 +140,13 @@ class Relaxation:
             extra_s = np.where(recomputed > layers, np.inf, np.maximum(extra_s, memory_s))
         own_s = (self._ends_s + self._ramp_s)[..., None] + (layers - rare) * each_s + extra_s
         own_s = own_s + rare * runs * self._quickest_s[:, None, None]
+        link_s: np.ndarray | float = 0.0
+        if room and self._copy_s is not None:
+            link_s = (layers - rare) * self._copy_s[self._common].min(axis=0) + rare * self._copy_s.min(axis=0)
 
         def soonest(times_s: np.ndarray) -> np.ndarray:
             """The last column stands for any more layers, too."""
+            times_s = np.maximum(times_s, link_s)
             flat = times_s.reshape(len(times_s), -1)
             return np.minimum(np.partition(flat, placed - 1)[:, placed - 1], times_s[..., -1].min(axis=1))
 

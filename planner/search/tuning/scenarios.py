@@ -16,13 +16,14 @@ from ....models.jobs.job import Job
 from ..best_first import Progress
 from ..refine.finalists import Leaves, Refiner
 from ..refine.frontier import Goal
-from ..rerank import BOUND_ORDER, UNFIT, Ranked, shortlist
+from ..rerank import BOUND_ORDER, UNFIT, shortlist
 from ..run import spaces_of
 
 SIMULATIONS = (1, 3, 10)
 FEWEST_LAYOUTS = 2 * max(SIMULATIONS)  # with fewer, any order would do
 MESHES = 3  # a scenario has the leaves that a search for this many places makes
 HELD_OUT_ONE_IN = 3
+TUNING_SEED = 1  # of the scenarios that the shipped weights were tuned on
 TRIES_A_SCENARIO = 3
 
 GPUS = ("A100_80G_SXM", "H100_80G_SXM", "H800_80G_SXM", "B200_180G_SXM", "GB200_186G")
@@ -34,7 +35,7 @@ PARAMETERS_A_GPU = (2**26, 2**28, 2**30)
 
 class Scenario(NamedTuple):
     job: Job
-    candidates: Ranked
+    candidates: Leaves
     optimum: float
 
     def regrets(self, weights: Mapping[str, float]) -> np.ndarray:
