@@ -17,12 +17,17 @@ if TYPE_CHECKING:
     from .models.layout.layout import Layout
     from .planner.allocation.run import allocate
     from .planner.api import estimate, search
+    from .planner.checking.results import Check
+    from .planner.checking.run import check
     from .planner.exports.run import export_plan, write_plan_folder
     from .planner.importing.run import import_run
+    from .planner.trials.results import Trials
+    from .planner.trials.run import trials
 
 __version__ = "0.2.0"
 __all__ = [
     "Allocation",
+    "Check",
     "Estimate",
     "InputError",
     "Job",
@@ -30,18 +35,22 @@ __all__ = [
     "MeshplanError",
     "Plan",
     "SearchResult",
+    "Trials",
     "allocate",
+    "check",
     "estimate",
     "export_plan",
     "import_run",
     "load_job",
     "search",
+    "trials",
     "write_plan_folder",
 ]
 
 # Imported on first use: `import meshplan` stays instant, and the kernels run where only torch is installed.
 _MODULES = {
     "Allocation": "models.jobs.fleet",
+    "Check": "planner.checking.results",
     "Estimate": "models.jobs.results",
     "InputError": "models.base.errors",
     "Job": "models.jobs.job",
@@ -49,11 +58,14 @@ _MODULES = {
     "MeshplanError": "models.base.errors",
     "Plan": "models.jobs.results",
     "SearchResult": "models.jobs.results",
+    "Trials": "planner.trials.results",
     "allocate": "planner.allocation.run",
+    "check": "planner.checking.run",
     "estimate": "planner.api",
     "import_run": "planner.importing.run",
     "load_job": "models.inputs.jobs",
     "search": "planner.api",
+    "trials": "planner.trials.run",
     "export_plan": "planner.exports.run",
     "write_plan_folder": "planner.exports.run",
 }

@@ -27,7 +27,7 @@ from meshplan.models.workload.resolve import layout_of_job
 from meshplan.planner.calibration.run import Request, calibrate
 from meshplan.planner.calibration.site_fit import TimedRun, fit_site
 from meshplan.planner.trials.run import trials
-from meshplan.planner.validation import BUILTIN_RUNS_PATH
+from meshplan.planner.validation import BUILTIN_RUNS_PATH, OTHER_RUNS_PATH
 from meshplan.storage.store import open_store
 
 FITTED_RUNS = 5
@@ -108,7 +108,7 @@ def score_trials(runs: list[MeasuredRun]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", nargs="*", type=Path, default=[BUILTIN_RUNS_PATH])
+    parser.add_argument("runs", nargs="*", type=Path, default=[BUILTIN_RUNS_PATH, OTHER_RUNS_PATH])
     parser.add_argument("--draws", type=int, default=5)
     parser.add_argument("--trials", action="store_true")
     arguments = parser.parse_args()

@@ -125,7 +125,8 @@ def _slopes(runs: Sequence[TimedRun], sums: np.ndarray, fitted: Belief) -> np.nd
 
 def _prior(unknowns: Unknowns, seen: np.ndarray, line: _Line) -> np.ndarray:
     """It allows a slowdown of everything, and links unlike their logs, as far as that explains the runs better."""
-    cases = list(product(SHIFT_CHANCES, LOG_CHANCES))
+    # One run cannot tell a slow network from a slow site, and to guess the latter would spoil every other estimate.
+    cases = list(product(SHIFT_CHANCES if len(line.errors) > 1 else [0.0], LOG_CHANCES))
     covariances = [unknowns.covariance(seen, shift, heeds_logs) for shift, heeds_logs in cases]
     log_chances = np.log([SHIFT_CHANCES[shift] * LOG_CHANCES[heeds_logs] for shift, heeds_logs in cases])
     for index, covariance in enumerate(covariances):

@@ -90,6 +90,14 @@ def test_a_log_and_a_run_each_narrow_the_likely_range(accept, log, runs, job):
     assert unknown - 0.03 > logged > width() + 0.03
 
 
+def test_one_run_on_a_slow_network_hardly_moves_a_single_node(accept, runs, job):
+    wide = job | {"cluster": {"gpu": "H100", "num_gpus": 64}}
+    one_node = job | {"cluster": {"gpu": "H100", "num_gpus": 8}}
+    slow_s, before_s = 1.8 * step_s(wide), step_s(one_node)
+    accept("--runs", runs((wide, slow_s)))
+    assert (step_s(wide), step_s(one_node)) == pytest.approx((slow_s, before_s), rel=0.12)
+
+
 def test_runs_that_no_factor_reconciles_do_not_spoil_the_rest(accept, runs, job):
     jobs = [job | {"train": job["train"] | {"global_batch_size": 32 * size}} for size in range(1, 7)]
     right_s = list(map(step_s, jobs))
