@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, pairwise
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from ...models.base.limits import check_nesting
-from .sources import is_all_unknown
+from .sources import is_all_unknown, possible_flags
 
 SHELLS = frozenset({"bash", "sh", "zsh", "dash"})
 _MODULES = {
@@ -39,13 +39,25 @@ class Launcher(NamedTuple):
     words: tuple[str, ...]  # itself and its options
 
     def option(self, *names: str) -> str | None:
-        """The last value of any of these. Hyphens and underscores are alike."""
-        value = None
+        """The last value of any of these. Hyphens and underscores are alike.
+
+        An option that is absent may be in a variable that is not known, and then has that for its value.
+        """
+        value = next((word for before, word in pairwise(self.words) if _may_hold(before, word, names)), None)
         for word, following in zip(self.words, [*self.words[1:], ""], strict=True):
             name, equals, given = word.partition("=")
             if name.lstrip("-").replace("-", "_") in names and name.startswith("-"):
                 value = given if equals else following
         return value
+
+
+def _may_hold(before: str, word: str, names: Sequence[str]) -> bool:
+    flags = {flag.lstrip("-").replace("-", "_") for flag in possible_flags(word)}
+    return is_all_unknown(word) and (not flags.isdisjoint(names) if flags else not _takes_value(before))
+
+
+def _takes_value(word: str) -> bool:
+    return word.startswith("-") and "=" not in word and not _SWITCHES.fullmatch(word)
 
 
 def unwrap(words: Sequence[str]) -> tuple[list[Launcher], dict[str, str], list[str]]:
@@ -85,7 +97,7 @@ def _program_index(words: list[str], kind: str) -> int:
     """Slurm and MPI have too many options to know which take values, so there the program is told by its name."""
     for at, word in list(enumerate(words))[1:]:
         before = words[at - 1]
-        takes_value = before.startswith("-") and "=" not in before and not _SWITCHES.fullmatch(before)
+        takes_value = _takes_value(before)
         if before in ("-m", "--module") and kind not in ("srun", "sbatch") and not word.startswith("-"):
             return at
         if _is_program(word) and not (takes_value and before.endswith(("name", "-J", "launcher"))):

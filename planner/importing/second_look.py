@@ -27,6 +27,9 @@ def second_look(known: Known, found: list[Findings], settings: dict[str, Setting
                 found[-1].note(f"{key}: {described(other)}, but {described(chosen)}, which is what ran")
     if "layout.micro_batch_size" not in settings:
         untold = [key[7:] for key in _OF_THE_RUN if key.startswith("layout.") and key not in settings]
+        untold += ["sequence_parallel"] * (
+            known.get("layout.tp", 1) != 1 and "layout.sequence_parallel" not in settings
+        )
         found[-1].note(f"layout: the files do not tell {', '.join(untold)}. Give the run's own by their flags")
     if counted := settings.get(PARAMETERS):
         _compare_sizes(known, counted, found[-1])

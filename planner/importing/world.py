@@ -45,6 +45,8 @@ def read_world(launchers: Sequence[Launcher], environment: Mapping[str, str], fo
     elif total := _first([option("mpirun", "np", "n"), (_ranks(slurm, by_name), "srun --ntasks")]):
         found.state("cluster.num_gpus", *total)
         _state(found, [allocated], [(slurm.nodes and total[0] // slurm.nodes, total[1])], needed=False)
+    elif not by_name and (total := _first(variables("WORLD_SIZE"))) and "NPROC_PER_NODE" not in environment:
+        found.state("cluster.num_gpus", *total)
     elif "accelerate" not in by_name:  # whose config may tell
         nodes += [*variables("NNODES"), allocated, *[(1, "one node")] * (not option("deepspeed", "hostfile", "H")[0])]
         per_host += [*variables("NPROC_PER_NODE", "NGPU"), *visible, *of_slurm]

@@ -35,11 +35,7 @@ def read_plan(args: Arguments, deepspeed_config: str) -> None:
     args.tell_later("train.total_tokens", lambda known: _tokens(args, known), "train_iters")
     names = ("context_parallel_size", "ds_sequence_parallel_size")
     args.tell("layout.cp", lambda: args[names[0]] * args[names[1]], *names)
-    args.tell(
-        "layout.sequence_parallel",
-        lambda: args["sequence_parallel"] and args.get("tensor_model_parallel_size") != 1,
-        "sequence_parallel",
-    )
+    args.tell_later("layout.sequence_parallel", lambda known: _splits_sequence(args, known), "sequence_parallel")
     args.tell_later("layout.ep", lambda known: _expert_parallel(args, known), "expert_model_parallel_size")
     args.tell_later("layout.etp", lambda known: _expert_tensor_parallel(args, known), "expert_tensor_parallel_size")
     args.tell_later("layout.vpp", lambda known: _chunks_a_stage(args, known), *_VIRTUAL, *_SPLITS[:2])
@@ -101,6 +97,10 @@ def _chunks_a_stage(args: Arguments, known: Known) -> int:
     if (size := args["num_layers_per_virtual_pipeline_stage"]) and size > 0 and not args[_VIRTUAL[0]]:
         return max((known.model().num_layers + sum(_ends(args))) // pp // size, 1)
     return args[_VIRTUAL[0]] or 1
+
+
+def _splits_sequence(args: Arguments, known: Known) -> bool:
+    return known.count("layout.tp", 1) > 1 and args["sequence_parallel"]
 
 
 def _rank_order(args: Arguments, known: Known) -> str | None:

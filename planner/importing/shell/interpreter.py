@@ -12,7 +12,8 @@ from ..launchers import SHELLS, Launcher, unwrap
 from ..slurm import sbatch_options, slurm_variables
 from ..sources import Command, Files, Source, is_unknown, undecided
 from .conditions import Truth
-from .flow import Flow, Leave
+from .flow import Leave
+from .streams import Streams
 from .syntax import as_meant, first_error_line, parse
 from .tools import TOOLS
 from .variables import Variables, array
@@ -29,7 +30,7 @@ class Started(NamedTuple):
     launchers: tuple[Launcher, ...]  # the outermost first
 
 
-class Interpreter(Flow):
+class Interpreter(Streams):
     def __init__(self, source: Source, files: Files, variables: Variables):
         super().__init__(variables)
         self.source, self.files = source, files

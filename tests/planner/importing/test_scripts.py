@@ -91,6 +91,7 @@ def test_a_split_that_megatron_refuses_is_told():
         ("cat > j.sbatch <<'E'\n#SBATCH -N 2\ntorchrun --nnodes $SLURM_NNODES --nproc_per_node 8 PROGRAM\nE\nsbatch -N 4 j.sbatch", 32),
         ("CUDA_VISIBLE_DEVICES=0,1,2,3 deepspeed PROGRAM", 4),
         ("deepspeed --include a:0,1@b:0,1 PROGRAM", 4),
+        ("export WORLD_SIZE=4; python PROGRAM", 4),
         ("mpirun -np 16 -x PATH python PROGRAM", 16),
         ("accelerate launch --multi_gpu --num_processes 16 PROGRAM", 16),
         ("docker run -e A=1 image nsys profile -o x torchrun --standalone --nproc_per_node 2 PROGRAM", 2),
@@ -99,6 +100,12 @@ def test_a_split_that_megatron_refuses_is_told():
 )  # fmt: skip
 def test_the_gpus_follow_from_the_launcher(script, gpus):
     assert read(script.replace("PROGRAM", PROGRAM)).job["cluster"]["num_gpus"] == gpus
+
+
+@pytest.mark.parametrize("launcher", ["torchrun $OPTIONS", "torchrun --nnodes $N --nproc_per_node 8", "deepspeed"])
+def test_a_count_of_gpus_that_is_set_elsewhere_is_asked_for(launcher):
+    with pytest.raises(IncompleteError, match="missing --num-gpus"):
+        read(f"{launcher} {PROGRAM}")
 
 
 def test_slurm_and_the_script_may_name_the_gpu():
