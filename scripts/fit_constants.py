@@ -20,10 +20,8 @@ from fitting.times import Fit, Tangent, constants_at, constants_left_out, fit_ti
 from meshplan.models.catalogue.fitted import FITTED_PATH, VALIDATED_PATH
 from meshplan.models.estimates import validity
 from meshplan.models.estimates.estimate import estimate_layout
-from meshplan.models.inputs.runs import read_runs
 from meshplan.models.workload.constants import Constants
 from meshplan.models.workload.site_spread import SiteSpread
-from meshplan.planner.validation import OTHER_RUNS_PATH
 from meshplan.planner.validation.score import Prediction, by_source, prediction_of, score
 
 
@@ -50,11 +48,11 @@ def predicted(case: Case, constants: Constants, spread: SiteSpread) -> Predictio
     return prediction_of(case.run, estimate_layout(workload, case.layout))
 
 
-def summary(predictions: list[Prediction]) -> dict:
+def summary(cases: list[Case], predictions: list[Prediction]) -> dict:
     def figures(some: list[Prediction]) -> dict:
         return {name: round(value, 2) for name, value in score(some) if value is not None}
 
-    ordinary = {run.id for run in read_runs(OTHER_RUNS_PATH)}
+    ordinary = {case.run.id for case in cases if case.is_ordinary}
     return {
         "all": figures(predictions),
         "tuned": figures([each for each in predictions if each.run.id not in ordinary]),
@@ -92,8 +90,8 @@ def main() -> None:
         predicted(case, constants_at(left_out[case.run.source]), spreads[case.run.source])._replace(fits=fits)
         for case, fits in zip(cases, memory.fits_left_out.tolist(), strict=True)
     ]
-    document = {"sites": rounded(asdict(spread)), **covered(timed), "left_out": summary(unseen)}
-    fitted = summary([predicted(case, memory.constants, spread) for case in cases])
+    document = {"sites": rounded(asdict(spread)), **covered(timed), "left_out": summary(cases, unseen)}
+    fitted = summary(cases, [predicted(case, memory.constants, spread) for case in cases])
     print(json.dumps(asdict(memory.constants)), json.dumps(document["sites"]), sep="\n")
     for name, report in (("fitted", fitted), ("left out", document["left_out"])):
         print(*(f"{name}, {part}: {json.dumps(report[part])}" for part in ("all", "tuned", "ordinary")), sep="\n")

@@ -8,19 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from meshplan.models.estimates.sites import step_times_at
-from meshplan.models.inputs.runs import MeasuredRun
+from meshplan.models.inputs.runs import MeasuredRun, read_runs
 from meshplan.models.inputs.workloads import workload_of
 from meshplan.models.layout.layout import Layout
 from meshplan.models.workload.constants import Constants
 from meshplan.models.workload.resolve import layout_of_job
 from meshplan.models.workload.workload import Workload
-from meshplan.planner.validation import builtin_runs
+from meshplan.planner.validation import BUILTIN_RUNS_PATH, OTHER_RUNS_PATH
 
 
 class Case(NamedTuple):
     run: MeasuredRun
     workload: Workload
     layout: Layout
+    is_ordinary: bool  # or else from a tuned benchmark
 
     @property
     def measured_s(self) -> float | None:
@@ -35,9 +36,10 @@ class Case(NamedTuple):
 
 def load_cases() -> list[Case]:
     cases = []
-    for run in builtin_runs():
-        workload = workload_of(run.job, shared=True)
-        cases.append(Case(run, workload, layout_of_job(workload, run.job)))
+    for path in (BUILTIN_RUNS_PATH, OTHER_RUNS_PATH):
+        for run in read_runs(path):
+            workload = workload_of(run.job, shared=True)
+            cases.append(Case(run, workload, layout_of_job(workload, run.job), path == OTHER_RUNS_PATH))
     return cases
 
 

@@ -19,12 +19,13 @@ from meshplan.planner.validation.score import SMALLEST_SWEEP
 from .cases import Case, source_sizes, sources_of
 
 TUNED = ("launch", "scaleup", "scaleout", "shared")
-WIDEST = 2.5  # times a learnt spread; and its inverse, the narrowest
+WIDEST = 2.0  # times a learnt spread; and its inverse, the narrowest
 TRIALS = 50
 KNOTS = np.array([-3, -1.5, -0.9, -0.45, -0.2, 0, 0.2, 0.45, 0.8, 1.2, 1.7, 2.3, 3])
 NEAR_TIE = 0.02  # layouts this close in expected time share the pick, so that no single sweep decides a value
 INTERVAL_WEIGHT = 0.3  # of the interval score, against the first pick's loss; both are differences of logarithms
-PULL = 0.005  # for each squared logarithm of a multiplier
+PULL = 0.05  # for each squared logarithm of a multiplier: thirty sources know a spread better than a few sweeps do
+ORDINARY_WEIGHT = 3  # in the interval score, against a tuned benchmark: most sites are ordinary
 
 
 class Sweeps:
@@ -34,7 +35,8 @@ class Sweeps:
         errors = np.array([case.log_errors(constants[case.run.source], sites) for case in cases])
         self._errors = errors[:, KNOTS.searchsorted(0)]
         self._growth = np.expm1(errors - self._errors[:, None])
-        self._sources, self._weights = sources_of(cases), 1 / source_sizes(cases)
+        self._sources = sources_of(cases)
+        self._weights = np.where([case.is_ordinary for case in cases], ORDINARY_WEIGHT, 1) / source_sizes(cases)
         self._is_moe = np.array([bool(case.workload.model.experts) for case in cases])
         self._measured = np.log([case.measured_s for case in cases])
         groups = defaultdict(list)
