@@ -101,7 +101,7 @@ def simulate(
 ) -> Timeline:
     """The schedule runs `flushes` times with `micro_batches` each. A stage begins the next when it has ended one."""
     counts, pp = micro_batches_by_slot(pipeline, micro_batches), pipeline.pp
-    steps, offsets = _orders(pipeline.schedule_name, pp, pipeline.vpp, int(counts[0]), round_size)
+    steps, offsets = stage_orders(pipeline.schedule_name, pp, pipeline.vpp, int(counts[0]), round_size)
     at = _Progress(
         passes_run=np.zeros((2, len(counts)), dtype=np.int64),
         inputs_sent=np.zeros((2, len(counts)), dtype=np.int64),
@@ -133,7 +133,9 @@ def simulate(
 
 
 @lru_cache(maxsize=32)
-def _orders(schedule: ScheduleName, pp: int, vpp: int, count: int, round_size: int) -> tuple[np.ndarray, np.ndarray]:
+def stage_orders(
+    schedule: ScheduleName, pp: int, vpp: int, count: int, round_size: int
+) -> tuple[np.ndarray, np.ndarray]:
     orders = [SCHEDULES[schedule].order(Position(stage, pp, vpp, count, round_size)) for stage in range(pp)]
     return np.frombuffer(b"".join(orders), dtype=np.int16), np.cumsum([0, *map(len, orders)])
 
