@@ -5,7 +5,7 @@ set -euo pipefail
 target="$(python -c 'import sys; print(sys.prefix)')/frameworks"
 unpack() {
     # The wheels ask for Python 3.12 and bring CUDA libraries. Their Python code runs on 3.11, and without those.
-    pip install --quiet --upgrade --no-deps --only-binary=:all: --python-version 3.12 \
+    pip install --quiet --upgrade --no-deps --only-binary=:all: --python-version 3.12 --ignore-requires-python \
         --platform manylinux_2_28_x86_64 --target "$target/$1" "$2"
 }
 pip install --quiet einops
