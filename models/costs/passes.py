@@ -70,8 +70,8 @@ def pass_times(slowdowns: Slowdowns, of: Pass) -> tuple[list[PassTime[float]], l
         link_s, ep_link_s, launches, collectives = [0.0] * len(slowdowns.fabric), [0.0] * len(slowdowns.fabric), 0, 0.0
         for tally in tallies:
             launches, collectives = launches + tally.launches, collectives + tally.collectives
-            for (axis, nodes), time_s in tally.collective_s.items():
-                time_s *= slowdowns.link(nodes) * (load if axis in _FOLLOWS_EXPERT_LOAD else 1)
+            for (axis, nodes, rails), time_s in tally.collective_s.items():
+                time_s *= slowdowns.link(nodes, rails) * (load if axis in _FOLLOWS_EXPERT_LOAD else 1)
                 time_s /= DISPATCH[of.dispatcher].of_nccl_rate if axis == "ep" else 1
                 axis_s[axis] += time_s
                 link_s[outermost_link(nodes)] += time_s

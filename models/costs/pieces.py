@@ -93,7 +93,7 @@ class Pricer:
             self._sync_rows = other._sync_rows
 
     def collective_s(self, collective: Collective) -> float:
-        return self.workload.setup.benchmark_s(collective) * self.slowdowns.link(collective.nodes)
+        return self.workload.setup.benchmark_s(collective) * self.slowdowns.link(collective.nodes, collective.rails)
 
     def piece_costs(self, pipeline: Pipeline, layouts: Sequence[Axes[int]]) -> PieceCosts:
         """Until the end, arrays are by way, piece and layout; some by link or axis before that."""
@@ -165,7 +165,8 @@ class Pricer:
         work, once_s = sync_work(self.workload.setup, sync), {"reduce": 0.0, "gather": 0.0, "awaited": 0.0}
         sharded_s = [[0.0] * len(self.slowdowns.fabric) for _ in (DOWN, UP)]
         for when, collective, _, time_s, copies in work.transfers:
-            time_s = time_s * self.slowdowns.link(collective.nodes) + self.slowdowns.host_s(0, 0, 2 * copies)
+            time_s = time_s * self.slowdowns.link(collective.nodes, collective.rails)
+            time_s = time_s + self.slowdowns.host_s(0, 0, 2 * copies)
             if when in once_s:
                 once_s[when] += time_s
             else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from math import log2
+from math import log, log2
 from typing import Any, NamedTuple
 
 from ..base.values import CudaGraphs, Dispatcher
@@ -15,6 +15,7 @@ from ..workload.workload import Workload
 COMPILED_LAUNCH_SHARE = 0.5  # of eager Python's time for each kernel
 ISSUE_GB_PER_S = 25.0  # what one processor moves in a strided or broadcasting kernel: an H100's share of its HBM
 FULL_GRAPH_LAUNCH_SHARE = 0.02  # one launch replays the step, and its kernels follow each other almost at once
+HOST_RAILS = 8  # a ring over so many NICs takes the whole of a site's `rails` factor
 
 
 class Dispatch(NamedTuple):
@@ -93,11 +94,13 @@ class Slowdowns:
         scale = self._moe_aging * self._site_factor("launch")
         return scale * (wait_s + launch_s), scale * 2 * launch_s
 
-    def _link(self, nodes: int) -> float:
-        """Of a collective that spans so many nodes."""
+    def _link(self, nodes: int, rails: float) -> float:
+        """Of a collective that spans so many nodes, and counts on so many NICs of each."""
         constants, site = self.workload.constants, self._site_factor(self.fabric[outermost_link(nodes)].name)
         if nodes == 1:
             return constants.scaleup_slowdown * site
+        # Where NCCL does not know the host's topology it opens few channels, and more NICs make a ring no quicker.
+        site = site * self._site_factor("rails") ** min(log(rails, HOST_RAILS), 1)
         return constants.scaleout_slowdown * (1 + constants.congestion_per_doubling * log2(nodes / 2)) * site
 
     def _site_factor(self, name: str) -> float:

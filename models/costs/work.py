@@ -25,7 +25,7 @@ class Tally(NamedTuple):
     """Some calls, summed."""
 
     kernel_s: dict[str, float]  # by KernelKind
-    collective_s: dict[tuple[str, int], float]  # by Axis, and the nodes that the collective spans
+    collective_s: dict[tuple[str, int, float], float]  # by Axis, and the collective's nodes and rails
     launches: int
     collectives: float
     tp_steps: float  # of the collectives that tp overlap cuts up: one for each rank
@@ -78,12 +78,12 @@ def replay_tally(setup: Setup, section: Section, policy: Policy) -> Tally:
 
 def _tally(setup: Setup, calls_by_op: Iterable[list[Call]], phase: Phase, launches: int) -> Tally:
     kernel_s: dict[str, float] = defaultdict(float)
-    collective_s: dict[tuple[str, int], float] = defaultdict(float)
+    collective_s: dict[tuple[str, int, float], float] = defaultdict(float)
     collectives, tp_steps, timing, gpu = 0.0, 0.0, setup.table.timing, setup.gpu
     for _, kind, kernel, repeats in [call for calls in calls_by_op for call in calls if call.phase == phase]:
         time_s = repeats * timing(gpu, kernel).time_s
         if isinstance(kernel, Collective):
-            collective_s[kind, kernel.nodes] += time_s
+            collective_s[kind, kernel.nodes, kernel.rails] += time_s
             collectives += repeats
             tp_steps += repeats * kernel.ranks * (kind == "tp")
         else:

@@ -114,6 +114,11 @@ class Collective(NamedTuple):
         """How many the group spans: before the network's first level, and after each."""
         return self.ranks, self.nodes, 1
 
+    @property
+    def rails(self) -> float:
+        """The NICs of a node that one rank's bytes are spread over. A direct transfer uses its rank's own alone."""
+        return 1 if self.nodes == 1 or self.op in ("all_to_all", "send_recv") else self.ranks / self.nodes
+
 
 MixingKernel = ChunkedScan | CausalConvolution | SelectedAttention | IndexScores
 Kernel = Gemm | GroupedGemm | FusedAttention | MixingKernel | Stream | Collective

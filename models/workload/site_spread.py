@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 # What a site's own runs may scale. Each multiplies a time, and is 1 by default.
-SITE_FACTORS = ("matmul", "attention", "memory_bound", "launch", "scaleup", "scaleout")
+SITE_FACTORS = ("matmul", "attention", "memory_bound", "launch", "scaleup", "scaleout", "rails")
 FACTOR_WORDS = {
     "matmul": "matrix multiplies",
     "attention": "attention kernels",
@@ -14,7 +14,10 @@ FACTOR_WORDS = {
     "launch": "the host's kernel launches",
     "scaleup": "the links within a node",
     "scaleout": "the network between nodes",
+    "rails": "rings that span a node's NICs",
 }
+# The factors that a benchmark of each link measures.
+LINK_FACTORS = {"scaleup": ("scaleup",), "scaleout": ("scaleout", "rails")}
 # Software that is older than its job says has fewer fused kernels, so more memory traffic and more launches.
 AGED = np.array([name in ("memory_bound", "launch") for name in SITE_FACTORS])
 

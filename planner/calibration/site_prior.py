@@ -9,18 +9,24 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from ...models.estimates.sites import Belief
-from ...models.workload.site_spread import SITE_FACTORS
+from ...models.workload.site_spread import LINK_FACTORS, SITE_FACTORS
 
-LINKS = ("scaleup", "scaleout")
+LINKS = tuple(LINK_FACTORS)
 MODEL_SHARE = 0.3  # of the variance of a factor that is not a link's: the part that differs between a site's models
 LOGGED_LINK_SPREAD = 0.4  # of an unknown link's deviation: training still differs from a benchmark
 
 _COUNT = len(SITE_FACTORS)
-_IS_LINK = np.isin(SITE_FACTORS, LINKS)
+
+
+def _of_links(links: Collection[str]) -> np.ndarray:
+    return np.isin(SITE_FACTORS, [name for link in links for name in LINK_FACTORS[link]])
+
+
+_IS_LINK = _of_links(LINKS)
 
 
 def with_logged_links(covariance: np.ndarray, logged: Collection[str]) -> np.ndarray:
-    scale = np.where(np.isin(SITE_FACTORS, list(logged)), LOGGED_LINK_SPREAD, 1.0)
+    scale = np.where(_of_links(logged), LOGGED_LINK_SPREAD, 1.0)
     return covariance * np.outer(scale, scale)
 
 
@@ -50,7 +56,7 @@ class Unknowns:
 
     def summing(self, model: str | None = None, outdated: Collection[str] = ()) -> np.ndarray:
         """The matrix that gives site factors from the unknowns."""
-        matrix, earlier = np.zeros((_COUNT, self.size)), np.isin(SITE_FACTORS, list(outdated))
+        matrix, earlier = np.zeros((_COUNT, self.size)), _of_links(outdated)
         matrix[:, self._block(0)], matrix[:, self._block(1)] = np.diag(~earlier), np.diag(earlier)
         if model is not None:
             matrix[:, self._block(2 + self.models.index(model))] = np.eye(_COUNT)

@@ -13,6 +13,7 @@ _ADVICE = {
     "launch": "look for a slow data loader, too few CPU cores, or CUDA_LAUNCH_BLOCKING",
     "scaleup": "see whether the GPUs reach each other directly, with nvidia-smi topo -m",
     "scaleout": "run nccl-tests, and see whether NCCL fell back to sockets",
+    "rails": "see under NCCL_DEBUG=INFO whether NCCL uses every NIC, and whether NCCL_IB_HCA leaves some out",
 }
 
 

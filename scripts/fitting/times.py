@@ -36,7 +36,8 @@ SITE_EFFECTS = {
     "memory_bound": 0.13,
     "launch": 0.3,
     "scaleup": 0.18,
-    "scaleout": 0.35,
+    "scaleout": 0.3,
+    "rails": 0.27,
 }
 REACHES = (0.25, 0.25, 0.2, 0.1, 0.05)  # of each step, as shares of a constant's range
 LEFT_OUT_REACH = 0.4
