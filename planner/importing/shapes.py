@@ -11,6 +11,14 @@ from ...models.catalogue import builtin_models
 from ...models.catalogue.stored import model_to_dict
 from .findings import Findings
 
+# Of no built-in model.
+_OTHER_TOKENIZERS = {
+    "Mistral-Nemo": 131072,
+    "tekken": 131072,
+    "bloom": 250880,
+    "gpt-neox": 50432,
+}
+
 
 def job_model(model: Architecture, found: Findings) -> str | dict[str, Any]:
     """A built-in name where the shape is that model's, and else the shape itself, less its defaults."""
@@ -35,6 +43,8 @@ def vocabulary_of_shape(model: Architecture) -> tuple[int, str] | None:
 def vocabulary_of_tokenizer(text: str) -> tuple[int, str] | None:
     """By the built-in models whose names start most like a part of the text. That start must hold a version."""
     text, best = folded(text[:1000]), 0
+    if name := next((name for name in _OTHER_TOKENIZERS if folded(name) in text), None):
+        return _OTHER_TOKENIZERS[name], name
     sizes: Counter[int] = Counter()
     owners: dict[int, str] = {}
     for model in builtin_models():

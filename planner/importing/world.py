@@ -45,6 +45,8 @@ def read_world(launchers: Sequence[Launcher], environment: Mapping[str, str], fo
     elif total := _first([option("mpirun", "np", "n"), (_ranks(slurm, by_name), "srun --ntasks")]):
         found.state("cluster.num_gpus", *total)
         _state(found, [allocated], [(slurm.nodes and total[0] // slurm.nodes, total[1])], needed=False)
+    elif is_unknown(ranks := option("mpirun", "np", "n")[0]):
+        found.ask("cluster.num_gpus", f"mpirun -np is {ranks}, which the script does not settle")
     elif not by_name and (total := _first(variables("WORLD_SIZE"))) and "NPROC_PER_NODE" not in environment:
         found.state("cluster.num_gpus", *total)
     elif "accelerate" not in by_name:  # whose config may tell

@@ -15,6 +15,7 @@ from .accelerate import read_accelerate
 from .common import Config, content_of, find_config
 from .deepspeed import read_named_deepspeed
 from .documents import Reader, read_config, read_entries
+from .llama_factory import read_factory
 from .megatron_core import read_swift_megatron
 from .names import model_within
 from .nemo import is_nemo, read_nemo
@@ -22,7 +23,7 @@ from .options import Entries, entries_of, entries_of_words
 from .plan_file import plan_beside
 from .recipes import read_python
 from .torchtitan import is_torchtitan, read_torchtitan
-from .trainer import AXOLOTL, DIALECTS, LLAMA_FACTORY, SWIFT, TRL, read_trainer
+from .trainer import AS_SUPERVISED, AXOLOTL, DIALECTS, SWIFT, TRL, read_trainer
 from .verl import is_verl, read_verl
 
 # By a command's first words. Each of these tools also has commands that do not train.
@@ -31,9 +32,7 @@ _PROGRAMS: dict[str, Reader] = {
         read_trainer, dialect=SWIFT
     ),
     r"megatron (sft|pt|rlhf)\b|\S*_megatron[./](sft|pt|rlhf)\b": read_swift_megatron,
-    r"(llamafactory-cli|lmf|llamafactory\.cli) train\b|\S*llamafactory/launcher": partial(
-        read_trainer, dialect=LLAMA_FACTORY
-    ),
+    r"(llamafactory-cli|lmf|llamafactory\.cli) (train|sft)\b|\S*llamafactory/launcher": read_factory,
     r"axolotl train\b|axolotl\.cli\.train\b": partial(read_trainer, dialect=AXOLOTL),
     r"trl (sft|dpo|grpo|kto)\b|\S*trl[./]scripts[./]": partial(read_trainer, dialect=TRL),
     r"\S*torchtitan[./]train\b|\S*run_(llama_)?train\.sh\b": read_torchtitan,
@@ -42,6 +41,7 @@ _OTHER_WORK = re.compile(
     r"(swift|megatron|llamafactory-cli|lmf|axolotl|trl|pip3?|cp|mv|cat|echo|rm|ls|sed|envsubst|yq|jq|tee|git|conda) "
     r"|\S*(preprocess|merge|convert|export|infer|generate|eval)[^\s/]*+( |$)"
 )
+_OF_SEVERAL_MODELS = re.compile(r"(?<![a-z])(dpo|kto|orpo|grpo|rloo)(?![a-z])")
 _CONFIG_FLAGS = ("job.config_file", "config_file", "config", "c", "yaml_path", "exp")
 _CONFIG_VARIABLES = {"run_train.sh": "CONFIG_FILE", "run_llama_train.sh": "CONFIG_FILE", "run_pretrain.sh": "EXP"}
 _TOLD_BY_A_CONFIG = ("model", "train.seq_len", "layout.micro_batch_size")
@@ -60,9 +60,18 @@ def read_command(command: Command, files: Files) -> list[Findings] | None:
     words, loose = _without_loose_variables(command.words)
     with located(file=command.file):
         found = [*_launcher(command, files), *(_program(command._replace(words=words), files, reader) or [])]
+    if found and program.startswith("swift ") and _is_one_process_on_several(command):
+        found[-1].not_modelled("without NPROC_PER_NODE, one process spreads the layers over the GPUs (priced as dp)")
+    if found and (method := _OF_SEVERAL_MODELS.search(spellings[1])):
+        found[-1].not_modelled(f"{method[0]} ({AS_SUPERVISED})")
     for word in loose if found else ():
         found[-1].note(f"{word} is set outside the script, and was taken to add no flag")
     return found or None
+
+
+def _is_one_process_on_several(command: Command) -> bool:
+    variables = command.environment
+    return "," in variables.get("CUDA_VISIBLE_DEVICES", "") and not (command.launcher or "NPROC_PER_NODE" in variables)
 
 
 def _without_loose_variables(words: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:

@@ -161,7 +161,7 @@ def put_optimizer(options: Options, *keys: str) -> None:
 
 def lora_targets(names: Sequence[str]) -> list[str]:
     """Without the wildcards and paths that lead to a matrix."""
-    last = [name.rpartition(".")[2].strip("*") for name in names]
+    last = [part for name in names if (part := name.rpartition(".")[2].strip("*"))]
     return ["all"] if {"all", "all-linear", "_proj", "proj"} & set(last) else list(dict.fromkeys(last))
 
 

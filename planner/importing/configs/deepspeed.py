@@ -27,6 +27,8 @@ _HARMLESS_IN_ZERO = ("allgather_partitions", "stage3_param_persistence_threshold
 
 
 def is_deepspeed(config: Config) -> bool:
+    if config.has("pipe_parallel_size"):  # GPT-NeoX's, whose batch and layout are not DeepSpeed's
+        return False
     return config.has(_ZERO, Key.MICRO_BATCH, Key.BF16, Key.FP16) or (
         config.has(Key.GLOBAL_BATCH) and config.has("optimizer.type", "steps_per_print", "gradient_clipping")
     )
@@ -74,6 +76,16 @@ def read_named_deepspeed(options: Options, key: str, config: Config) -> list[Fin
     else:  # one of ms-swift's own configs
         found.state("software.dp_overlap", False, source, Basis.INFERRED)
     return [found]
+
+
+def read_deepspeed_flags(options: Options, config: Config) -> list[Findings]:
+    """DeepSpeed-Chat, OpenRLHF and their kin write the config themselves, from a few flags."""
+    options.key("zero_stage")
+    entries = {str(Key.STAGE): options.entries["zero_stage"]}
+    for key, switches in ((Key.OPTIMIZER_DEVICE, ("offload", "adam_offload")), (Key.WEIGHTS_DEVICE, ("offload",))):
+        if options.flag(*switches):
+            entries[str(key)] = Entry("cpu", options.source(*switches))
+    return read_deepspeed(config._replace(entries=entries, absent_prefix="DeepSpeed's "))
 
 
 def _batch(options: Options, automatic: set[str]) -> None:

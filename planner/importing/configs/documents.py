@@ -14,7 +14,9 @@ from .common import Config, content_of
 from .deepspeed import is_deepspeed, read_deepspeed
 from .fsdp import read_fsdp_config
 from .interpolation import expanded
+from .llama_factory import has_other_trainer, read_factory
 from .megatron_core import is_primus, is_swift_megatron, read_primus, read_swift_megatron
+from .megatron_yaml import is_megatron_yaml, read_megatron_yaml
 from .nanotron import is_nanotron, read_nanotron
 from .nemo import is_nemo, read_nemo
 from .options import Entries, entries_of
@@ -32,10 +34,12 @@ _READERS: tuple[tuple[Callable[[Config], object], Reader], ...] = (
     (is_automodel, read_automodel),
     (is_nanotron, read_nanotron),
     (is_verl, read_verl),
+    (has_other_trainer, read_factory),
+    (is_swift_megatron, read_swift_megatron),
+    (is_megatron_yaml, read_megatron_yaml),
     (is_nemo, read_nemo),
     (is_torchtitan, read_torchtitan),
     (is_accelerate, read_accelerate),
-    (is_swift_megatron, read_swift_megatron),
     (is_deepspeed, read_deepspeed),
     (dialect_of, read_trainer),
     (lambda config: config.has("fsdp_config"), read_fsdp_config),

@@ -13,6 +13,7 @@ from .common import Config, lora_targets
 from .names import state_model
 from .options import Entries, Entry, Options, below, is_on
 from .torchtitan import state_torchtitan
+from .trainer import AS_SUPERVISED
 
 # Where the user would set these is worth knowing even when they are absent.
 LEVERS = (
@@ -112,6 +113,9 @@ def read_primus(config: Config) -> list[Findings]:
     if "model" not in found.settings and options.has("primus.model"):
         name, source = str(options.written("primus.model")), options.source("primus.model")
         state_model(found, name, source, None, options.size("num_layers", "model.n_layers"))
+        if "fp8" in name.lower():  # its model's file turns that on
+            found.state("train.precision", "fp8", source, Basis.INFERRED)
+            found.note(f"the precision was taken as fp8, by the name of {name}")
     if gpu := next(filter(None, map(known_gpu, PurePath(config.file).parent.parts[-1:])), None):
         found.state("cluster.gpu", gpu.name, "the file's folder", Basis.INFERRED)
         found.note(f"the GPU was taken as {gpu.name}, from the file's folder; --gpu gives another")
@@ -148,5 +152,5 @@ def read_swift_megatron(config: Config) -> list[Findings]:
         put_lora(options, "lora_rank", "target_modules", default_rank=8)
     if options.has("max_length") and not options.flag("packing"):
         options.found.note(f"{options.source('max_length')} is a ceiling: shorter samples take less time and memory")
-    options.not_modelled("rlhf_type", why="priced as supervised training of one model")
+    options.not_modelled("rlhf_type", why=AS_SUPERVISED)
     return [options.finish()]

@@ -25,12 +25,24 @@ _SIBLINGS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "llama-3.2-3b": ("llama-3.2-1b", (28, 3072, 24, 8, 8192), {"head_dim": 128}),
     "qwen2.5-0.5b": ("qwen2.5-7b", (24, 896, 14, 2, 4864), _SMALL_QWEN | {"head_dim": 64}),
     "qwen2.5-1.5b": ("qwen2.5-7b", (28, 1536, 12, 2, 8960), _SMALL_QWEN),
+    "qwen2.5-3b": ("qwen2.5-7b", (36, 2048, 16, 2, 11008), _SMALL_QWEN),
     "qwen2.5-14b": ("qwen2.5-7b", (48, 5120, 40, 8, 13824), {}),
     "qwen2.5-32b": ("qwen2.5-7b", (64, 5120, 40, 8, 27648), {}),
     "qwen2.5-72b": ("qwen2.5-7b", (80, 8192, 64, 8, 29568), {}),
     "qwen3-1.7b": ("qwen3-0.6b", (28, 2048, 16, 8, 6144), {}),
     "qwen3-14b": ("qwen3-8b", (40, 5120, 40, 8, 17408), {}),
     "qwen3-32b": ("qwen3-8b", (64, 5120, 64, 8, 25600), {}),
+    "mistral-7b-v0.1": ("mistral-7b-v0.3", (32, 4096, 32, 8, 14336), {"vocab_size": 32000, "sliding_window": 4096}),
+    "mistral-7b-v0.2": ("mistral-7b-v0.3", (32, 4096, 32, 8, 14336), {"vocab_size": 32000}),
+    "mistral-nemo": ("mistral-7b-v0.3", (40, 5120, 32, 8, 14336), {"vocab_size": 131072}),
+    "mixtral-8x22b": ("mixtral-8x7b", (56, 6144, 48, 8, 16384), {"vocab_size": 32768}),
+    "gemma-2-9b": ("gemma-2-2b", (42, 3584, 16, 8, 14336), {}),
+    "gemma-2-27b": ("gemma-2-2b", (46, 4608, 32, 16, 36864), {"head_dim": 128, "query_pre_attn_scalar": 144}),
+    "llama-4-maverick": (
+        "llama-4-scout",
+        (48, 5120, 40, 8, 8192),
+        {"num_local_experts": 128, "moe_layers": list(range(1, 48, 2)), "use_qk_norm": False},
+    ),
     "deepseek-v2": (
         "deepseek-v2-lite",
         (60, 5120, 128, 128, 12288),
@@ -46,17 +58,26 @@ _SAME_SHAPE = {
     "llama-3.2-1b": ("llama-3-1b",),
     "llama-3.2-3b": ("llama-3-3b",),
     "llama-4-scout": ("llama-4-scout-17b-16e", "llama-4-17bx16e", "llama-4-17b16e"),
-    "qwen2.5-7b": ("qwen2-7b",),
+    "llama-4-maverick": ("llama-4-maverick-17b-128e", "llama-4-17bx128e", "llama-4-17b128e"),
+    "llama-2-7b": ("llama-7b",),
+    "qwen2.5-0.5b": ("qwen2-0.5b",),
+    "qwen2.5-1.5b": ("qwen2-1.5b",),
+    "qwen2.5-7b": ("qwen2-7b", "deepseek-r1-distill-qwen-7b"),
+    "qwen2.5-14b": ("deepseek-r1-distill-qwen-14b",),
+    "qwen2.5-32b": ("deepseek-r1-distill-qwen-32b", "qwq-32b"),
     "qwen2.5-72b": ("qwen2-72b",),
     "deepseek-v2-lite": ("deepseek-v3-16b",),
     "deepseek-v2": ("deepseek-v3-236b",),
     "deepseek-v3": ("deepseek-v3-671b", "deepseek-v3.1", "deepseek-r1"),
     "deepseek-v4-flash": ("deepseek-v4-deepseek-v4-flash",),
     "mixtral-8x7b": ("mixtral-8x7b-v0.1",),
+    "mixtral-8x22b": ("mixtral-8x22b-v0.1",),
 }
 _TUNING = re.compile(
-    r"^meta[-_]|[-_](instruct|base|chat|hf|it|pt|thinking|bf16|bnb|4bit|unsloth|flex|varlen|irope|\d{4})(?=[-_]|$)"
+    r"^(meta|nvidia)[-_]|[-_](instruct|base|chat|hf|it|pt|sft|thinking|coder|math|deduped|bf16|fp16|fp8|bnb|nf4|4bit"
+    r"|unsloth|flex|varlen|irope|\d{4})(?=[-_]|$)"
 )
+_QUANTIZED = re.compile(r"(?i)[-_](gptq|awq|aqlm|fp8|nvfp4|[48]bit|int[48]|nf4)(?![a-z0-9])")
 _HUB_ID = re.compile(r"\w[\w.-]*+/\w[\w.-]*+", re.ASCII)
 _LONGEST_NAME = 300
 
@@ -81,6 +102,8 @@ def model_within(name: str) -> Model | None:
 def state_model(found: Findings, name: object, source: str, folder: Path | None, layers: int | None = None) -> None:
     """A checkpoint that is at hand comes first. A known name needs neither the Hub nor a licence."""
     text = str(name).strip()
+    if _QUANTIZED.search(Path(text).name) and not text.endswith((".yaml", ".yml")):
+        found.not_modelled(f"{source}: {text} (its weights are priced as the other settings would load them)")
     config = on_disk(f"{text}/{CONFIG_FILE}", folder)
     if config and config.parent.name == Path(text).name and not layers:  # not any config.json beside the file
         return found.state("model", os.fspath(config.parent.absolute()), source, Basis.INFERRED)
@@ -100,6 +123,8 @@ def with_layers(model: Model, layers: int) -> Model:
         return model
     config = transformers_config(whole)
     by_layer = {key: it[:layers] for key, it in config.items() if isinstance(it, list) and len(it) == whole.num_layers}
+    if "moe_layers" in config:  # by number, and not one for each layer
+        by_layer["moe_layers"] = [at for at in config["moe_layers"] if at < layers]
     return {**config, **by_layer, "name": f"{whole.name} with {layers} layers", "num_hidden_layers": layers}
 
 

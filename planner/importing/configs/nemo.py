@@ -73,6 +73,11 @@ def read_nemo(config: Config) -> list[Findings]:
     optimizer = options.word("model.optim.name")
     sharded = Entry("distributed" in optimizer, options.source("model.optim.name"))
     arguments.setdefault("use_distributed_optimizer", sharded)
+    if options.flag("model.fsdp"):
+        reshards = options.word(key := "model.fsdp_sharding_strategy") != "grad"
+        arguments["use_torch_fsdp2"] = options.entries["model.fsdp"]
+        arguments["torch_fsdp2_reshard_after_forward"] = Entry(reshards, options.source(key))
+        options.not_modelled(*[key] * (options.word(key) == "hybrid"), why="priced as sharded over all ranks")
     if options.word("model.optim.grad_sync_dtype") == "bf16":
         arguments["grad_reduce_in_bf16"] = Entry(True, options.source("model.optim.grad_sync_dtype"))
     if options.has(key := "model.data.train_ds.max_seq_length"):
@@ -90,8 +95,8 @@ def read_nemo(config: Config) -> list[Findings]:
     if not options.flag("model.megatron_amp_o2", otherwise=True):
         options.list_key("model.megatron_amp_o2", "priced with 16-bit weights beside fp32 ones")
     options.not_modelled(
-        *("model.fsdp", "model.num_micro_batches_with_partial_activation_checkpoints"),
-        *("model.activations_checkpoint_layers_per_pipeline"),
+        "model.num_micro_batches_with_partial_activation_checkpoints",
+        "model.activations_checkpoint_layers_per_pipeline",
     )
     options.ignore(
         "model.peft", "model.custom", "model.ub_tp_comm_overlap_cfg", "defaults", "trainer.enable_checkpointing"
@@ -146,6 +151,9 @@ def _arguments(options: Options, sections: Sequence[str]) -> Entries:
     for name, kind in (("fp8", "hybrid"), ("fp4", "e2m1")):
         if (switch := arguments.pop(name, None)) and is_on(switch.value):
             arguments[name] = switch._replace(value=kind)
+    for name in ("fp8_hybrid", "fp8_e4m3"):  # beside `fp8` they only say which format it would turn on
+        if "fp8" in leaves and arguments.pop(name, None):
+            options.ignore(f"model.{name}")
     if not is_on((arguments.get("recompute_granularity") or Entry(None, "")).value):
         arguments = {name: it for name, it in arguments.items() if not name.startswith("recompute_")}
     options.ignore(*(key for key in options.entries if "activations_checkpoint_" in key or ".recompute_" in key))

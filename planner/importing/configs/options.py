@@ -20,9 +20,10 @@ DTYPES = {
 }
 # A key that no reader took up is listed if its name has one of these words, and none of the second.
 _COSTLY = re.compile(
-    r"offload|fus(ed|ion|e_)|parallel|overlap|checkpointing|recompute|remat|quant|fp[48]|[48]_?bit|graph|compile|bucket"
+    r"offload|(?<!dif)fus(ed|ion|e_)|parallel|overlap|checkpointing|recompute|remat|quant|fp[48]|[48]_?bit|graph|compile|bucket"
     r"|prefetch|kernel|shard|precision|dtype|zero|liger|turbo|deepep|flash|attn|attention|async|tiled|chunk|fsdp|moe_"
     r"|expert|freeze|frozen|determin|lora\+|dora|galore|badam|apollo|unsloth|empty_cache|rampup|capacity|symm|mem_"
+    r"|gptq|awq|relora$|lisa_n|target_parameters|mixture_of_depths|llama_pro|moe$|flatten|padding_free|batching_strat"
 )
 _BESIDE_TRAINING = re.compile(
     r"(^|[._])(eval\w*|validat\w+|val|test|save|saving|load|loading|log\w*|wandb|profil\w+|export|checkpoint|ckpt|hub"

@@ -66,8 +66,12 @@ def state_torchtitan(options: Options, counts_tokens: bool) -> None:
     options.found.state("software.framework", "torchtitan", "torchtitan")
     if not counts_tokens:
         year = REMAT_YEAR - (2 if options.has(_training(Parallelism.TP)) else 1)
-        options.found.default("software.year", year, "torchtitan's release")
-        options.found.note(f"these settings are from before torchtitan 0.4, so its software is taken as of {year}")
+
+        def unless_dated(_: Known) -> int:
+            options.found.note(f"these settings are from before torchtitan 0.4, so its software is taken as of {year}")
+            return year
+
+        options.found.later("software.year", unless_dated, "torchtitan's release", Basis.DEFAULT)
     pp = _mesh(options, counts_tokens)
     (_batch_of_tokens if counts_tokens else _batch_of_sequences)(options, pp)
     put_total_tokens(options, _training(Training.STEPS))

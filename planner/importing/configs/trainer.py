@@ -16,7 +16,7 @@ from .common import (
     put_routing,
     put_total_tokens,
 )
-from .deepspeed import read_named_deepspeed
+from .deepspeed import read_deepspeed_flags, read_named_deepspeed
 from .fsdp import read_fsdp, read_parallelism
 from .names import state_model
 from .options import Options, entries_of, is_on
@@ -70,17 +70,26 @@ TRL = Dialect(
 )
 PLAIN = Dialect(
     "Trainer",
-    ("per_device_train_batch_size", "model_name_or_path", "num_train_epochs", "gradient_checkpointing"),
+    (
+        *("per_device_train_batch_size", "micro_train_batch_size", "model_name_or_path", "num_train_epochs"),
+        "gradient_checkpointing",
+    ),
     _TRAINER,
 )
 DIALECTS = (AXOLOTL, LLAMA_FACTORY, SWIFT, TRL, PLAIN)
 
-_MODEL = ("model_name_or_path", "base_model", "model", "model_id", "model_path", "model_name", "model_id_or_path")
+AS_SUPERVISED = "priced as supervised training of one model"
+_MODEL = (
+    *("model_name_or_path", "base_model", "model", "model_id", "model_path", "model_name", "model_id_or_path"),
+    "pretrain",
+)
 _LENGTH = (
     *("packing_length", "max_length", "cutoff_len", "sequence_len", "max_seq_length", "model_max_length"),
-    *("block_size", "max_seq_len", "seq_length", "seq_len"),
+    *("block_size", "max_seq_len", "seq_length", "seq_len", "max_len"),
 )
-_MICRO_BATCH = ("per_device_train_batch_size", "micro_batch_size", "per_gpu_train_batch_size")
+_MICRO_BATCH = ("per_device_train_batch_size", "micro_batch_size", "per_gpu_train_batch_size", "micro_train_batch_size")
+_GLOBAL_BATCH = ("global_batch_size", "global_train_batch_size")
+_RANK = ("lora_rank", "lora_r", "lora_dim")
 _LOADED_DTYPE = ("torch_dtype", "dtype")
 _ATTENTION = ("attn_implementation", "attn_impl", "flash_attn")
 _FUSED_ATTENTION = ("flash_attention", "sdp_attention", "xformers_attention", "flex_attention", "use_flash_attn")
@@ -94,7 +103,7 @@ _LORA_SWITCHES = ("use_peft", "use_lora", "lora_enable", "use_peft_lora")
 _LORA_TARGETS = ("lora_target", "lora_target_modules", "target_modules")
 _FOUR_BITS = ("load_in_4bit", "use_4bit_quantization", "q_lora")
 _BITS = ("quantization_bit", "quant_bits", "bits")
-_CP = ("context_parallel_size", "sequence_parallel_degree", "sequence_parallel_size")
+_CP = ("context_parallel_size", "context_parallel.size", "sequence_parallel_degree", "sequence_parallel_size")
 _TP = ("tensor_parallel_size", "deepspeed_autotp_size")
 _CASTING_ENGINES = ("DeepSpeed",)  # they keep a frozen base in the dtype that they compute in
 _UNPRICED = (
@@ -123,8 +132,8 @@ def read_trainer(config: Config, dialect: Dialect | None = None) -> list[Finding
     _kernels(options)
     _recompute(options)
     if options.word("stage", otherwise="sft") not in ("sft", "pt"):
-        options.list_key("stage", "priced as supervised training of one model")
-    options.not_modelled("rl", "rlhf_type", why="priced as supervised training of one model")
+        options.list_key("stage", AS_SUPERVISED)
+    options.not_modelled("rl", "rlhf_type", "num_generations", "beta", why=AS_SUPERVISED)
     options.not_modelled(*_UNPRICED)
     return [*engines, options.finish()]
 
@@ -132,6 +141,8 @@ def read_trainer(config: Config, dialect: Dialect | None = None) -> list[Finding
 def _batch(options: Options, dialect: Dialect) -> None:
     length = options.size(*_LENGTH)
     options.put("train.seq_len", length, *_LENGTH)
+    if not options.has(*_LENGTH) and all(map(options.has, parts := ("max_prompt_length", "max_completion_length"))):
+        options.put("train.seq_len", sum(map(options.count, parts)), *parts)
     if any(options.flag(key) for key in _PACKING) or options.word("stage") == "pt":
         options.found.note("packed rows are priced as one document; --set train.mean_document_len=N gives theirs")
     elif length and options.key(*_LENGTH) != "block_size":
@@ -141,7 +152,10 @@ def _batch(options: Options, dialect: Dialect) -> None:
     def reaching(sequences: int) -> Any:
         return lambda known: -(-sequences // (micro * known.count("cluster.num_gpus")))
 
-    if not options.has(key) and dialect.step_sequences:
+    totals = (*_GLOBAL_BATCH, *["train_batch_size"] * options.has("micro_train_batch_size"))
+    if not options.has(key) and options.size(*totals):
+        options.put_count("train.global_batch_size", *totals)
+    elif not options.has(key) and dialect.step_sequences:
         options.put(ACCUMULATION, reaching(dialect.step_sequences), key)
     elif not options.has(key) and options.has("micro_batch_size") and options.has("batch_size"):
         options.put(ACCUMULATION, max(options.count("batch_size") // micro, 1), "batch_size")
@@ -161,7 +175,9 @@ def _engine(options: Options, config: Config) -> list[Findings]:
     if options.word("fsdp") == "fsdp2":  # ms-swift's own config
         options.add_defaults({"fsdp_config.activation_checkpointing": True})
     key = "deepspeed_config" if options.has("deepspeed_config") else "deepspeed"
-    if is_on(options.written(key)) or options.under(key):
+    if options.has("zero_stage") and not isinstance(options.written(key), str):
+        engines = read_deepspeed_flags(options, config)
+    elif is_on(options.written(key)) or options.under(key):
         engines = read_named_deepspeed(options, key, config)
     elif is_on(options.raw("fsdp")) or any(map(options.has, options.under("fsdp_config"))):
         read_fsdp(options, default_version=2)
@@ -177,14 +193,16 @@ def _engine(options: Options, config: Config) -> list[Findings]:
         gathers = "llama3" in options.word("ring_attn_func", otherwise="llama3" * options.flag("sample_packing"))
         kind = "all_to_all" if options.has("sequence_parallel_size") else "all_gather" if gathers else "ring"
         options.put("software.cp_kind", kind, *_CP)
+    if options.count("expert_parallel_size") > 1:
+        options.put_count("layout.ep", "expert_parallel_size")
     put_routing(options, "moe_force_load_balance")
     return engines
 
 
 def _lora(options: Options) -> bool:
     tuning = options.word(*_TUNING, otherwise="full")
-    ranks = ("lora_rank", "lora_r")
-    switched = options.flag(*_LORA_SWITCHES, otherwise=options.has(*ranks) and not options.key(*_TUNING))
+    has_rank = options.has(*_RANK) and is_on(options.raw(*_RANK))
+    switched = options.flag(*_LORA_SWITCHES, otherwise=has_rank and not options.key(*_TUNING))
     bits = options.count(*_BITS, otherwise=16)
     four_bits = options.flag(*_FOUR_BITS) or tuning == "qlora" or bits == 4
     options.ignore("quantization_method", "quant_method", "quantization_type", "double_quantization")
@@ -194,8 +212,9 @@ def _lora(options: Options) -> bool:
     if not (switched or "lora" in tuning):
         options.not_modelled(*_FOUR_BITS, *_BITS * (bits < 16))
         return False
-    options.put_count("train.lora.rank", *ranks, otherwise=8)
-    names = ["all"] if options.flag("lora_target_linear") else options.names(*_LORA_TARGETS)
+    options.put_count("train.lora.rank", *_RANK, otherwise=8)
+    everywhere = options.flag("lora_target_linear") or options.has("lora_dim")
+    names = ["all"] if everywhere else options.names(*_LORA_TARGETS)
     targets = lora_targets(names) or ["q_proj", "v_proj"]  # peft's choice for Llama and its kin
     options.put("train.lora.targets", targets, *_LORA_TARGETS, "lora_target_linear")
     if four_bits:

@@ -48,7 +48,8 @@ STEP_LINES = {
     "engine_step": _line("DeepSpeed", r"global_step=<n>, RunningAvgSamplesPerSec=[^,\n]*+, CurrSamplesPerSec=<x>"),
     "progress": _line("", r"\| <n>/<n> \[[\d:]++<[^,\n]{1,20}+, *+<x>(s/it|it/s)"),
     "loss": _line("Trainer", r"\{'loss': "),
-    "swift_memory": _line("Trainer", r"memory\(GiB\)': '?<x>"),
+    "swift_step": _line("", r"train_speed\((s/it|iter/s)\)['\"]: '?<x>"),
+    "swift_memory": _line("Trainer", r"memory\(GiB\)['\"]: '?<x>"),
     "axolotl_memory": _line("Trainer", r"max_allocated \(GiB\)': '?<x>'?, 'memory/device_reserved \(GiB\)': '?<x>"),
     "start": _line("", r"raining(?: starts at step|(?<=\* Running training)|(?<=the start of training) step)"),
     "out_of_memory": _line(
@@ -72,7 +73,7 @@ FACT_LINES = {
     "flavor": _line("torchtitan", r"Building (\w++) ([\w.-]++) with (?:\w*?Args\(|\{)([^\n]{0,2000}+)"),
     "size": _line("torchtitan", r"size: <n> total parameters"),
     "named_size": _line("torchtitan", r"Model (\w++) ([\w.-]++) size: \d"),
-    "device": _line("", r" capacity: ([^\n]{1,60}?) with [\d.]++GiB memory"),
+    "device": _line("", r" capacity: ([^\n]{1,60}?)(?: \(\d++\))? with [\d.]++GiB memory"),
     "batch": _line(
         "torchtitan",
         r"with local batch size <n>, global batch size <n>,(?: gradient [\w ]++,)? sequence length <n>",
@@ -90,6 +91,10 @@ FACT_LINES = {
     "micro_batch": _line("Trainer", r"Instantaneous batch size per device = <n>", True),
     "global_batch": _line("Trainer", r"Total train batch size \([^)\n]*+\) = <n>", True),
     "accumulation": _line("Trainer", r"Gradient Accumulation steps = <n>", True),
+    "trainable": _line("", r"trainable params: <n> \|\| all params: <n>"),
+    "checkpoint": _line("Trainer", r"loading configuration file (\S{1,300}?)/config\.json"),
+    "hub_checkpoint": _line("Trainer", r"config\.json from cache at \S{0,200}?models--([\w.-]{1,100}+)/"),
+    "dtype": _line("Trainer", r"compute dtype: torch\.(\w++)"),
     "trained": _line("Trainer", r"train_steps_per_second'?\"? *+[:=] '?<x>"),
     "recomputes": _line(
         "Trainer", r" checkpointing(?:(?<=Gradient checkpointing) enabled|(?<=with gradient checkpointing))"

@@ -10,6 +10,7 @@ from .scan import Scan, Series
 from .steps import WARM_UP_STEPS, median
 
 _DIGITS = 6
+_WHOLE_RUN = "the step time is the mean of the whole run, with its warm-up, evaluation and checkpoints"
 
 
 def read_measurements(scans: list[Scan], found: Findings) -> None:
@@ -53,13 +54,15 @@ def _read_time(scans: list[Scan], found: Findings) -> None:
             counts = Counter(late)
         if counts:
             figure = median(counts)
+            if series == "running_mean":
+                found.note(_WHOLE_RUN)
             found.state(TIMED_STEPS, counts.total(), "the steps", Basis.LOGGED)
             found.state(TOKENS_PER_GPU_S, figure if series == "tokens" else None, "tps", Basis.LOGGED)
             found.later("measured.step_time_s", _seconds(series, figure), "the median step", Basis.LOGGED)
             return
     if rates := [float(scan.facts["trained"][0]) for scan in scans if "trained" in scan.facts]:
         if rates[-1]:
-            found.note("the step time is the mean of the whole run, with its warm-up, evaluation and checkpoints")
+            found.note(_WHOLE_RUN)
             found.state("measured.step_time_s", _rounded(1 / rates[-1]), "train_steps_per_second", Basis.LOGGED)
     elif any(scan.series for scan in scans):
         found.note("only a first step is logged, which says nothing of the speed")

@@ -13,7 +13,7 @@ from .lines import DUMPS, FACT_LINES, SHARD_LINE, STAGE_LINE, STEP_LINES, Tool
 from .steps import Steps
 
 # Seconds a step, tokens a second on each GPU, or sequences a second in all. The first that a log has is used.
-Series = Literal["iteration", "seconds", "tokens", "progress", "sequences"]
+Series = Literal["iteration", "seconds", "tokens", "progress", "sequences", "running_mean"]
 
 MAX_DUMP_CHARACTERS = 2**20
 _MOST_DUMPS_A_BLOCK = 20  # each is read far beyond its start
@@ -174,7 +174,9 @@ class Scan:
             self.reserved_by_rank[at] = max(self.reserved_by_rank.get(at, 0), gib)
 
     def _nemo_step(self, match: re.Match[str]) -> None:
-        step = re.search(r"global_step[:=] ?(\d{1,12})", self._line_before(match))
+        step = re.search(r"global_step[:=] ?(\d{1,12})", before := self._line_before(match))
+        if batch := re.search(r"global_batch_size: ([1-9]\d{0,8}) ", before):
+            self.batch = int(batch[1])
         self._step("seconds", int(step[1]) + 1 if step else None, float(match[1]))
 
     def _mlperf_step(self, match: re.Match[str]) -> None:
@@ -217,6 +219,12 @@ class Scan:
 
     def _loss(self, _: re.Match[str]) -> None:
         self._has_loss = self._bar_total is not None
+
+    def _swift_step(self, match: re.Match[str]) -> None:
+        """Its figure is the mean since the start, so the latest is the best."""
+        if rate := float(match[2]):
+            self.series.pop("running_mean", None)
+            self.series["running_mean"].counts[rate if match[1] == "s/it" else 1 / rate] = 1
 
     def _swift_memory(self, match: re.Match[str]) -> None:
         self._peak(reserved_gib=float(match[1]))

@@ -9,6 +9,7 @@ from ....models.catalogue import load_model
 from ....models.catalogue.gpus import known_gpu
 from .. import megatron
 from ..configs import read_mapping
+from ..configs.names import state_model
 from ..findings import PARAMETERS, VOCABULARY, Basis, Findings
 from ..sources import Files, Source
 from .dumps import braced_dump, call_dump, megatron_dump, yaml_dump
@@ -23,6 +24,7 @@ _FRAMEWORKS = {
 _DEGREES = {"tensor": "layout.tp", "pipeline": "layout.pp", "context": "layout.cp"}
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _FEWEST_ARGUMENTS = 5
+_MOST_ADAPTER_SHARE = 0.03
 
 
 def tool_of(scan: Scan) -> str:
@@ -137,10 +139,16 @@ def _read_trainer(scan: Scan, found: Findings) -> None:
         found.state("train.precision", _PRECISIONS.get(zero[0]), "DeepSpeed's lines", Basis.INFERRED)
     if "model" in scan.dumps and (config := _model_config(braced_dump(scan.dumps["model"]))):
         found.state("model", config, "Model config")
+    elif path := scan.facts.get("checkpoint") or scan.facts.get("hub_checkpoint"):
+        state_model(found, path[0].replace("--", "/"), "the checkpoint", None)
+    if dtype := scan.facts.get("dtype"):
+        found.state("train.precision", _PRECISIONS.get(dtype[0]), "compute dtype", Basis.INFERRED)
+    trainable, total = map(number, scan.facts.get("trainable", ("0", "0")))
+    if trainable < _MOST_ADAPTER_SHARE * total:
+        found.ask("train.lora.rank", f"the log trains only {trainable:,} of {total:,} parameters, as LoRA does")
 
 
 def _model_config(content: dict[str, Any] | None) -> dict[str, Any] | None:
-
     try:
         return content if content and load_model(content, allow_files=False) else None
     except InputError:  # another file, or the user, may still name the model

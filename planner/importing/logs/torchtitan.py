@@ -6,6 +6,7 @@ from typing import Any
 
 from ...exports.torchtitan.words import Parallelism, Training
 from ..configs import read_mapping
+from ..configs.names import with_layers
 from ..findings import ACCUMULATION, Basis, Findings
 from ..sources import Files, Source
 from .dumps import braced_dump, sections_dump
@@ -46,8 +47,13 @@ def _read_lines(scan: Scan, degrees: dict[str, int], found: Findings) -> None:
     if chunks and "norm" in scan.stages.get(len(chunks) - 1, "") and max(scan.stages) == len(chunks) - 1:
         found.state("layout.stage_layers", chunks, "parallelism.module_fqns_per_model_part")
         found.state("layout.vpp", max(len(chunks) // degrees.get("pp", len(chunks)), 1), "the stages")
-    if (flavor := scan.facts.get("flavor")) and flavor[0] == "llama3":
+    if not (flavor := scan.facts.get("flavor")):
+        return
+    if flavor[0] == "llama3":
         _read_llama(flavor[2], found)
+    named, layers = found.settings.get("model"), re.search(r"\bn_layers\"?[=:] ?([1-9]\d{0,2})\b", flavor[2])
+    if named and layers and named.basis is Basis.INFERRED:  # trials cut a flavor short in its code
+        found.settings["model"] = named._replace(value=with_layers(named.value, int(layers[1])))
 
 
 def _degrees(scan: Scan) -> dict[str, int]:

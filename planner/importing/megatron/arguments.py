@@ -34,6 +34,9 @@ _OF_FORKS = (
     Argument("--fp8-hybrid", False),
     Argument("--use-layer-wise-distributed-optimizer", False),
     Argument("--hybrid-attention-ratio", 0.0),
+    Argument("--glu-activation", str),
+    Argument("--pad-vocab-size-to", int),
+    Argument("--optimizer-offload-policy", str),
     Argument("--world-size", int),
     Argument("--data-parallel-size", int),
 )

@@ -29,7 +29,8 @@ def layers_of(args: Arguments) -> tuple[list[Layer], list[Layer]]:
     count = args["num_layers"]
     check_limit(count, MAX_LAYERS, "layers", field=args.source("num_layers"))
     layers: list[Layer] = [{} for _ in range(count)]
-    if (args["num_experts"] or 0) > 1 or (args["num_experts"] and not args["deepspeed"]):
+    experts = args["num_experts"] or 0  # forks count a dense MLP as one
+    if experts > 1 or (experts >= args["moe_router_topk"] and not args["deepspeed"]):
         name, by_period = ("expert_interval", "last") if args["deepspeed"] else ("moe_layer_freq", "first")
         _mark(layers, switched(args, name, count, by_period), moe=True)
     if window := _window(args):

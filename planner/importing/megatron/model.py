@@ -39,17 +39,17 @@ def _reference(args: Arguments, known: Known) -> str | Fields:
 
 def _vocabulary(args: Arguments, known: Known, model: Architecture) -> int:
     size = known.count(VOCABULARY) if known.get(VOCABULARY) else args.get("vocab_size")
-    size = size or args.get("padded_vocab_size") or _vocabulary_by_name(args, model)
+    stated_padding = args.get("padded_vocab_size") or args.get("pad_vocab_size_to")
+    size = size or stated_padding or _vocabulary_by_name(args, model)
     tp, multiple = known.count("layout.tp", 1), max(args.get("make_vocab_size_divisible_by") or 0, 1)
-    padded = args.get("padded_vocab_size") or -(-size // (multiple * tp)) * multiple * tp
+    padded = stated_padding or -(-size // (multiple * tp)) * multiple * tp
     return padded if padded - size >= _VOCABULARY_MULTIPLE * tp else size
 
 
 def _vocabulary_by_name(args: Arguments, model: Architecture) -> int:
     kind = args.text("tokenizer_type") or "GPT2BPETokenizer" * ("merge_file" in args.others)
-    named = (
-        f"{args.text('tokenizer_model')} {args.others.get('patch_tokenizer_type', '')} {_TOKENIZERS.get(kind, kind)}"
-    )
+    of_forks = (str(args.others.get(name, "")) for name in ("patch_tokenizer_type", "tokenizer_name_or_path"))
+    named = " ".join((args.text("tokenizer_model"), *of_forks, _TOKENIZERS.get(kind, kind)))
     if not (match := vocabulary_of_tokenizer(named) or vocabulary_of_shape(model)):
         args.found.ask(VOCABULARY, "the vocabulary's size is the tokenizer's, which is not read")
         raise Lacking(VOCABULARY)
@@ -66,7 +66,7 @@ def _fields(args: Arguments, section: str) -> Fields:
 
 def _architecture(args: Arguments) -> Fields:
     layers, modules = layers_of(args)
-    gated, bias = args["swiglu"] or args["quick_geglu"], args["add_bias_linear"]
+    gated, bias = bool(args["swiglu"] or args["quick_geglu"] or args["glu_activation"]), args["add_bias_linear"]
     hidden, positions = args["hidden_size"], _positions(args)
     layer_norm = not args["normalization"].lower().startswith("rms")
     fields: Fields = {
@@ -115,7 +115,7 @@ def _activation(args: Arguments) -> str:
     clamped = args["activation_func_clamp_value"]
     if args["quick_geglu"]:
         return "clamped_silu" if clamped else "silu"
-    if args["swiglu"]:
+    if args["swiglu"] or args["glu_activation"] == "swiglu":
         return "bounded_silu" if clamped else "silu"
     if args["squared_relu"]:
         return "relu2"

@@ -129,6 +129,9 @@ def _refusal(args: Arguments, known: Known) -> str | None:
     chunks = known.count("layout.pp", 1) * known.count("layout.vpp", 1)
     if chunks == 1 or not known.get("model") or known.setting("layout.stage_layers"):
         return None
+    if args["deepspeed"]:
+        args.found.note("layout: DeepSpeed splits the layers itself, and a balanced split was taken")
+        return None
     refusal = f"these flags do not split {known.model().num_layers} layers over {chunks} chunks, as Megatron needs"
     args.found.note(f"layout: {refusal}. A balanced split was taken, which --pipeline-model-parallel-layout can give")
     return refusal

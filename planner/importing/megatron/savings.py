@@ -54,7 +54,7 @@ def _modelled(args: Arguments, name: str, words: list[str], ours: tuple[str, ...
 
 
 def _optimizer(args: Arguments) -> str:
-    word = {"adamw": "adam", "dist_muon": "muon"}.get(args["optimizer"], args["optimizer"])
+    word = {"adamw": "adam", "hybridadam": "adam", "dist_muon": "muon"}.get(args["optimizer"], args["optimizer"])
     return _modelled(args, "optimizer", [word], ("adam", "muon"), "muon" if "muon" in word else "adam")[0]
 
 
@@ -132,7 +132,10 @@ def _modules(args: Arguments, known: Known) -> list[str] | None:
 
 
 def _offloaded_state(args: Arguments) -> float | None:
-    return args["optimizer_offload_fraction"] if args["optimizer_cpu_offload"] else None
+    if args["optimizer"] == "hybridadam" and args["optimizer_offload_policy"] != "static":  # Pai-Megatron-Patch's
+        args.found.not_modelled("--optimizer hybridadam, whose automatic offload is priced as whole")
+    offloads = args["optimizer_cpu_offload"] or args["optimizer"] == "hybridadam"
+    return args["optimizer_offload_fraction"] if offloads else None
 
 
 def _offloaded_activations(args: Arguments, known: Known) -> float | list[str] | None:

@@ -37,7 +37,8 @@ _IDLE = re.compile(
     r"|manual_gc|check_|rerun|local_rank|te_rng|spec$|moe_grouped_gemm|moe_(?:z_loss|router_bias_up|per_layer|token_drop)"
     r"|mtp_loss_scal|fp8_(?:amax|margin|interval)|apply_query_key|query_key_layer|dsa_indexer_|calculate_per|timing_log_o"
     r"|enable_experimental|DDP_impl|make_vocab|extra_vocab|max_padding|train_mode|dataset|barrier_with|fp32_allreduce"
-    r"|pipeline_parallel$|async_tensor|enable_expert_tensor|gloo|warmup|attention_softmax|ddp_average|position_embedding$)"
+    r"|pipeline_parallel$|async_tensor|enable_expert_tensor|gloo|warmup|attention_softmax|ddp_average|position_embedding$"
+    r"|profile_|use_mpi|use_z_loss|create_attention_mask)"
 )
 _OFF: tuple[object, ...] = (None, False, 0, "None", "False", "false", "0", "", "[]", [])
 
