@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from math import log, log2
+from math import log2
 from typing import Any, NamedTuple
 
 from ..base.values import CudaGraphs, Dispatcher
@@ -10,12 +10,12 @@ from ..graph.ops import Routes
 from ..hardware.fabric import fabric_of
 from ..hardware.kernels import outermost_link
 from ..hardware.rooflines import CHIPS
+from ..workload.site_spread import rails_share
 from ..workload.workload import Workload
 
 COMPILED_LAUNCH_SHARE = 0.5  # of eager Python's time for each kernel
 ISSUE_GB_PER_S = 25.0  # what one processor moves in a strided or broadcasting kernel: an H100's share of its HBM
 FULL_GRAPH_LAUNCH_SHARE = 0.02  # one launch replays the step, and its kernels follow each other almost at once
-HOST_RAILS = 8  # a ring over so many NICs takes the whole of a site's `rails` factor
 
 
 class Dispatch(NamedTuple):
@@ -100,7 +100,7 @@ class Slowdowns:
         if nodes == 1:
             return constants.scaleup_slowdown * site
         # Where NCCL does not know the host's topology it opens few channels, and more NICs make a ring no quicker.
-        site = site * self._site_factor("rails") ** min(log(rails, HOST_RAILS), 1)
+        site = site * self._site_factor("rails") ** rails_share(rails)
         return constants.scaleout_slowdown * (1 + constants.congestion_per_doubling * log2(nodes / 2)) * site
 
     def _site_factor(self, name: str) -> float:

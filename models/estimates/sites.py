@@ -57,7 +57,8 @@ def site_belief(workload: Workload) -> Belief:
 def run_spread(workload: Workload) -> float:
     """The deviation of a step time's logarithm that no site factor explains: the model's own error."""
     spread = workload.validated.sites
-    return spread.moe_run if workload.model.experts else spread.dense_run
+    usual = spread.moe_run if workload.model.experts else spread.dense_run
+    return usual * workload.setup.table.site_noise_scale(workload.framework.name)
 
 
 def draw_sites(belief: Belief, count: int = DRAWS) -> np.ndarray:

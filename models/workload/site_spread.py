@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import log
 
 import numpy as np
 
-# What a site's own runs may scale. Each multiplies a time, and is 1 by default.
+# What a site's own runs may scale. Each multiplies a time, and is 1 by default. Stored tables rely on their order.
 SITE_FACTORS = ("matmul", "attention", "memory_bound", "launch", "scaleup", "scaleout", "rails")
 FACTOR_WORDS = {
     "matmul": "matrix multiplies",
@@ -20,6 +21,12 @@ FACTOR_WORDS = {
 LINK_FACTORS = {"scaleup": ("scaleup",), "scaleout": ("scaleout", "rails")}
 # Software that is older than its job says has fewer fused kernels, so more memory traffic and more launches.
 AGED = np.array([name in ("memory_bound", "launch") for name in SITE_FACTORS])
+HOST_RAILS = 8  # a ring over so many NICs takes the whole of a site's `rails` factor
+
+
+def rails_share(rails: float) -> float:
+    """The power of the `rails` factor, for a collective that counts on so many NICs of each node."""
+    return min(log(rails, HOST_RAILS), 1)
 
 
 @dataclass(frozen=True)
