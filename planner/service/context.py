@@ -1,6 +1,7 @@
 """What the routes of one server share."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
 import anyio
@@ -10,10 +11,11 @@ from ...storage import engines
 from ...storage.errors import LOCKED, StoreError
 from ...storage.store import open_store
 from ...storage.tasks import interrupt_tasks
+from ..processes import Call
 from .settings import Settings
 from .tasks import Tasks
 from .warm_up import warm_up
-from .workers import WorkerPool
+from .workers import CallCancelledError, WorkerPool
 
 # The engine holds the GIL: more threads would add no speed, and starve the event loop. With two, one slow estimate
 # does not hold up the rest.
@@ -43,6 +45,26 @@ class Context:
     async def compute(self, function: Callable[..., T], *args: Any) -> T:
         """For work of milliseconds. Searches go to `pool`."""
         return await anyio.to_thread.run_sync(function, *args, limiter=self._engine_threads)
+
+    async def in_workers(self, calls: Sequence[Call], client: Request) -> list[Any]:
+        """Their results. They queue with the searches, and are stopped when one fails or the client hangs up."""
+
+        def stop_all() -> None:
+            for call in reversed(calls):  # or a freed worker would take up one that is about to be stopped
+                self.pool.stop(call, CallCancelledError())
+
+        async def stop_on_hang_up() -> None:
+            while (await client.receive())["type"] != "http.disconnect":
+                pass
+            stop_all()
+
+        self.pool.submit(calls)
+        watching = asyncio.create_task(stop_on_hang_up())
+        try:
+            return [await asyncio.wrap_future(call.future) for call in calls]
+        finally:
+            watching.cancel()
+            stop_all()
 
     async def write(self, function: Callable[..., T], *args: Any) -> T:
         """Requests wait for their turn without a thread, so a locked database leaves all threads to the readers."""

@@ -10,7 +10,7 @@ from ...models.base.values import Objective
 from ...models.hardware.table import CostTable
 from ...models.inputs.workloads import workload_of
 from ...models.jobs.job import Job
-from ...models.jobs.results import Plan, SearchResult
+from ...models.jobs.results import Estimate, Plan, SearchResult
 from ...models.workload.workload import Workload
 from ..api import job_of_plan
 from ..search.candidates import objective_value
@@ -35,9 +35,13 @@ class JointRanking(NamedTuple):
 
 def rank_together(searches: Sequence[tuple[Job, SearchResult]], tables: Mapping[int, CostTable]) -> JointRanking:
     """By the searches' own objective. `tables` has, by id, those that priced the plans."""
-    contenders = [
-        Contender(plan, result, _workload(job, plan, tables)) for job, result in searches for plan in result.plans
-    ]
+    # Where GPU counts are ceilings, several searches can find the same plan.
+    unique = {
+        (plan.gpu, plan.global_batch_size, plan.layout): (job, result, plan)
+        for job, result in searches
+        for plan in result.plans
+    }
+    contenders = [Contender(plan, result, workload_of_plan(job, plan, tables)) for job, result, plan in unique.values()]
     if not contenders:
         return JointRanking([], None, None)
     objective = contenders[0].search.objective
@@ -49,7 +53,7 @@ def rank_together(searches: Sequence[tuple[Job, SearchResult]], tables: Mapping[
     return JointRanking(contenders, recommended, 1 + int(np.argmin([each.value("cost") for each in contenders])))
 
 
-def _workload(job: Job, plan: Plan, tables: Mapping[int, CostTable]) -> Workload:
+def workload_of_plan(job: Job, plan: Estimate, tables: Mapping[int, CostTable]) -> Workload:
     table = tables[plan.cost_table_id] if plan.cost_table_id else None
     workload = workload_of(job_of_plan(job, plan), table=table, shared=True)
     return replace(workload, batch_scale=plan.global_batch_size / job.train.global_batch_size)

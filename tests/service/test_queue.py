@@ -1,6 +1,11 @@
+import json
 import os
+import select
 import signal
+import sqlite3
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -19,6 +24,14 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + 120
+    while not (outcome := holds()):
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    return outcome
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +59,18 @@ def test_a_full_queue_answers_429_until_a_search_is_cancelled(small_server, job,
     assert server.get("/v1/plans").json()["total"] == len(found["plans"]) > 0
 
 
+def test_work_for_a_client_that_has_hung_up_is_stopped(small_server, job, long_job):
+    clients = [HTTPConnection(small_server.base_url.host, small_server.base_url.port) for _ in range(3)]
+    for client in clients:
+        client.request("POST", "/v1/trials", json.dumps({"job": long_job}), {"Content-Type": "application/json"})
+    [answered], _, _ = select.select([client.sock for client in clients], [], [], 120)
+    assert b" 429 " in answered.recv(100)  # so the other two hold the worker and the queue
+    for client in clients:
+        client.close()
+    search_id = wait_until(lambda: small_server.post("/v1/searches", json=job).json().get("id"))
+    assert small_server.wait(search_id)["plans"]
+
+
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the worker through /proc")
 def test_a_dead_worker_fails_its_own_search_only(small_server, job, long_job):
     doomed, following = small_server.start(long_job), small_server.start(job)
@@ -56,18 +81,14 @@ def test_a_dead_worker_fails_its_own_search_only(small_server, job, long_job):
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the worker through /proc")
-def test_a_killed_server_leaves_no_worker_and_its_searches_show_as_interrupted(serving, db, job, long_job):
-    with serving(db, "--workers", "1") as first:
-        finished = first.wait(first.start(job))
-        running, waiting = first.start(long_job), first.start(job)
-        first.wait(running, past=["queued"])
+def test_a_killed_server_keeps_what_it_had_just_stored_and_leaves_no_worker(serving, db, job, long_job):
+    with serving(db, "--workers", "1") as first, closing(sqlite3.connect(db, timeout=60)) as watcher:
         [worker] = workers_of(first)
+        stored, *unfinished = first.start(job), first.start(long_job), first.start(job)
+        wait_until(lambda: watcher.execute("SELECT 1 FROM searches").fetchall())
         first.process.kill()
     with serving(db, "--workers", "1") as second:
-        assert [second.wait(each, past=[])["status"] for each in (running, waiting)] == ["interrupted"] * 2
-        assert second.wait(finished["id"]) == finished
-        second.start(long_job)
-    deadline = time.monotonic() + 60
-    while is_running(worker):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+        statuses = [second.wait(each, past=[])["status"] for each in (stored, *unfinished)]
+        assert statuses == ["proven", "interrupted", "interrupted"]
+        second.start(long_job)  # which must not keep the server from stopping
+    wait_until(lambda: not is_running(worker))

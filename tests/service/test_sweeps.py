@@ -51,6 +51,22 @@ def test_the_order_is_that_of_one_search_over_all_with_failures_and_a_moved_batc
     assert (found["recommended_rank"], found["cheapest_rank"]) == (whole.recommended_rank, None)
 
 
+def test_a_type_without_a_listed_plan_still_has_its_best(server, job):
+    job["cluster"] = {"gpu": ["b200", "rtx4090"], "num_gpus": 8, "price_per_gpu_hour": 3}
+    job["search"] |= {"top": 1}
+    found = server.get(f"/v1/sweeps/{server.wait(server.start(job))['id']}/ranking").json()
+    [listed], [unlisted] = found["plans"], found["best_by_gpu"]
+    assert (listed["gpu"], unlisted["gpu"]) == ("B200_180G_SXM", "RTX_4090")
+    assert unlisted["cost_per_billion_tokens"] == pytest.approx(3 * 8 / 3600 * unlisted["step_time_s"] * 1e9 / 2048**2)
+
+
+def test_a_plan_that_two_ceilings_lead_to_is_listed_once(server, job):
+    job["cluster"] = {"gpu": "h100", "num_gpus": [8, 9]}
+    job["search"] |= {"use_all_gpus": False, "top": 1}
+    found = ranking(server, job)
+    assert (len(found["searches"]), [plan["num_gpus"] for plan in found["plans"]]) == (2, [8])
+
+
 @pytest.mark.parametrize(
     ("typed", "counts"), [("16,384", [16384]), ("1k, 1024", [1024]), ("8,192, 16,384", [8192, 16384])]
 )

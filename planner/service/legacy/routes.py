@@ -1,6 +1,6 @@
 """The two routes."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 
 from ..context import ContextDep
 from ..errors import documented
@@ -12,9 +12,9 @@ router = APIRouter(tags=["LLM Training Resource Analyzer"], responses=documented
 
 
 @router.post("/tab1/analyze", responses=documented(429), response_model_exclude_unset=True)
-async def tab1(request: Tab1Request, context: ContextDep) -> Tab1Response:
+async def tab1(request: Tab1Request, context: ContextDep, client: Request) -> Tab1Response:
     """The five best schemes for each GPU type. Here GPUs are dp * tp * pp * ep, and GB and TB are binary."""
-    return await analyze_model(request, context)
+    return await analyze_model(request, context, client)
 
 
 @router.post("/tab2/analyze")

@@ -1,7 +1,8 @@
 """Tab 1: the whole model's needs, and the best schemes for each GPU type."""
 
-import asyncio
 from typing import NamedTuple
+
+from fastapi import Request
 
 from ....models.architecture.counts import parameter_counts
 from ....models.base.arithmetic import ceil_div
@@ -13,7 +14,7 @@ from ....models.jobs.job import Job
 from ....models.jobs.results import Estimate
 from ...api import active_workload
 from ..context import Context
-from ..workers import CallCancelledError, search_call
+from ..workers import search_call
 from .layouts import Parallel, layout_of, micro_batch_notes, parallel_of
 from .requests import DEFAULT_GPUS, Tab1Request, gpu_of, ignored_key_notes, job_of, model_of
 from .schemes import BestSchemes, best_schemes
@@ -83,9 +84,9 @@ class _Study(NamedTuple):
     notes: list[str]
 
 
-async def analyze_model(request: Tab1Request, context: Context) -> Tab1Response:
+async def analyze_model(request: Tab1Request, context: Context, client: Request) -> Tab1Response:
     study = await context.compute(_study, request, context)
-    found = await _search(request, study, context)
+    found = await _search(request, study, context, client)
     notes = list(study.notes)
     for sku, best in found.items():
         if not best.proven:
@@ -135,17 +136,12 @@ def _study(request: Tab1Request, context: Context) -> _Study:
     return _Study(gpus, jobs, on_one_gpu, [size for size in pod_sizes if size <= LARGEST_POD], notes)
 
 
-async def _search(request: Tab1Request, study: _Study, context: Context) -> dict[str, BestSchemes]:
+async def _search(request: Tab1Request, study: _Study, context: Context, client: Request) -> dict[str, BestSchemes]:
     train = request.sim.train
     turns = ceil_div(len(study.jobs), context.pool.workers)
     settings = train, study.pod_sizes, request.margin, train.tab1_sim_time_budget_s / turns
-    calls = {sku: search_call(best_schemes, job, context.store.location, *settings) for sku, job in study.jobs.items()}
-    context.pool.submit(list(calls.values()))
-    try:
-        return {sku: await asyncio.wrap_future(call.future) for sku, call in calls.items()}
-    finally:
-        for call in calls.values():  # after one has failed, nobody waits for the others
-            context.pool.stop(call, CallCancelledError())
+    calls = [search_call(best_schemes, job, context.store.location, *settings) for job in study.jobs.values()]
+    return dict(zip(study.jobs, await context.in_workers(calls, client), strict=True))
 
 
 def _scheme(request: Tab1Request, estimate: Estimate, steps: int | None) -> Scheme:

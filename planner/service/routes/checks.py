@@ -1,8 +1,6 @@
 """A pasted run, or a job with its layout, to what `meshplan check` says of it."""
 
-import asyncio
-
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 
 from ....models.inputs.jobs import load_job
 from ....models.jobs.job import Job
@@ -12,7 +10,7 @@ from ...importing.imported import ImportedRun
 from ...importing.run import import_texts
 from ..context import ContextDep
 from ..errors import documented
-from ..workers import CallCancelledError, search_call
+from ..workers import search_call
 from .imports import PastedFile, PastedRun
 
 router = APIRouter(tags=["importing"], responses=documented(413, 429))
@@ -23,15 +21,11 @@ class CheckedRun(PastedRun):
 
 
 @router.post("/check")
-async def check(body: CheckedRun, context: ContextDep) -> Check:
+async def check(body: CheckedRun, context: ContextDep, client: Request) -> Check:
     """Whether it launches and fits, whether its speed is normal, and what to change. It queues like a search."""
     job, imported = await context.compute(_read, body)
     call = search_call(check_job, job, context.store.location, imported)
-    context.pool.submit([call])
-    try:
-        result: Check = await asyncio.wrap_future(call.future)
-    finally:
-        context.pool.stop(call, CallCancelledError())
+    result: Check = (await context.in_workers([call], client))[0]
     return result
 
 

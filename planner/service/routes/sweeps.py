@@ -11,14 +11,15 @@ from ....models.base.values import SECONDS_PER_HOUR, Frozen, Objective
 from ....models.catalogue.evidence import datasheet_only
 from ....models.jobs.job import Cluster, Job
 from ....models.jobs.outlook import expected_outlook, likely_days
-from ....models.jobs.results import Plan, SearchResult
+from ....models.jobs.results import Estimate, Plan, SearchResult
+from ....models.workload.workload import Workload
 from ....storage.searches import load_search
 from ....storage.settings import active_cost_table_ids
 from ...calibration.tables import load_cost_table
 from ...search.choices import covered
 from ..context import Context, ContextDep
 from ..errors import documented
-from ..ranking import Contender, rank_together
+from ..ranking import Contender, rank_together, workload_of_plan
 from ..tasks import Progress, SearchWithoutResult
 from .jobs import JobBody, job_of, stated_keys
 
@@ -44,18 +45,23 @@ class Cell(Frozen):
     num_gpus: tuple[int, ...]  # empty: 8, 16 and so on
     status: str  # as the search's own
     error: str | None = None
-    result: SearchResult | None = None  # its `plans` stand in the ranking, and its `trials` are left out
+    result: SearchResult | None = None  # its plans stand in the ranking, and its `trials` are left out
     covered: tuple[str, ...] = ()  # the layout's switches and savings that the search chose
 
 
-class RankedPlan(Plan):
+class Compared(Estimate):
+    """With what sets one GPU type against another."""
+
+    datasheet_only: bool
+    cost_per_billion_tokens: float | None  # without failures
+
+
+class RankedPlan(Plan, Compared):
     """`rank` is among all of the sweep's plans."""
 
     search_id: int
     stale: bool
-    datasheet_only: bool
     roomy: bool  # within 1% of its search's best, with much more memory to spare
-    cost_per_billion_tokens: float | None  # without failures
     expected_days: float | None
     expected_cost: float | None
     likely_days: tuple[float, float] | None
@@ -66,6 +72,7 @@ class Ranking(Frozen):
     objective: Objective
     searches: tuple[Cell, ...]
     plans: tuple[RankedPlan, ...]  # of the searches that have ended
+    best_by_gpu: tuple[Compared, ...]  # of the types that a search over several has no plan for
     recommended_rank: int | None
     recommended_because: str | None
     cheapest_rank: int | None  # None unless every GPU type has a price
@@ -142,14 +149,14 @@ def _ranking(ids: list[str], context: Context) -> Ranking:
             job, outcome = context.tasks.job(each), {"status": found.status, "error": found.error}
         else:
             job, result = ended[found] = load_search(store, found)[:2]
-            outline = result.model_copy(update={"plans": (), "trials": ()})
+            outline = result.model_copy(update={"plans": (), "best_by_gpu": (), "trials": ()})
             outcome = {"status": result.status, "result": outline, "covered": covered(job) * job.search.refine}
         jobs.append(job)
         cells.append(
             Cell(id=each, gpus=[gpu.name for gpu in job.cluster.gpus], num_gpus=job.cluster.num_gpus, **outcome)
         )
     whole, active_ids = _whole_job(jobs), active_cost_table_ids(store)
-    table_ids = {plan.cost_table_id for _, result in ended.values() for plan in result.plans}
+    table_ids = {plan.cost_table_id for _, result in ended.values() for plan in (*result.plans, *result.best_by_gpu)}
     tables = {table_id: load_cost_table(store, table_id) for table_id in table_ids if table_id}
     contenders, recommended, cheapest_rank = rank_together(list(ended.values()), tables)
     return Ranking(
@@ -157,22 +164,34 @@ def _ranking(ids: list[str], context: Context) -> Ranking:
         objective=whole.search.objective,
         searches=tuple(cells),
         plans=tuple(_ranked(each, rank, active_ids) for rank, each in enumerate(contenders, start=1)),
+        best_by_gpu=tuple(
+            _compared(best, workload_of_plan(job, best, tables))
+            for job, result in ended.values()
+            for best in result.best_by_gpu
+        ),
         recommended_rank=recommended and recommended.rank,
         recommended_because=recommended and recommended.because,
         cheapest_rank=cheapest_rank,
     )
 
 
+def _compared(estimate: Estimate, workload: Workload) -> Compared:
+    gpu_hours = 1e9 / estimate.tokens_per_s / SECONDS_PER_HOUR * estimate.num_gpus
+    return Compared(
+        **{name: getattr(estimate, name) for name in Estimate.model_fields},
+        datasheet_only=datasheet_only(workload.gpu, estimate.cost_table_id),
+        cost_per_billion_tokens=workload.price_per_gpu_hour and gpu_hours * workload.price_per_gpu_hour,
+    )
+
+
 def _ranked(contender: Contender, rank: int, active_ids: dict[str, int]) -> RankedPlan:
     plan, search, workload = contender
-    price, expected = workload.price_per_gpu_hour, expected_outlook(plan)
+    expected = expected_outlook(plan)
     return RankedPlan(
-        **dict(plan) | {"rank": rank},
+        **dict(plan) | dict(_compared(plan, workload)) | {"rank": rank},
         search_id=search.search_id,
         stale=plan.cost_table_id != active_ids.get(plan.gpu),
-        datasheet_only=datasheet_only(workload.gpu, plan.cost_table_id),
         roomy=plan.rank == search.roomy_rank,
-        cost_per_billion_tokens=price and 1e9 / plan.tokens_per_s / SECONDS_PER_HOUR * plan.num_gpus * price,
         expected_days=expected.days,
         expected_cost=expected.cost,
         likely_days=likely_days(plan),

@@ -1,10 +1,9 @@
 """The layouts most worth a short real run."""
 
-import asyncio
 from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import Field, JsonValue
 
 from ....models.base.messages import located
@@ -15,7 +14,7 @@ from ...trials.results import Trials
 from ...trials.run import MOST_CHOICES, trials
 from ..context import ContextDep
 from ..errors import documented
-from ..workers import CallCancelledError, search_call
+from ..workers import search_call
 
 router = APIRouter(tags=["searches"], responses=documented(413, 429))
 
@@ -32,15 +31,11 @@ class TrialsRequest(Frozen):
 
 
 @router.post("/trials")
-async def name_trials(body: TrialsRequest, context: ContextDep) -> Trials:
+async def name_trials(body: TrialsRequest, context: ContextDep, client: Request) -> Trials:
     """What `meshplan trials --json` prints. It queues like a search; `/v1/launch-folder` gives a trial's files."""
     job, among = await context.compute(_read, body)
     call = search_call(partial(trials, count=body.count, among=among), job, context.store.location)
-    context.pool.submit([call])
-    try:
-        result: Trials = await asyncio.wrap_future(call.future)
-    finally:
-        context.pool.stop(call, CallCancelledError())
+    result: Trials = (await context.in_workers([call], client))[0]
     return result
 
 
