@@ -17,7 +17,7 @@ SCRIPT = "NPROC_PER_NODE=4 swift sft --model Qwen/Qwen3-8B --train_type full --m
 DROP = """([name, bytes]) => {
   const dataTransfer = new DataTransfer();
   dataTransfer.items.add(new File([Uint8Array.from(bytes)], name));
-  document.querySelector("form").dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
+  document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
 }"""
 
 
@@ -38,10 +38,24 @@ def test_a_dropped_script_is_checked_once_its_gaps_are_filled(page, error_beside
     expect(page.locator(".outdated")).to_contain_text("It does not fit.")
 
 
+def test_long_logs_are_cut_to_one_request_and_it_says_so(page):
+    page.goto("/ui#/check")
+    log = b"first line\n" + b"\x1b[0mchatter\n" * 30_000 + b"last line\n"
+    page.get_by_label("Or files").set_input_files([{"name": name, "mimeType": "", "buffer": log} for name in "abc"])
+    expect(page.get_by_role("button", name="Remove")).to_have_count(3)
+    page.get_by_label("Script, config or log").fill(SCRIPT)
+    page.get_by_label("GPU", exact=True).select_option("H100_80G_SXM")
+    with page.expect_response("**/v1/check") as answer:
+        page.get_by_role("button", name="Check").click()
+    script, *logs = (file["text"] for file in answer.value.request.post_data_json["files"])
+    assert script == SCRIPT and all(text.startswith("first line\n") and text.endswith("last line\n") for text in logs)
+    expect(page.get_by_text("only its start and its end were read")).to_have_count(3)
+
+
 def test_a_trials_folder_launches_its_layout_and_names_its_job(page, server, job):
     job["layout"] = {"pp": 1, "cp": 1, "zero": 1}
     page.goto(f"/ui#/plan?search={server.start(job)}")
-    page.get_by_role("link", name="Name trial runs").click()
+    page.get_by_role("link", name="Suggest trial runs").click()
     last = page.get_by_role("table", name="Trial runs").locator("tbody tr").last
     with page.expect_download() as saved:
         last.get_by_role("button", name="Download").click()

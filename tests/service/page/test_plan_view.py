@@ -139,6 +139,27 @@ def test_a_failed_poll_is_retried_and_a_new_submit_cancels_the_last(page, server
     server.delete(f"/v1/sweeps/{','.join(busy)}")
 
 
+def test_a_moved_batch_and_spared_gpus_are_told(page):
+    page.goto(f"{SMALL}&num_gpus=9&global_batch_size=63")
+    page.get_by_label("Use all GPUs").select_option(label="No")
+    page.get_by_label("Batch tolerance").fill("2%")
+    page.get_by_text("Other keys").click()
+    page.get_by_label("Job keys").fill("layout.dp: 8")
+    find_plans(page)
+    recommended = page.get_by_role("region", name="Recommended")
+    expect(recommended).to_contain_text("on 8 \N{MULTIPLICATION SIGN} H100")
+    expect(recommended).to_contain_text("Its global batch is 64, not 63.")
+    expect(page.get_by_role("table", name="What is proven")).to_contain_text("up to 9")
+
+
+def test_a_refusal_gives_the_need_and_not_the_rules_name(page, server, job):
+    job["cluster"]["num_gpus"], job["layout"] = 12, {"tp": 3, "pp": 1, "cp": 1}
+    found = server.wait(server.start(job))
+    assert "tp_divides_heads" in found["reasons"][0]
+    page.goto(f"/ui#/plan?search={found['id']}")
+    expect(page.get_by_role("region", name="Nothing fits")).to_contain_text("rule: tp must divide the 32 attention")
+
+
 def test_what_does_not_fit_stands_below_the_plans_and_offers_a_way_out(page):
     page.goto(f"{SMALL}&model=llama-3.1-8b&num_gpus=1, 8")
     find_plans(page)

@@ -49,7 +49,7 @@ def test_the_whole_layout_is_shown_and_edited_and_a_lost_split_is_told(page, ser
     expect(split).to_have_value("9, 9, 9, 5")
     expect(page.get_by_role("region", name="Estimate")).to_contain_text("recomputes 4 whole layers")
     expect(listing).not_to_contain_text("--tp-comm-overlap")
-    page.get_by_text("Sharding, offload, switches and placement").click()
+    expect(page.get_by_label("Recompute", exact=True).locator("option:checked")).to_have_text("by stage")
     page.get_by_label("tp overlap").select_option("true")
     expect(listing).to_contain_text("--tp-comm-overlap")
     page.get_by_role("button", name="Back to the stored layout").click()
@@ -102,6 +102,8 @@ def test_compare_names_all_that_differs_between_the_jobs(page, server, job, plan
     page.goto(f"/ui#/compare?a={plan['plan_id']}&b={other['plan_id']}")
     names = page.get_by_role("table", name="What differs").locator("tbody td:first-child")
     expect(names).to_have_text(["cluster.scaleout_gbps", "cluster.price_per_gpu_hour", "train.total_tokens"])
+    expect(page.get_by_role("row", name="Days")).to_contain_text("%")
+    expect(page.locator(".better, .worse")).to_have_count(0)  # ten times the tokens make no worse a plan
 
 
 def test_a_stale_plan_is_marked_and_its_edits_are_measured_by_todays_table(page, server, job, slow_network):

@@ -38,4 +38,9 @@ export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1).repla
 // A job's prices have no currency, so the sign is this browser's choice.
 export const CURRENCIES = ["$", "€", "£", "¥", "₹"];
 export const currency = () => localStorage.getItem("currency") ?? CURRENCIES[0];
-export const money = (value) => (value == null ? MISSING : currency() + number(Number(value.toPrecision(4))));
+
+/** $0.450, $25.20, $2,837, $147,400. */
+export function money(value) {
+  if (value == null) return MISSING;
+  return currency() + (value >= 1 && value < 1000 ? value.toFixed(2) : number(Number(value.toPrecision(4))));
+}

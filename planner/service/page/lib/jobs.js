@@ -21,6 +21,13 @@ export function typed(value) {
   return isSection(value) ? JSON.stringify(value) : String(value ?? "");
 }
 
+/** The same, but 2T for 2000000000000, where that is exact. */
+export function shortened(value) {
+  const [scale, suffix] = value >= 1e12 ? [1e12, "T"] : [1e9, "B"];
+  const isRound = Number.isInteger(value) && value > 0 && value % (scale / 10) === 0;
+  return isRound ? value / scale + suffix : typed(value);
+}
+
 export const keyLines = (keys) => Object.entries(keys).map(([key, value]) => `${key}: ${typed(value)}`);
 
 export function refuse(field, msg) {

@@ -1,5 +1,5 @@
 // A plan's layout and its GPUs, in words.
-import { badge, h } from "./dom.js";
+import { badge, h, hint } from "./dom.js";
 import { whole } from "./format.js";
 import { dotted } from "./jobs.js";
 
@@ -33,6 +33,9 @@ function recompute({ recompute: mode, recompute_modules: modules, recompute_laye
   return parts.length ? `recomputes ${parts.join(" + ")}` : "no recompute";
 }
 
+const offloadedPart = ([part, share]) =>
+  Array.isArray(share) ? `some ${part}` : share < 1 ? `${Math.round(100 * share)}% of ${part}` : part;
+
 /** All that `degrees` leaves out. */
 export function choices(layout) {
   const offloaded = Object.entries(dotted(layout.offload ?? {})).filter(([, share]) => share);
@@ -43,7 +46,7 @@ export function choices(layout) {
     `micro-batch ${layout.micro_batch_size}`,
     recompute(layout),
     fewest < most && `${fewest}–${most} layers a chunk`,
-    offloaded.length > 0 && `offloads ${offloaded.map(([part]) => part).join(" + ")}`,
+    offloaded.length > 0 && `offloads ${offloaded.map(offloadedPart).join(" + ")}`,
     layout.pipeline_micro_batches && `flush every ${layout.pipeline_micro_batches}`,
     layout.tp > 1 && !layout.sequence_parallel && "no sequence parallel",
     layout.rank_order === REPLICAS_OUTERMOST && "pp inside dp",
@@ -61,12 +64,23 @@ export function layoutCell(layout, href, ...marks) {
   return h("div", { class: "layout" }, h("div", { class: "row" }, title, marks), h("small", null, choices(layout)));
 }
 
-export function datasheetBadge({ datasheet_only: isUnmeasured }) {
-  if (!isUnmeasured) return null;
-  const mark = badge("datasheet only");
-  mark.title = "No kernel and no run was measured on this GPU.";
+export function explainedBadge(text, meaning, kind) {
+  const mark = badge(text, kind);
+  mark.title = meaning;
   return mark;
 }
 
-/** A launch rule's refusal begins with the rule's name, which is for programs. */
+export function datasheetBadge({ datasheet_only: isUnmeasured }) {
+  return isUnmeasured ? explainedBadge("datasheet only", "No kernel and no run was measured on this GPU.") : null;
+}
+
+export const doubts = ({ outside_validation: reasons }) =>
+  reasons.length > 0 && hint(`Less certain: ${reasons.join("; ")}.`);
+
+export const HOW_TO_READ =
+  "On paper is the simulated time. Expected is the mean over the clusters that yours might be, " +
+  "and 8 in 10 of them fall in the likely range.";
+
+// Rules' names are for programs. A warning has `name: need`, and a reason why nothing fits `name (need); name (need)`.
 export const withoutRuleName = (warning) => warning.replace(/^[a-z][a-z0-9_]*: /, "");
+export const withoutRuleNames = (reason) => reason.replace(/(?<=[:;] )[a-z]\w* \((.*?)\)(?=; \w+ \(|\.$)/g, "$1");

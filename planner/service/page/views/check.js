@@ -1,8 +1,8 @@
 // Check a run: its scripts, configs and logs go in, and what `meshplan check` says comes out.
 import { latestOnly, problemsOf, request } from "../lib/api.js";
-import { fill, h, hint, notice, row, stack } from "../lib/dom.js";
+import { fill, h, notice, row, stack } from "../lib/dom.js";
 import { clearErrors, field, fieldGroup, generalErrors, optionalField, showErrors } from "../lib/fields.js";
-import { onDrop, readFile } from "../lib/files.js";
+import { onDrop, readFile, withinOneRequest } from "../lib/files.js";
 import { filtered, parseKeyLines, refuse } from "../lib/jobs.js";
 import { waitingCard } from "../lib/progress.js";
 import { checkReport } from "./check_report.js";
@@ -12,6 +12,8 @@ const GAPS = {
   "train.seq_len": "Sequence length",
   "train.global_batch_size": "Global batch size",
 };
+const WAS_CUT = "is long, so only its start and its end were read. The command meshplan check reads it all.";
+const UNTOLD = "the files do not tell it, so give it here.";
 const INVITATION =
   "Paste or drop a run's launch script, configs or log. meshplan reads them, runs nothing, and stores nothing.";
 
@@ -24,7 +26,8 @@ export async function checkView({ root, signal }) {
   const general = form.querySelector(".general");
   const changed = notice("The form has changed, and this is the earlier check.");
   const title = h("h2", null, "Will it launch and fit? Is its speed normal?");
-  const report = stack(h("div", { class: "card empty" }, title, h("p", { class: "muted" }, INVITATION)));
+  const welcome = h("div", { class: "card empty" }, title, h("p", { class: "muted" }, INVITATION));
+  const report = stack(welcome);
   const nextCheck = latestOnly(signal);
   let isAsked = false;
   changed.hidden = true;
@@ -36,14 +39,14 @@ export async function checkView({ root, signal }) {
   }
 
   function showFiles() {
-    const entry = ({ name, isCut }) => {
+    const entry = ({ name }) => {
       const remove = () => files.delete(name) && showFiles();
       const button = h(
         "button",
         { type: "button", class: "small", "aria-label": `Remove ${name}`, onclick: remove },
         "×",
       );
-      return [row(button, name), isCut && hint("It is long, so only its two ends are read; the command reads it all.")];
+      return row(button, name);
     };
     fill(fileList, [...files.values()].map(entry));
     markChange(true);
@@ -65,22 +68,24 @@ export async function checkView({ root, signal }) {
     const current = nextCheck();
     clearErrors(form);
     try {
-      const body = bodyOf(form, files);
+      const [texts, job] = inputsOf(form, files);
+      const body = { files: texts.map(({ name, text }) => ({ name, text })), job };
+      const cuts = texts.filter(({ isCut }) => isCut).map(({ name }) => notice(`${name} ${WAS_CUT}`));
       isAsked = true;
       markChange(false);
       fill(report, waitingCard("Checking"));
-      fill(report, checkReport(await request("/v1/check", { body, signal: current })));
+      fill(report, cuts, checkReport(await request("/v1/check", { body, signal: current })));
       report.scrollIntoView({ block: "nearest" }); // in a narrow window, it is below the form
     } catch (error) {
       if (current.aborted) return;
       isAsked = false;
       markChange(false);
-      fill(report);
+      fill(report, welcome);
       showErrors(form, asked(problemsOf(error)), general)?.focus();
     }
   }
 
-  onDrop(root, addFiles);
+  onDrop(signal, addFiles);
   form.addEventListener("input", () => markChange(true));
   form.addEventListener("submit", (event) => {
     event.preventDefault();
@@ -97,7 +102,7 @@ function checkForm(models, gpus, chooser, fileList) {
       entries.map((entry) => entry.name),
       { blank: "as the files say" },
     );
-  const area = (name, rows) => h("textarea", { name, rows, spellcheck: "false", wrap: "off" });
+  const area = (name, rows) => h("textarea", { name, rows, spellcheck: "false" });
   const otherHint = "One a line, as in layout.tp: 4. For a script's variable, env.NNODES: 8";
   return h(
     "form",
@@ -117,17 +122,17 @@ function checkForm(models, gpus, chooser, fileList) {
   );
 }
 
-function bodyOf(form, files) {
+function inputsOf(form, files) {
   const { text, keys, ...gaps } = Object.fromEntries(new FormData(form));
-  const texts = [...(text.trim() ? [{ text }] : []), ...[...files.values()].map(({ name, text }) => ({ name, text }))];
+  const texts = [...(text.trim() ? [{ name: "pasted text", text }] : []), ...files.values()];
   if (!texts.length) refuse("files", "Paste a text, or add a file.");
-  return { files: texts, job: { ...filtered(gaps, (_, value) => value.trim()), ...parseKeyLines(keys, "keys") } };
+  return [withinOneRequest(texts), { ...filtered(gaps, (_, value) => value.trim()), ...parseKeyLines(keys, "keys") }];
 }
 
 /** Each key that the files do not tell comes with the same account of them all, which is shown once. */
 function asked(problems) {
   const missing = problems.filter(({ field }) => field.startsWith("job."));
   if (!missing.length) return problems;
-  const each = missing.map(({ field }) => ({ field: field.slice("job.".length), msg: "the files do not tell it." }));
+  const each = missing.map(({ field }) => ({ field: field.slice("job.".length), msg: UNTOLD }));
   return [...each, { field: "", msg: missing[0].msg.replace(/^missing .*? do not tell\.? ?/, "") }];
 }

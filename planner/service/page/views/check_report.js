@@ -29,7 +29,7 @@ export function checkReport(check) {
     ["Refused", check.refusals],
     ["Memory", check.fullest ? memoryLines(check) : []],
     ["Speed", check.estimate ? speedLines(check) : []],
-    ["Doubts", check.doubts],
+    ["Doubts", [...check.doubts, ...(run?.outside_validation ?? []).filter((text) => !check.doubts.includes(text))]],
     ["Not modelled", check.unmodelled],
   ].filter(([, lines]) => lines.length);
   const notes = check.notes.filter((note) => !note.startsWith("not modelled: "));
@@ -55,7 +55,7 @@ function memoryLines({ estimate, fullest, measured }) {
   const where = estimate.layout.pp > 1 ? `stage ${fullest.stage} of 0–${estimate.layout.pp - 1}` : "each GPU";
   const margin =
     peak > capacity
-      ? `, ${gib(peak - capacity)} too much`
+      ? `, which is ${gib(peak - capacity)} too much`
       : peak > fullest.limit_gib
         ? `; safe is ${gib(fullest.limit_gib)} or less`
         : "";
@@ -63,7 +63,7 @@ function memoryLines({ estimate, fullest, measured }) {
   const allocated = measured?.peak_allocated_gib;
   const lines = [
     `${where} needs ${gib(peak)} of ${gib(capacity)}${margin}`,
-    large.map((holder) => `${number(holder.gib)} ${holder.name}`).join(", "),
+    large.map((holder) => `${holder.name} ${gib(holder.gib)}`).join(", "),
     !estimate.fits && peak <= capacity && estimate.warnings.at(-1),
     measured?.oom && "the log ran out of memory",
     allocated && `the log has ${gib(allocated)} allocated, where the estimate has ${gib(estimate.peak_allocated_gib)}`,
@@ -100,8 +100,8 @@ function layoutsTable({ estimate: theirs, fixes, best, best_edits: bestEdits }) 
   const columns = [
     ["Run", ({ label }) => label, "left"],
     ["Change", ({ title, edits }) => [title, edits.length > 0 && h("pre", null, edits.join("\n"))], "wrap"],
-    ["GiB", ({ estimate }) => number(estimate.peak_memory_gib)],
-    ["Expected step, s", ({ estimate }) => number(expected(estimate))],
+    ["Memory, GiB", ({ estimate }) => number(estimate.peak_memory_gib)],
+    ["Expected step,\u00a0s", ({ estimate }) => number(expected(estimate))],
     ["Against yours", change],
   ];
   return rows.length > 0 && table("What to change", columns, rows);

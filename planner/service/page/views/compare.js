@@ -3,7 +3,7 @@ import { request } from "../lib/api.js";
 import { chart } from "../lib/charts.js";
 import { address, badge, card, h, notice, row, table } from "../lib/dom.js";
 import { MISSING, bytes, compact, money, number, percent, seconds, signedPercent } from "../lib/format.js";
-import { dotted, typed } from "../lib/jobs.js";
+import { dotted, filtered, shortened } from "../lib/jobs.js";
 import { cluster, datasheetBadge, layoutCell, wholeRun } from "../lib/layouts.js";
 import { editsIn, estimateAnew, isEdited } from "./edits.js";
 import { memoryCard, timeParts } from "./estimate_charts.js";
@@ -28,20 +28,23 @@ export async function compareView({ root, query, signal }) {
   const sides = await loadSides(query, signal);
   const [a, b] = sides.map(({ estimate }) => estimate);
   const ceiling = Math.max(a.peak_memory_gib, b.peak_memory_gib, a.capacity_gib, b.capacity_gib);
+  const isSameWork = new Set(sides.map(workOf)).size === 1;
   const figure = ([, value, format], estimate) => (value(estimate) == null ? MISSING : format(value(estimate)));
   const columns = [
     ["Figure", ([name]) => name, "left"],
     ...sides.map(({ name, estimate }) => [name, (each) => figure(each, estimate)]),
-    ["B against A", (each) => change(each, a, b)],
+    ["B against A", (each) => change(each, a, b, isSameWork)],
   ];
   const figures = FIGURES.filter(([, value]) => value(a) != null || value(b) != null);
+  const caveat = isSameWork ? null : "The plans differ in model, batch or tokens, so neither is marked as better.";
+  const figuresCard = card("Figures", caveat, table("Figures", columns, figures));
   const anew = h("a", { href: address("/compare", [...query, ["anew", "true"]]) }, "Estimate both anew");
   const hasStale = sides.some(({ plan, estimate }) => plan === estimate && plan.stale);
   root.append(
     h("h1", null, "Compare two plans"),
     ...(hasStale ? [notice(["A stale plan has the figures of an earlier cost table. ", anew])] : []),
     h("div", { class: "pair" }, sides.map(sideCard)),
-    h("div", { class: "pair" }, card("Figures", null, table("Figures", columns, figures)), differencesCard(sides)),
+    h("div", { class: "pair" }, figuresCard, differencesCard(sides)),
     timeCard(sides),
     h(
       "div",
@@ -50,6 +53,9 @@ export async function compareView({ root, query, signal }) {
     ),
   );
 }
+
+const workOf = ({ plan, estimate }) =>
+  [estimate.model, estimate.seq_len, estimate.global_batch_size, plan.job.train.total_tokens].join();
 
 /** A changed plan has today's prices, so then the other is estimated anew as well. */
 function loadSides(query, signal) {
@@ -79,19 +85,22 @@ function sideCard({ name, plan, edits, estimate }) {
 function inputsOf({ plan: { job }, estimate }, other) {
   const { name, model, ...sections } = job;
   const gpu = estimate.gpu === other.gpu ? job.cluster.gpu : estimate.gpu;
-  return dotted({
+  const inputs = dotted({
     model: estimate.model === other.model ? model : estimate.model,
     ...sections,
     cluster: { ...job.cluster, gpu, num_gpus: estimate.num_gpus },
     layout: estimate.layout,
     "cost table": estimate.cost_table_id ?? "built-in",
   });
+  return filtered(inputs, (key, value) => !(key.startsWith("layout.offload.") && value === 0));
 }
 
 function differencesCard([a, b]) {
   const inputs = [inputsOf(a, b.estimate), inputsOf(b, a.estimate)];
-  const text = (side, key) => typed(inputs[side][key]) || MISSING;
-  const differing = Object.keys({ ...inputs[0], ...inputs[1] }).filter((key) => text(0, key) !== text(1, key));
+  const text = (side, key) => shortened(inputs[side][key]) || MISSING;
+  const differing = Object.keys({ ...inputs[0], ...inputs[1] })
+    .filter((key) => text(0, key) !== text(1, key))
+    .sort((one, other) => one.startsWith("layout.") - other.startsWith("layout."));
   const columns = [
     ["Setting", (key) => key, "left"],
     ["A", (key) => text(0, key), "wrap"],
@@ -100,10 +109,11 @@ function differencesCard([a, b]) {
   return card("What differs", null, differing.length ? table("What differs", columns, differing) : "Nothing.");
 }
 
-function change([, value, , direction], a, b) {
+function change([, value, , direction], a, b, isSameWork) {
   if (!value(a) || value(b) == null) return "";
   const fraction = value(b) / value(a) - 1;
-  const verdict = Math.abs(fraction) < 5e-4 || !direction ? null : fraction * direction > 0 ? "better" : "worse";
+  const isJudged = isSameWork && direction !== 0 && Math.abs(fraction) >= 5e-4;
+  const verdict = isJudged && (fraction * direction > 0 ? "better" : "worse");
   return h("span", { class: verdict }, signedPercent(fraction));
 }
 

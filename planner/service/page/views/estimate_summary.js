@@ -1,7 +1,7 @@
 // One estimate in words and figures.
-import { card, facts, figures, h, hint, notice } from "../lib/dom.js";
-import { compact, gib, money, number, percent, range, seconds, sentence, signedPercent, whole } from "../lib/format.js";
-import { REPLICAS_OUTERMOST, choices, wholeRun, withoutRuleName } from "../lib/layouts.js";
+import { card, facts, figures, h, notice } from "../lib/dom.js";
+import { compact, gib, money, number, percent, range, seconds, signedPercent, whole } from "../lib/format.js";
+import { REPLICAS_OUTERMOST, choices, doubts, wholeRun, withoutRuleName } from "../lib/layouts.js";
 
 export function verdicts(estimate) {
   const worst = estimate.stages.findIndex((stage) => stage.peak_memory_gib === estimate.peak_memory_gib);
@@ -40,8 +40,8 @@ export function keyFigures(estimate, job, baseline) {
     "section",
     { class: "card", "aria-label": "Estimate", "aria-live": "polite" },
     figures(items),
-    hint(`${choices(estimate.layout)}.`),
-    estimate.outside_validation.length > 0 && hint(sentence(`less certain: ${estimate.outside_validation.join("; ")}`)),
+    h("p", null, `${choices(estimate.layout)}.`),
+    doubts(estimate),
   );
 }
 

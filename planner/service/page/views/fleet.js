@@ -42,7 +42,7 @@ export async function fleetView({ root, signal }) {
   const keepDraft = () => sessionStorage.setItem(DRAFT, area.value);
   const showError = (error) => showErrors(form, problemsOf(error), file)?.focus();
   area.addEventListener("input", keepDraft);
-  onDrop(root, ([dropped]) =>
+  onDrop(signal, ([dropped]) =>
     readFile(dropped)
       .then(({ text, isCut }) => {
         if (isCut) throw new Error("That file is too long to be a fleet's.");

@@ -2,7 +2,7 @@
 import { h } from "../lib/dom.js";
 import { field, fieldGroup, generalErrors, optionalField, select, showErrors } from "../lib/fields.js";
 import { compact } from "../lib/format.js";
-import { FRAMEWORKS, filtered, keyLines, parseKeyLines, refuse, typed } from "../lib/jobs.js";
+import { FRAMEWORKS, filtered, keyLines, parseKeyLines, refuse, shortened, typed } from "../lib/jobs.js";
 import { GPU, PRICE, atItsRow, gpuKeys, gpuRows } from "./gpu_rows.js";
 import { SETTINGS, settingFields } from "./settings.js";
 
@@ -67,12 +67,6 @@ export function jobFields(job, models, gpus) {
     h("button", { class: "primary" }, "Find plans"),
     generalErrors(),
   ];
-}
-
-/** 2T for 2000000000000, where that is exact. */
-function shortened(value) {
-  const [scale, suffix] = value >= 1e12 ? [1e12, "T"] : [1e9, "B"];
-  return Number.isInteger(value) && value % (scale / 10) === 0 ? value / scale + suffix : typed(value);
 }
 
 function modelFields(given, models) {

@@ -27,18 +27,20 @@ const asInJobForm = (section, ...names) =>
 const BY_STAGE = {
   stage_layers: ["Layers in each chunk"],
   recompute_layers: ["Layers recomputed whole, by stage"],
-  ...asInJobForm("layout", "recompute_modules"),
+  ...asInJobForm("layout", "recompute_modules", "offload.activations"),
 };
 const FURTHER = {
   shard_size: ["ZeRO shards"],
   sequence_parallel: ["Sequence parallel", SWITCH],
-  ...asInJobForm("layout", "pipeline_micro_batches", "offload.optimizer", "offload.weights", "offload.activations"),
+  ...asInJobForm("layout", "pipeline_micro_batches", "offload.optimizer", "offload.weights"),
   ...asInJobForm("software", "tp_overlap", "dp_overlap", "ep_overlap", "fused_loss"),
   ...asInJobForm("software", "loss_kernel", "dispatcher", "cuda_graphs", "cp_kind"),
   gpus_per_rack: ["GPUs at work in a rack"],
   idle_gpus: ["Idle GPUs"],
   rank_order: ["Rank order", ["tp-cp-dp-pp", REPLICAS_OUTERMOST]],
 };
+const SHORT_VALUE_LENGTH = 36;
+const ALWAYS_STATED = ["shard_size", "sequence_parallel"];
 const FOR_EXPERTS = ["ep", "etp", "ep_overlap", "dispatcher"];
 
 export const LABELS = {
@@ -57,7 +59,9 @@ export function layoutForm(plan, values) {
   const menu = (name, [label, options], reports) => field(label, select({ name }, options, values[name]), { reports });
   const optional = (name, [label, choices], reports) => {
     const blank = name in plan.job.software ? `${plan.job.software[name]}, as the job` : "default";
-    return optionalField(name, label, typed(values[name]), choices, { blank, reports });
+    const made = optionalField(name, label, typed(values[name]), choices, { blank, reports });
+    made.classList.toggle("long", typed(values[name]).length > SHORT_VALUE_LENGTH);
+    return made;
   };
   return h(
     "form",
@@ -66,7 +70,7 @@ export function layoutForm(plan, values) {
     h("div", { class: "fields wide" }, fields(BY_STAGE, optional)),
     h(
       "details",
-      null,
+      { open: Object.keys(FURTHER).some((name) => !ALWAYS_STATED.includes(name) && typed(values[name])) },
       h("summary", null, "Sharding, offload, switches and placement"),
       h("div", { class: "fields" }, fields(FURTHER, optional)),
     ),
@@ -81,6 +85,9 @@ export function showValues(form, values, stored, typedIn) {
     if (input !== typedIn) input.value = value;
     input.closest(".field").classList.toggle("changed", value !== typed(stored[input.name]));
   }
+  // The menu sets what every layer does, so with some layers recomputed whole its "none" would mislead.
+  const none = form.querySelector("[name=recompute] [value=none]");
+  none.textContent = values.recompute_layers.some(Boolean) ? "by stage" : "none";
 }
 
 /** Degrees mostly double and halve, so the buttons and the arrow keys do that. Any number can be typed. */

@@ -3,6 +3,7 @@ import { latestOnly, problemsOf, request } from "../lib/api.js";
 import { disposeCharts } from "../lib/charts.js";
 import { fill, h, notice, stack } from "../lib/dom.js";
 import { clearErrors } from "../lib/fields.js";
+import { filtered } from "../lib/jobs.js";
 import { progressCard } from "../lib/progress.js";
 import { startSweep, sweepAddress, sweepPath } from "../lib/sweeps.js";
 import { jobFields, jobInAddress, jobOf, showJobErrors } from "./job_form.js";
@@ -72,6 +73,7 @@ export async function planView({ root, query, signal }) {
   async function submit() {
     if (isSubmitting) return;
     isSubmitting = true;
+    form.ariaBusy = "true";
     clearErrors(form);
     try {
       const [job, notes] = [jobOf(form), new Set()];
@@ -84,11 +86,12 @@ export async function planView({ root, query, signal }) {
       showJobErrors(form, problemsOf(error));
     } finally {
       isSubmitting = false;
+      form.ariaBusy = null;
     }
   }
 
   function searchWith(job) {
-    showJob(job);
+    showJob(filtered(job, (_, value) => value != null));
     submit();
   }
 

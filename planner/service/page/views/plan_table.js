@@ -1,12 +1,12 @@
 // A table of plans, which sorts by its figures, and of which two can be ticked and compared.
 import { address, fill, h, table } from "../lib/dom.js";
 import { MISSING, money, number, percent } from "../lib/format.js";
-import { layoutCell } from "../lib/layouts.js";
+import { degrees, layoutCell } from "../lib/layouts.js";
 
 // By key, each column's heading and format.
 const FIGURES = {
-  peak_memory_gib: ["GiB", number],
-  step_time_s: ["Step, s", (value) => number(value, 4)],
+  peak_memory_gib: ["Memory, GiB", number],
+  step_time_s: ["Step on paper,\u00a0s", (value) => number(value, 4)],
   expected_step_time_s: ["Expected step,\u00a0s", (value) => number(value, 4)],
   mfu: ["MFU", percent],
   train_days: ["Days", number],
@@ -18,6 +18,7 @@ export const LARGEST_FIRST = ["mfu", "newest"];
 /** What outlives a table that is drawn anew. `order` is the key that it is sorted by. */
 export const newTableState = (order = "rank") => ({ order, picked: new Set(), showsAll: false });
 export const planAddress = (plan) => address(`/plans/${plan.plan_id}`);
+export const planLink = (plan) => h("a", { href: planAddress(plan) }, `#${plan.rank}, ${degrees(plan.layout)}`);
 
 export function sortHeading(title, key, state, onSort) {
   const direction = key === state.order && (LARGEST_FIRST.includes(key) ? "descending" : "ascending");

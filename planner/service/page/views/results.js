@@ -1,11 +1,12 @@
 // A sweep's plans, in the server's order: the recommended one, each GPU type's best, and all of them.
 import { COLOURS } from "../lib/charts.js";
-import { address, badge, card, figures, fill, h, hint, notice, row, stack, swatch } from "../lib/dom.js";
-import { compact, gib, money, number, percent, range, seconds, sentence, whole } from "../lib/format.js";
-import { cluster, datasheetBadge, degrees, layoutCell, wholeRun } from "../lib/layouts.js";
+import { badge, card, figures, fill, h, notice, stack, swatch } from "../lib/dom.js";
+import { compact, money, number, percent, seconds, whole } from "../lib/format.js";
+import { cluster, datasheetBadge, degrees, doubts, explainedBadge, wholeRun } from "../lib/layouts.js";
 import { frontierCard } from "./frontier.js";
 import { OBJECTIVES } from "./job_form.js";
-import { LARGEST_FIRST, planAddress, planTable, sortHeading } from "./plan_table.js";
+import { LARGEST_FIRST, planLink, planTable, sortHeading } from "./plan_table.js";
+import { recommendedCard } from "./recommended.js";
 import { hintsCard, mishaps, nothingFitsCard, proofCard } from "./search_notes.js";
 
 const FIRST_ROWS = 10;
@@ -13,9 +14,11 @@ const FIRST_ROWS = 10;
 /** `tryChange` searches again with some of the job's keys changed. */
 export function results(ranking, tableState, tryChange) {
   const { searches } = ranking;
-  const plans = ranking.plans.map((plan) => ({ ...plan, ...wholeRun(plan) }));
-  if (!plans.length) return [mishaps(searches), nothingFitsCard(searches, tryChange)];
-  const bestOfEach = [...Map.groupBy(plans, ({ gpu }) => gpu).values()].map(([best]) => best);
+  const [plans, unlisted] = [ranking.plans, ranking.best_by_gpu].map((list) =>
+    list.map((plan) => ({ ...plan, ...wholeRun(plan) })),
+  );
+  if (!plans.length) return [mishaps(searches), nothingFitsCard(ranking, tryChange)];
+  const bestOfEach = [...Map.groupBy([...plans, ...unlisted], ({ gpu }) => gpu).values()].map(([best]) => best);
   const gpus = [...new Set(searches.flatMap((search) => search.gpus))];
   const colour = (gpu) => COLOURS[gpus.indexOf(gpu) % COLOURS.length];
   const tiles = bestOfEach.map((plan) => gpuTile(plan, colour(plan.gpu)));
@@ -26,58 +29,10 @@ export function results(ranking, tableState, tryChange) {
     gpus.length > 1 && h("div", { class: "tiles" }, tiles),
     rankedCard(ranking, plans, tableState, colour),
     new Set(plans.map(cluster)).size > 1 && frontierCard(plans, colour),
-    hintsCard(searches, plans, tryChange),
-    nothingFitsCard(searches, tryChange),
-    proofCard(searches),
+    hintsCard(ranking, plans, tryChange),
+    nothingFitsCard(ranking, tryChange),
+    proofCard(ranking),
   ];
-}
-
-const doubts = (plan) =>
-  plan.outside_validation.length > 0 && hint(`Less certain: ${plan.outside_validation.join("; ")}.`);
-const planLink = (plan) => h("a", { href: planAddress(plan) }, `#${plan.rank}, ${degrees(plan.layout)}`);
-
-function recommendedCard(ranking, plans) {
-  const plan = plans[ranking.recommended_rank - 1];
-  const cheapest = plans[ranking.cheapest_rank - 1];
-  const roomy = plans.find((each) => each.roomy && each.search_id === plan.search_id && each !== plan);
-  const step = seconds(plan.expected_step_time_s ?? plan.step_time_s);
-  const hasExpected = plan.expected_step_time_s != null; // plans of an earlier release have not
-  const named = (figure) => (hasExpected ? `Expected ${figure}` : `On paper, ${figure}`);
-  const because = ranking.recommended_because;
-  const items = [
-    [named("step"), step, `likely ${range(plan.step_time_interval_s, seconds)}`],
-    plan.likely_days && [named("days"), number(plan.expected_days), `likely ${range(plan.likely_days)}`],
-    plan.expected_cost && [named("cost"), money(plan.expected_cost), `${money(plan.cost)} on paper`],
-    ["Peak memory", gib(plan.peak_memory_gib), `of ${gib(plan.capacity_gib)}`],
-  ];
-  const isPartial = ranking.searches.some(({ result }) => !result);
-  const title = isPartial ? "Recommended, of the searches that finished" : "Recommended";
-  const first = `It is first on paper${hasExpected ? ", and on average over likely clusters" : ""}.`;
-  return h(
-    "section",
-    { class: "card", "aria-label": "Recommended" },
-    h(
-      "div",
-      { class: "row spread" },
-      row(h("h2", null, `${title}: #${plan.rank}, on ${cluster(plan)}`), datasheetBadge(plan)),
-      h("a", { class: "button", href: address("/trials", { search: plan.search_id }) }, "Name trial runs"),
-    ),
-    layoutCell(plan.layout, planAddress(plan)),
-    figures(items.filter(Boolean)),
-    h("p", null, because ? sentence(`it is ${because}`) : first),
-    cheapest && h("p", null, cheapest === plan ? "It is also the cheapest." : otherCheapest(cheapest)),
-    roomy &&
-      h("p", null, planLink(roomy), ` is within 1%, with ${gib(roomy.capacity_gib - roomy.peak_memory_gib)} to spare.`),
-    plan.warnings.map((warning) => notice(warning)),
-    doubts(plan),
-  );
-}
-
-function otherCheapest(plan) {
-  const price = plan.cost
-    ? `${money(plan.cost)} and ${number(plan.train_days)} days`
-    : `${money(plan.cost_per_billion_tokens)} for 1B tokens`;
-  return ["The cheapest is ", planLink(plan), ` on ${cluster(plan)}: ${price} on paper.`];
 }
 
 function gpuTile(plan, colour) {
@@ -96,7 +51,7 @@ function gpuTile(plan, colour) {
       [...time, "on paper"],
       [name, amount, `MFU ${percent(plan.mfu)}`],
     ]),
-    h("p", null, planLink(plan), ` on ${whole(plan.num_gpus)} GPUs`),
+    h("p", null, plan.rank ? planLink(plan) : degrees(plan.layout), ` on ${whole(plan.num_gpus)} GPUs`),
     doubts(plan),
   );
 }
@@ -129,11 +84,12 @@ function rankedCard(ranking, plans, state, colour) {
   const marks = ({ rank, roomy }) => [
     rank === ranking.recommended_rank && badge("recommended", "good"),
     rank === ranking.cheapest_rank && badge("cheapest", "plain"),
-    roomy && badge("roomy", "plain"),
+    roomy && explainedBadge("roomy", "Within 1% of these GPUs' best, with much more memory to spare.", "plain"),
   ];
   const [{ model, framework, with_failures: failures }] = plans;
   const subtitle =
-    `${model}, with ${framework}. Ranked by: ${OBJECTIVES[ranking.objective]}. All but the expected step is on paper` +
-    `${failures ? "; days and cost count failures" : ""}. Open a layout to see why, to change it, or to export it.`;
+    `${model}, with ${framework}. Ranked by: ${OBJECTIVES[ranking.objective]}, on paper` +
+    `${failures ? ", with failures counted" : ""}. Days and cost are on paper too. ` +
+    "Open a layout to see why, to change it, or to export it.";
   return card("Ranked plans", subtitle, draw());
 }

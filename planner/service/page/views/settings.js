@@ -2,21 +2,22 @@
 import { fieldGroup, optionalField } from "../lib/fields.js";
 import { SWITCH, dotted, typed } from "../lib/jobs.js";
 
-// For each setting, its label and then its choices or a hint.
+const NO = [["false", "No"]];
+// For each setting: its label, its choices, a hint, and what the default is called among the choices.
 const GROUPS = {
   Search: {
-    "search.refine": ["Refine splits", SWITCH, "false: balanced splits, and quicker"],
-    "search.distinct": ["Distinct meshes", SWITCH, "false: the plain top"],
-    "search.use_all_gpus": ["Use all GPUs", SWITCH, "false: the count is a ceiling"],
-    "search.batch_tolerance": ["Batch tolerance", null, "2% lets the batch move"],
-    "search.top": ["Plans a search", null, "For each type and count"],
+    "search.refine": ["Tune each layout", NO, "Its split, recompute and switches. No is quicker.", "Yes"],
+    "search.distinct": ["One plan a mesh", NO, "A mesh is dp, tp, pp, cp and ep", "Yes"],
+    "search.use_all_gpus": ["Use all GPUs", NO, "No: up to that many", "Yes"],
+    "search.batch_tolerance": ["Batch tolerance", null, "How far the batch may move, such as 2%"],
+    "search.top": ["Plans to list", null, "For each GPU type and count"],
     "search.time_budget_s": ["Time budget, s", null, "For each search"],
   },
-  "Network and pods": {
-    "cluster.gpus_per_node": ["GPUs per node", null, "Empty: the catalogue's"],
+  "Network, racks and pods": {
+    "cluster.gpus_per_node": ["GPUs per node", null, "Or per NVLink rack. Empty: the catalogue's"],
     "cluster.scaleout_gbps": ["Scale-out Gbit/s", null, "Of one GPU"],
-    "cluster.pod_gpus": ["GPUs per pod", null, "Empty: one pod"],
-    "cluster.oversubscription": ["Oversubscription", null, "Between pods"],
+    "cluster.pod_gpus": ["GPUs per pod", null, "A non-blocking block. Empty: all"],
+    "cluster.oversubscription": ["Oversubscription", null, "Between pods; 3 leaves a third"],
   },
   "Optimizer and fine-tuning": {
     "train.optimizer": ["Optimizer", ["adam", "muon"]],
@@ -52,7 +53,8 @@ export const SETTINGS = Object.assign({}, ...Object.values(GROUPS));
 
 /** A group is unfolded where `job` departs from `usual`. */
 export function settingFields(job, usual) {
-  const setting = ([name, [label, choices, hint]]) => optionalField(name, label, typed(job[name]), choices, { hint });
+  const setting = ([name, [label, choices, hint, blank]]) =>
+    optionalField(name, label, typed(job[name]), choices, { hint, blank });
   return Object.entries(GROUPS).map(([title, settings]) =>
     fieldGroup(
       title,

@@ -1,20 +1,20 @@
 // The layouts of one stored search that are most worth a short run on the real cluster.
 import { request } from "../lib/api.js";
 import { bullets, card, downloadZip, h, hint, notice, table } from "../lib/dom.js";
-import { MISSING, counted, percent, range, seconds } from "../lib/format.js";
+import { MISSING, counted, percent, range, seconds, whole } from "../lib/format.js";
 import { filtered } from "../lib/jobs.js";
-import { cluster, degrees, layoutCell } from "../lib/layouts.js";
+import { cluster, degrees, doubts, layoutCell } from "../lib/layouts.js";
 import { waitingCard } from "../lib/progress.js";
 import { sweepAddress, sweepPath } from "../lib/sweeps.js";
 
 export async function trialsView({ root, query, signal }) {
   const id = query.get("search");
-  if (!id) throw new Error("Find plans first, and then name their trial runs.");
+  if (!id) throw new Error("Find plans first, and then ask for their trial runs.");
   const { job } = await request(`${sweepPath(id)}/ranking`, { signal });
   const waiting = waitingCard("Searching for the layouts most worth a run");
   const lead = [
     "A few minutes on your cluster tell apart what estimates cannot. ",
-    h("a", { href: sweepAddress(id) }, "The job"),
+    h("a", { href: sweepAddress(id) }, "Back to the plans"),
   ];
   root.append(h("div", null, h("h1", null, "Trial runs"), h("p", { class: "muted" }, lead)), waiting);
   const found = await request("/v1/trials", { body: { job }, signal }).finally(() => waiting.remove());
@@ -53,9 +53,10 @@ function trialsCard(trials, job) {
       (error) => (refusal.textContent = `${degrees(trial.layout)}: ${error.message}`),
     );
   };
+  const gpus = (trial) => [cluster(trial), h("small", null, `batch ${whole(trial.global_batch_size)}`)];
   const columns = [
     ["#", (trial, index) => index + 1],
-    ["GPUs", cluster, "left"],
+    ["GPUs", gpus, "left"],
     ["Layout", (trial) => layoutCell(trial.layout), "wrap"],
     ["Likely step", (trial) => range(trial.step_time_interval_s, seconds)],
     ["Chance to be best", (trial) => percent(trial.chance_best)],
@@ -64,9 +65,10 @@ function trialsCard(trials, job) {
   ];
   return card(
     "To try, in this order",
-    null,
+    `${trials[0].model}, with ${trials[0].framework}. A run's expected gain is over the best of those before it.`,
     table("Trial runs", columns, trials),
     refusal,
+    doubts(trials[0]),
     hint(
       "Submit launch.sbatch in each folder. Report the logs, even of runs that failed, with ",
       h("code", null, "meshplan calibrate --runs trial-*/slurm-*.out"),
