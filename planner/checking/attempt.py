@@ -56,6 +56,7 @@ class Attempt:
         micro_batches = axes_of(layout).micro_batches(train.global_batch_size)
         flushed = layout.pipeline_micro_batches or (micro_batches if layout.pp > 1 else 1)
         even = layout.stage_layers == balanced_split(self.job.model.num_layers, len(layout.stage_layers))
+        only_compiled = self.workload.framework.name == "torchtitan" and stack.style.loss == "fused"  # not its switch
         plain = ("dp", "tp", "pp", "cp", "ep", "etp", "zero", "micro_batch_size", "recompute", "sequence_parallel")
         return {name: getattr(layout, name) for name in (*plain, "schedule", "vpp")} | {
             "num_gpus": layout.num_gpus,
@@ -75,7 +76,7 @@ class Attempt:
             "tp_overlap": features.tp_overlap,
             "dp_overlap": stack.dp_overlap,
             "ep_overlap": features.ep_overlap,
-            "fused_loss": stack.style.fused_loss,
+            "fused_loss": stack.style.fused_loss and not only_compiled,
             "dispatcher": features.dispatcher,
             "cuda_graphs": features.cuda_graphs,
             "cp_kind": stack.cp_kind,

@@ -86,6 +86,7 @@ def _opened(job: Job, tool: Tool) -> Job:
     for axis in ("zero", "recompute", "schedule", "vpp"):
         if isinstance(spelling := (tool.spellings or {}).get(axis), Mapping):
             pins[axis] = list(dict.fromkeys((*spelling, *getattr(job.layout, axis))))
+    pins |= {axis: getattr(job.layout, axis) for axis in ("zero", "recompute") if not _spells(tool, axis)}
     if not _spells(tool, "schedule") and pins.get("pp") != (1, 1):
         pins |= {axis: getattr(job.layout, axis) for axis in ("schedule", "vpp")}
     if not _spells(tool, "recompute_layers") and pins.get("pp") == (1, 1):

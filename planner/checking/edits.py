@@ -10,7 +10,7 @@ from ...models.workload.workload import features_of
 from ..exports import megatron
 from ..exports.megatron.plan_flags import plan_flags
 from ..exports.megatron.table import ARGUMENTS, BY_KEY, Argument
-from ..importing.findings import Basis, Setting
+from ..importing.findings import ACCUMULATION, Basis, Setting
 from .attempt import Attempt
 from .tools import JOB_FILE, Spellings, Tool
 
@@ -19,7 +19,7 @@ _DERIVED = frozenset(
     {
         *("dp", "shards", "sequence_parallel", "accumulation", "global_batch_size", "micro_batch_tokens"),
         *("flushed_micro_batches", "flushed_sequences", "pipeline_micro_batches", "pipeline_micro_batch_size"),
-        *("split", "compiled_parts", "running_cp_kind"),
+        *("split", "running_cp_kind"),
     }
 )
 _ARGUMENTS = {argument.flag: argument for argument in ARGUMENTS}
@@ -27,6 +27,8 @@ _MEGATRON_FLAGS = {key: argument.flag for key, argument in BY_KEY.items()} | {
     "layout.stage_layers": "--pipeline-model-parallel-layout",
     "layout.recompute": "--recompute-granularity",
 }
+_BATCH_KEYS = {"micro_batch_size": "layout.micro_batch_size", "accumulation": ACCUMULATION}
+_TRAINER_BATCH = re.compile("per_device_train_batch_size|gradient_accumulation_steps")
 _KEYS = {flag: key for key, flag in _MEGATRON_FLAGS.items()}
 
 
@@ -56,13 +58,45 @@ class Editor(NamedTuple):
             lines.append(f"use {new.layout.gpus_per_rack or 'all'} GPUs of each rack")
         if self.tool.spellings is None:
             unspelt = [name for name in differing if name in ("lora.rank", "compiled")]
-            return Edits(lines + list(self._megatron(new, differing)), unspelt)
+            return Edits([*lines, *self._megatron(new, differing), *self._kept_batch(after, differing)], unspelt)
         if self.tool is JOB_FILE:
             return Edits([f"{name}: {_text(after[name])}" for name in differing if name not in _DERIVED], [])
         words = {name.replace(".", "_"): _text(value) for name, value in after.items()}
-        templates = {name: _template(self.tool.spellings, name, after[name]) for name in differing}
-        lines += dict.fromkeys(template.format(**words) for template in templates.values() if template)
+        templates = {name: self._template(self.tool.spellings, name, after) for name in differing}
+        filled = (it.format(**words, key=self._key_of(name)) for name, it in templates.items() if it)
+        lines += dict.fromkeys(line for text in filled for line in text.split("\n"))
         return Edits(lines, [name for name, template in templates.items() if template is None and name not in _DERIVED])
+
+    def _template(self, spellings: Spellings, name: str, settings: Mapping[str, Any]) -> str | None:
+        """A setting that has lost its meaning needs no edit."""
+        is_even = name in ("split", "stage_layers") and len(set(settings["split"] or ())) == 1
+        if is_even and "even_split" in spellings and not self._stated("layout.stage_layers"):
+            return str(spellings["even_split"])
+        if (value := settings[name]) is None and name != "recompute_layers":
+            return ""
+        template = spelling.get(value) if isinstance(spelling := spellings.get(name), Mapping) else spelling
+        return self._in_their_key(name, template) if template and _TRAINER_BATCH.search(template) else template
+
+    def _in_their_key(self, name: str, template: str) -> str:
+        """The batch may stand in an engine's config, or under a script's own name for it."""
+        key = _BATCH_KEYS[name]
+        if not (theirs := self._stated(key)):
+            return "" if key == ACCUMULATION and self._stated("train.global_batch_size") else template
+        is_json = self.sources[key].file.endswith(".json")
+        form = "{} " if theirs.startswith("--") else '"{}": ' if is_json else "{}: "
+        return f"{form.format(theirs).replace('{', '{{').replace('}', '}}')}{{{name}}}"
+
+    def _key_of(self, name: str) -> str:
+        own = self.sources.get(f"layout.{name}") or self.sources.get(f"software.{name}")
+        return own.source if own and own.basis is not Basis.GIVEN else name
+
+    def _kept_batch(self, settings: Mapping[str, Any], differing: list[str]) -> list[str]:
+        """Where the files do not state Megatron's global batch, it would follow the new layout."""
+        if "accumulation" not in differing or "global_batch_size" in differing or ACCUMULATION not in self.sources:
+            return []
+        if theirs := self._stated(ACCUMULATION):
+            return [f"{theirs}: {settings['accumulation']}"]
+        return [self._written("--global-batch-size", [str(settings["global_batch_size"])])]
 
     def all_edits(self, new: Attempt) -> tuple[str, ...]:
         """With the environment. What the tool has no known word for is given in the job file's."""
@@ -92,11 +126,14 @@ class Editor(NamedTuple):
         yield from self._dropped(list(dict.fromkeys(dropped)))
 
     def _dropped(self, flags: list[str]) -> Iterator[str]:
-        """Another tool may have a switch on by default, so there it is turned off in so many words."""
+        """Another tool may have a switch or recompute on by default, so there it is turned off in so many words."""
         switches = [
             flag for flag in flags if self.tool.key_form and flag in _ARGUMENTS and _ARGUMENTS[flag].kind is bool
         ]
         yield from (self._written(flag, [_text(_ARGUMENTS[flag].usual)]) for flag in switches)
+        if self.tool.key_form and (flag := _MEGATRON_FLAGS["layout.recompute"]) in flags:
+            switches.append(flag)
+            yield self._written(flag, ["none" if self.tool.key_form.startswith("-") else "null"])
         if others := [self._written(flag, None) for flag in flags if flag not in switches]:
             yield f"drop {' '.join(others)}"
 
@@ -104,7 +141,7 @@ class Editor(NamedTuple):
         """With no values, the name alone. A config that holds Megatron's arguments knows them by their names."""
         if not self.tool.key_form:
             return shlex.join([flag, *(values or ())])
-        argument = _ARGUMENTS.get(flag, Argument(flag, False))
+        argument = _argument(flag)
         section, dot, _ = (self._own_key("layout.tp") or "").rpartition(".")
         name = self._own_key(_KEYS.get(flag, "")) or f"{section}{dot}{argument.name}"
         if values is None:
@@ -124,6 +161,11 @@ class Editor(NamedTuple):
         return named[1] if named else None
 
 
+def _argument(flag: str) -> Argument:
+    """A switch that the table lacks is known by its name, less any `no`."""
+    return _ARGUMENTS.get(flag) or Argument(flag.replace("--no-", "--"), flag.startswith("--no-"))
+
+
 def _with_conditional_keys(made: Attempt) -> dict[str, Any]:
     """Some tools have keys that count only in a pipeline, or that join two settings."""
     settings, pipelined = made.settings, made.layout.pp > 1
@@ -133,20 +175,7 @@ def _with_conditional_keys(made: Attempt) -> dict[str, Any]:
         "pipeline_micro_batch_size": settings["micro_batch_size"],
         "pipeline_micro_batches": settings["flushed_micro_batches"],
     }
-    parts = [f'"{part}"' for part, name in (("model", "compiled"), ("loss", "fused_loss")) if settings[name]]
-    return (
-        settings
-        | {name: value if pipelined else None for name, value in in_pipeline.items()}
-        | {"compiled_parts": parts}
-    )
-
-
-def _template(spellings: Spellings, name: str, value: Any) -> str | None:
-    """A setting that has lost its meaning needs no edit."""
-    if value is None and name != "recompute_layers":
-        return ""
-    spelling = spellings.get(name)
-    return spelling.get(value) if isinstance(spelling, Mapping) else spelling
+    return settings | {name: value if pipelined else None for name, value in in_pipeline.items()}
 
 
 def _text(value: Any) -> str:

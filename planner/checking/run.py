@@ -34,6 +34,7 @@ from .tools import Tool, tool_of
 
 FIXES_BUDGET_S = 1.0  # past it, only a run that has no fix yet is worked on
 SAVED_AFTER_SURPRISE = 0.1  # of a run that ran out against the estimate, the share that a fix must save
+ROUTING_MARGIN = 0.85  # of the capacity; past it, a run whose routing has no bound is warned
 _SPLIT_KEYS = ("layout.stage_layers", "layout.vpp")
 _AXES = dict.fromkeys(f"layout.{axis}" for axis in ("tp", "pp", "cp", "ep", "micro_batch_size"))
 
@@ -144,9 +145,8 @@ def _judge_memory(theirs: Attempt, measured: Measured | None, limit_gib: float) 
     """A log knows better than the estimate. What it shows the estimate to lack, other layouts are taken to lack too."""
     estimate, peak_gib = theirs.estimate, theirs.estimate.peak_memory_gib
     if measured is None:
-        return _Memory(
-            "does_not_fit" if not estimate.fits else "tight" if peak_gib > limit_gib else "fits", limit_gib, []
-        )
+        verdict: Verdict = "does_not_fit" if not estimate.fits else "tight" if peak_gib > limit_gib else "fits"
+        return _Memory(verdict, limit_gib, _routing_doubts(theirs))
     if measured.oom:
         if not estimate.fits:
             return _Memory("does_not_fit", limit_gib, [])
@@ -160,6 +160,13 @@ def _judge_memory(theirs: Attempt, measured: Measured | None, limit_gib: float) 
         room_gib = max(limit_gib - max(lacking_gib, 0), peak_gib)
         return _Memory("fits", room_gib if estimate.fits else limit_gib, _ran_anyway(estimate.fits))
     return _Memory("tight", limit_gib - max(lacking_gib, 0), _ran_anyway(estimate.fits))
+
+
+def _routing_doubts(theirs: Attempt) -> list[str]:
+    estimate, is_dropless = theirs.estimate, theirs.job.software.routing == "dropless"
+    is_close = estimate.fits and estimate.peak_memory_gib > ROUTING_MARGIN * estimate.capacity_gib
+    doubt = "an untrained router may crowd one rank's experts, so the first steps can need more memory than this"
+    return [doubt] * (is_dropless and theirs.layout.ep > 1 and is_close)
 
 
 def _ran_anyway(estimate_fits: bool) -> list[str]:

@@ -1,7 +1,8 @@
 """The tools that people launch with, and how each spells a setting.
 
 A spelling is a template over `Attempt.settings`, or a template for each value that the tool has. What a tool has no
-spelling for is never advised to its users. Megatron's spellings come from its export.
+spelling for is never advised to its users. Megatron's spellings come from its export. Each line of a template is an
+edit, and `{key}` is the key that the importer read the setting from.
 """
 
 from collections.abc import Iterable, Mapping
@@ -30,7 +31,7 @@ def _whole_layers(template: str) -> dict[str, str]:
 
 _STATE_OFFLOADS = ("offload.optimizer", "offload.weights")  # FSDP has one switch for both
 _DEEPSPEED_ENGINE: Spellings = {
-    "zero": '"stage": {zero} in the DeepSpeed config',
+    "zero": '"stage": {zero} in the DeepSpeed config\n"overlap_comm": {dp_overlap}',  # whose default follows the stage
     "offload.optimizer": {1: '"offload_optimizer": {{"device": "cpu"}}', 0: 'drop "offload_optimizer"'},
     "offload.weights": {1: '"offload_param": {{"device": "cpu"}}', 0: 'drop "offload_param"'},
     "dp_overlap": '"overlap_comm": {dp_overlap}',
@@ -86,6 +87,11 @@ _LLAMA_FACTORY: Spellings = {
     "precision": {"bf16": "bf16: true"},
     "lora.rank": "finetuning_type: lora, lora_rank: {lora_rank}",
 }
+_LLAMA_FACTORY_V1: Spellings = {
+    "micro_batch_size": "micro_batch_size: {micro_batch_size}",
+    "accumulation": "global_batch_size: {global_batch_size}",
+    "recompute": _whole_layers("enable_activation_checkpointing: {}"),
+}
 _AXOLOTL: Spellings = {
     "micro_batch_size": "micro_batch_size: {micro_batch_size}",
     "accumulation": "gradient_accumulation_steps: {accumulation}",
@@ -128,6 +134,7 @@ _NANOTRON: Spellings = {
 }
 _AUTOMODEL: Spellings = {
     **{axis: f"distributed.{axis}_size: {{{axis}}}" for axis in ("tp", "cp", "ep")},
+    "zero": {stage: f"distributed.reshard_after_forward: {str(stage == 3).lower()}" for stage in (2, 3)},
     "replicas": "distributed.dp_replicate_size: {replicas}",
     "sequence_parallel": "distributed.sequence_parallel: {sequence_parallel}",
     "flushed_sequences": "step_scheduler.local_batch_size: {flushed_sequences}",
@@ -138,6 +145,20 @@ _AUTOMODEL: Spellings = {
     "dispatcher": {"deepep": "model.backend.dispatcher: deepep"},
     "compiled": "compile.enabled: {compiled}",
     "lora.rank": "peft.dim: {lora_rank}",
+}
+_MEGATRON_DEEPSPEED: Spellings = {
+    "micro_batch_size": "--micro-batch-size {micro_batch_size}\n"
+    '"train_micro_batch_size_per_gpu": {micro_batch_size} in the DeepSpeed config',
+    "tp": "--tensor-model-parallel-size {tp}",
+    "sequence_parallel": {True: "--sequence-parallel", False: "drop --sequence-parallel"},
+    "recompute": {"full": "--checkpoint-activations", "none": "drop --checkpoint-activations"},
+    "zero": {1: '--zero-stage 1\n"stage": 1 in the DeepSpeed config'},
+    "attention": {"flash": "--use-flash-attn-v2"},
+}
+_VERL_MEGATRON: Spellings = {name: f"{{key}}={{{name}}}" for name in ("micro_batch_size", "tp", "ep", "etp")}
+_VERL_FSDP: Spellings = {
+    **{name: f"{{key}}={{{name}}}" for name in ("micro_batch_size", "fused_loss")},
+    "recompute": {"full": "{key}=true", "none": "{key}=false"},
 }
 
 _TORCHTITAN_DEGREES = {
@@ -160,18 +181,19 @@ _TORCHTITAN_TOML: Spellings = {
     "schedule": {ours: f'parallelism.pipeline_parallel_schedule = "{its}"' for ours, its in SCHEDULES.items()},
     "vpp": {1: "", 2: ""},  # the schedule's own
     **dict.fromkeys(("split", "stage_layers"), "parallelism.module_fqns_per_model_part with {split} layers"),
+    "even_split": "\n".join(f"parallelism.pipeline_parallel_{end}_stage_less_layers = 0" for end in ("first", "last")),
     "flushed_sequences": "training.local_batch_size = {flushed_sequences}",
     "micro_batch_size": "training.local_batch_size = {flushed_sequences}",
     "pipeline_micro_batch_size": "parallelism.pipeline_parallel_microbatch_size = {micro_batch_size}",
     "accumulation": "training.global_batch_size = {global_batch_size}",
     "recompute": {
         "none": 'activation_checkpoint.mode = "none"',
-        "selective": 'activation_checkpoint.mode = "selective" with selective_ac_option = "op"',
+        "selective": 'activation_checkpoint.mode = "selective"\nactivation_checkpoint.selective_ac_option = "op"',
         "full": 'activation_checkpoint.mode = "full"',
     },
     **dict.fromkeys(_STATE_OFFLOADS, _either("training.enable_cpu_offload = {}")),
     "tp_overlap": "parallelism.enable_async_tensor_parallel = {tp_overlap}",
-    **{name: {True: "compile.enable = true with components = {compiled_parts}"} for name in ("compiled", "fused_loss")},
+    "compiled": {True: 'compile.enable = true\ncompile.components = ["model", "loss"]'},
     "precision": {"bf16": 'training.mixed_precision_param = "bfloat16"', "fp8": 'model.converters = ["float8"]'},
 }
 _TORCHTITAN_RECIPE: Spellings = {
@@ -196,6 +218,7 @@ _TORCHTITAN_RECIPE: Spellings = {
     "gradient_dtype": {"bf16": 'mixed_precision_reduce="bfloat16"'},
 }
 
+_ON_MEGATRON = ("Primus", "Bridge", "NeMo", "mcore_adapter")
 JOB_FILE = Tool("meshplan", {})
 _OWN_TOOLS: dict[FrameworkName, Tool] = {
     "megatron": Tool("Megatron-LM", None),
@@ -211,6 +234,9 @@ def tool_of(kinds: Iterable[str], framework: FrameworkName, current_release: boo
     own = _OWN_TOOLS.get(framework, JOB_FILE)
     on_fsdp, on_megatron = engine is _FSDP_ENGINE, own.spellings is None
     known = {
+        "megatron-deepspeed": Tool("Megatron-DeepSpeed", _MEGATRON_DEEPSPEED, has_own_rules=True),
+        "verl overrides": Tool("verl", _VERL_MEGATRON if on_megatron else _VERL_FSDP, has_own_rules=True),
+        "llama-factory v1": Tool("LLaMA-Factory", _LLAMA_FACTORY_V1, has_own_rules=True),
         "llama-factory": Tool("LLaMA-Factory", {**engine, **_LLAMA_FACTORY}),
         "axolotl": Tool("axolotl", {**(_AXOLOTL_FSDP if on_fsdp else engine), **_AXOLOTL}, has_own_rules=True),
         "swift": (
@@ -222,7 +248,7 @@ def tool_of(kinds: Iterable[str], framework: FrameworkName, current_release: boo
         "automodel": Tool("Automodel", _AUTOMODEL, has_own_rules=True),
     }
     if on_megatron:
-        known |= {name.lower(): Tool(name, None, key_form="{}: {}") for name in ("Primus", "Bridge", "NeMo")}
+        known |= {name.lower(): Tool(name, None, key_form="{}: {}") for name in _ON_MEGATRON}
     if own.spellings is _TORCHTITAN_RECIPE and (not current_release or "toml" in said):
         own = own._replace(spellings=_TORCHTITAN_TOML)
     return next((tool for word, tool in known.items() if word in said), own)

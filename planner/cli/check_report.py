@@ -6,6 +6,7 @@ from textwrap import wrap
 
 from ...models.jobs.results import Estimate
 from ...models.workload.site_spread import FACTOR_WORDS
+from ..checking.fixes import LEAST_GAIN
 from ..checking.results import Check
 from ..checking.speed import expected_s
 from .common import counted, number, print_facts, print_heading, print_text
@@ -14,6 +15,7 @@ from .plan_table import cluster_text, layout_text, plan_row
 LEAST_HOLDER_SHARE = 0.03
 SUSPICIOUSLY_FAST = 0.7  # of the expected time
 _WIDTH, _LABEL, _TEXT = 80, 7, 49  # columns
+_LONGEST_REPEATED_SECTION = 15  # characters
 _HEADLINES = {
     "fits": "It launches and fits.",
     "tight": "TIGHT: it launches, but may run out of memory.",
@@ -99,7 +101,8 @@ def _print_layouts(check: Check) -> None:
         )
     if check.best and check.best_edits:
         same = [f"as {label}" for label, _, _, edits in rows if edits == check.best_edits]
-        rows.append(("best", _layout_text(check.best), check.best, tuple(same) or check.best_edits))
+        edits = () if _is_near_best(check) else tuple(same) or check.best_edits
+        rows.append(("best", _layout_text(check.best), check.best, edits))
     if rows:
         print_heading(f"{'GiB':>{_LABEL + _TEXT + 8}}{'step s':>9}")
     for label, text, estimate, edits in rows:
@@ -111,12 +114,21 @@ def _print_layouts(check: Check) -> None:
             print_text(" " * _LABEL + line)
 
 
+def _is_near_best(check: Check) -> bool:
+    if not (check.verdict == "fits" and check.best and check.estimate):
+        return False
+    return expected_s(check.best) > (1 - LEAST_GAIN) * expected_s(check.estimate)
+
+
 def _layout_text(estimate: Estimate) -> str:
     return layout_text(plan_row(estimate))
 
 
 def _packed(edits: tuple[str, ...]) -> list[str]:
     """A flag stays on one line with its value, and a run of flags can be pasted."""
+    sections = [edit.split()[0].rpartition(".")[0] for edit in edits if not edit.startswith(("export ", "drop "))]
+    if len(sections) > 1 and len({*sections}) == 1 and len(section := sections[0]) > _LONGEST_REPEATED_SECTION:
+        return [f"under {section}:", *_packed(tuple(edit.replace(f"{section}.", "") for edit in edits))]
     pieces = [
         edit + ";" * (bool(following) and not (edit.startswith("--") and following.startswith("--")))
         for edit, following in pairwise((*edits, ""))
@@ -132,6 +144,8 @@ def _closing(check: Check) -> Iterator[str]:
         yield f"No layout {found} these GPUs and this batch. `meshplan size` finds the fewest GPUs that would do."
     elif not check.best_edits:
         yield "No better layout was found for these GPUs and this batch."
+    elif _is_near_best(check):
+        yield f"Yours is within {LEAST_GAIN:.0%} of the best layout, which is not worth a change."
     elif not check.fixes:
         yield "No small change gains 3% or more." if check.verdict == "fits" else "No small change is enough."
     beyond = [
@@ -139,7 +153,7 @@ def _closing(check: Check) -> Iterator[str]:
         for index, fix in enumerate(check.fixes, start=1)
         if check.best and not fix.changes_numerics and expected_s(fix.estimate) < expected_s(check.best)
     ]
-    if beyond and check.best_edits:
+    if beyond and check.best_edits and not _is_near_best(check):
         yield f"The best plan changes only the layout, so try it together with the software of {beyond[0]}."
     if check.best and not check.best_is_proven:
         yield "The search for the best plan was cut short. `meshplan search` takes the same files."

@@ -44,7 +44,8 @@ def read_settings(scan: Scan, source: Source, files: Files) -> list[Findings]:
         loose = megatron_dump(source.text)
         scan.arguments = loose if len(loose) >= _FEWEST_ARGUMENTS and "micro_batch_size" in loose else {}
     tool = tool_of(scan)
-    found = Findings(source.name, f"{tool or 'training'} log")
+    name = "Megatron-DeepSpeed" if scan.arguments.get("deepspeed") == "True" else tool or "training"
+    found = Findings(source.name, f"{name} log")
     dumped = read_torchtitan(scan, source, files) if tool == "torchtitan" else _dumped_configs(scan, source, files)
     _read_megatron(scan, found)
     _read_trainer(scan, found)

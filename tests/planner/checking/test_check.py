@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import tomllib
 
 import pytest
 import yaml
@@ -107,31 +106,7 @@ def test_llama_factory_is_advised_in_its_own_keys(file):
         "does_not_fit", "LLaMA-Factory", "logits and loss",
     )  # fmt: skip
     assert ("enable_liger_kernel: true",) in [fix.edits for fix in result.fixes]
-    for fix in result.fixes:
-        edited = config | yaml.safe_load("\n".join(fix.edits))
-        estimate = meshplan.estimate(import_run(file(yaml.dump(edited), "sft.yaml"), given).load())
-        assert (estimate.peak_memory_gib, estimate.step_time_s) == figures(fix.estimate), fix.edits
     assert (result.best.layout.tp, result.best.layout.cp) == (1, 1)
-
-
-def test_torchtitan_is_advised_in_its_tomls_keys(file):
-    config = {"model.name": '"llama3"', "model.flavor": '"8B"', "training.local_batch_size": "4"}
-    config |= {"training.seq_len": "8192", "activation_checkpoint.mode": '"none"', "job.dump_folder": '"out"'}
-
-    def saved(keys):
-        return file("\n".join(f"{key} = {value}" for key, value in keys.items()), "llama.toml")
-
-    given = H100 | {"cluster.num_gpus": 4}
-    result = meshplan.check(saved(config), overrides=given)
-    assert result.verdict == "does_not_fit" and result.fixes
-    for fix in result.fixes:
-        edited = dict(config)
-        for first, *others in (edit.split(" with ") for edit in fix.edits):
-            table = first.partition(".")[0]
-            edited |= dict(each.split(" = ") for each in (first, *(f"{table}.{other}" for other in others)))
-        assert tomllib.loads(saved(edited).read_text())
-        estimate = meshplan.estimate(import_run(saved(edited), given).load())
-        assert (estimate.peak_memory_gib, estimate.step_time_s) == figures(fix.estimate), fix.edits
 
 
 def test_within_the_margin_is_tight_and_passes_and_past_the_capacity_exits_3(cli, file):

@@ -101,6 +101,22 @@ def test_an_export_and_its_folder_read_back_as_the_plan(framework, file_name, tm
         assert_same(import_run(entry, {"cluster.gpu": job["cluster.gpu"]}), job, layout, estimate)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["megatron", "torchtitan", "deepspeed", "transformers"])
+@pytest.mark.parametrize(("model", "gpu"), [("llama-3.1-8b", "a100"), ("deepseek-v2-lite", "h100")])
+def test_a_searchs_plans_read_back_with_the_switches_that_it_chose(framework, model, gpu):
+    job = {"model": model, "software.framework": framework, "cluster.gpu": gpu, "cluster.num_gpus": 8}
+    job |= {"train.seq_len": 8192, "train.global_batch_size": 32}
+    plans = meshplan.search(meshplan.load_job(job | {"search.top": 4}), store=False).plans
+    assert plans
+    for plan in plans:
+        workload, layout, _ = planned(meshplan.load_job(job | {"layout": plan.layout.model_dump(mode="json")}))
+        run = import_texts(launch_folder(workload, layout, None).files.items(), {"cluster.gpu": gpu})
+        read = meshplan.estimate(run.load())
+        assert (read.peak_memory_gib, read.step_time_s) == pytest.approx((plan.peak_memory_gib, plan.step_time_s))
+        assert read.launchable and not run.unmodelled, layout
+
+
 def exported(framework, **changes):
     job = {"model": "llama-3.1-8b", "cluster.gpu": "h100", "cluster.num_gpus": 16, "software.framework": framework}
     job |= {"train.seq_len": 2048, "train.global_batch_size": 128, "layout.micro_batch_size": 2}

@@ -209,4 +209,4 @@ def test_a_scan_holds_no_more_of_a_longer_log():
         assert scan.arguments
         return held
 
-    assert held_bytes(40) < held_bytes(4) + 20_000
+    assert held_bytes(40) < held_bytes(4) + 100_000  # the further blocks have 500,000 characters
