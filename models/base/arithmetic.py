@@ -81,7 +81,12 @@ class Arrays:
         return np.where(condition, then, otherwise)
 
     def select(self, key: Column, options: Mapping[int, Column]) -> Column:
-        return sum((key == int(option)) * value for option, value in options.items())
+        """Most options are a plain 0, or all the same object, and then cost no pass over the array."""
+        first, *others = options.values()
+        if all(value is first for value in others):
+            return first
+        kept = {int(option): value for option, value in options.items() if not isinstance(value, int) or value}
+        return sum((key == option) * value for option, value in kept.items())
 
     def divides(self, divisor: Column, number: Column) -> Column:
         return number % divisor == 0

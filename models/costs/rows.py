@@ -4,7 +4,8 @@ One layout can also be priced at many sites at once. Each price is then an array
 formulas as a float would, and the sites take the layouts' place on the last axis.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from itertools import count
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -18,20 +19,25 @@ class Rows(Generic[Key]):
 
     def __init__(self, row: Callable[[Key], Sequence[ArrayLike]], sites: int = 0):
         self._row, self._sites = row, sites
-        self._known: dict[Key, list[np.ndarray]] = {}
+        self._numbers: dict[Key, int] = {}
+        self._items: list[np.ndarray] = []  # the first axis of each is the key's number
 
     def gather(self, keys: Iterable[Key]) -> list[np.ndarray]:
         """One array for each item of a row: with that item's axes reversed, and then an axis for the keys."""
         if self._sites:  # all the keys are the same
             items = (np.array(_by_site(item, self._sites)).T for item in self._row(next(iter(keys))))
             return [np.moveaxis(item, 0, -1) for item in items]
-        numbers: dict[Key, int] = {}
-        index = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-        for key in numbers:
-            if key not in self._known:
-                self._known[key] = [np.array(item) for item in self._row(key)]
-        by_item = zip(*(self._known[key] for key in numbers), strict=True)
-        return [np.array(items).T.take(index, axis=-1) for items in by_item]
+        keys, numbers = list(keys), self._numbers
+        if None in (index := list(map(numbers.get, keys))):
+            self._add(dict.fromkeys(key for key, number in zip(keys, index, strict=True) if number is None))
+            index = list(map(numbers.get, keys))
+        places = np.array(index)
+        return [np.ascontiguousarray(items.take(places, axis=0).T) for items in self._items]
+
+    def _add(self, keys: Collection[Key]) -> None:
+        new = [np.array(items) for items in zip(*map(self._row, keys), strict=True)]
+        self._items = list(map(np.concatenate, zip(self._items, new, strict=True))) if self._items else new
+        self._numbers.update(zip(keys, count(len(self._numbers))))
 
 
 def _by_site(item: Any, sites: int) -> Any:

@@ -1,55 +1,118 @@
-"""CP-SAT over every split of one layout, with the timeline's skeleton as constraints: which could beat a given time?"""
+"""Which splits of one layout could beat a given time?
+
+A linear program proposes the split that the chains known so far like best, and that split's longest chain joins them,
+until the two agree. Where fractions of layers then promise too much, it branches on whole ones.
+"""
 
 from collections import defaultdict
-from math import floor
-from typing import Any
+from collections.abc import Hashable
+from heapq import heappop, heappush
+from itertools import count
+from math import ceil, floor, inf
 
 import numpy as np
 from ortools.sat.python import cp_model
 
-from ....models.base.arithmetic import SCALARS
-from ....models.pipeline.shape import UP, Pipeline
+from ....models.pipeline.shape import Pipeline
 from .cutting import Cutting
-from .paths import Pass, skeleton
+from .fractional import Fractional, Ranges
+from .paths import Chain, Chains
 from .split import SplitModel, split_solver
 
 TIME_UNITS = 10**6  # in the time to beat
-WORK_LIMIT = 0.1
-MOST_FORBIDDEN = 3
+WORK_LIMIT = 1.0
+MOST_ROUNDS = 60  # of proposals, before any branching
+MOST_BRANCH_ROUNDS = 4
+CLOSE = 1.001
+WHOLE = 1e-6
 
 
-def least_step_s(cutting: Cutting, enough_s: float, minds_memory: bool) -> float:
-    """A lower bound on the step under any split, which need not rise past `enough_s`."""
-    model, step = _quicker_than(cutting, enough_s, minds_memory, exact=False)
-    model.model.minimize(step)
-    solver, least_s = split_solver(WORK_LIMIT), cutting.least_s
-    solver.parameters.relative_gap_limit = 0.001
-    for _ in range(MOST_FORBIDDEN + 1):
-        if (status := solver.solve(model.model)) == cp_model.INFEASIBLE:
-            return enough_s
-        least_s = max(least_s, min(solver.best_objective_bound / TIME_UNITS, 1) * enough_s)
-        if status != cp_model.OPTIMAL or not minds_memory:
-            break
-        split = model.split_in(solver)
-        over = [stage for stage, size in enumerate(cutting.stage_bytes(split)) if size > cutting.limit_bytes]
-        if not over:
-            break
-        for stage in over:
-            model.forbid(split, stage)
-    return least_s
+class Certifier:
+    """Remembers the chains that decided a bound, since they serve other layouts of the same pipeline."""
+
+    def __init__(self) -> None:
+        self._known = defaultdict[Hashable, dict[bytes, Chain]](dict)
+        self.proposals = 0  # so far
+
+    def least_step_s(self, cutting: Cutting, enough_s: float, minds_memory: bool, most_branches: int) -> float:
+        """A lower bound on the step under any split, which need not rise past `enough_s`."""
+        chains = Chains(cutting, with_copies=minds_memory)
+        program, order = self._program(cutting, chains, minds_memory), count()
+        least_s, counts = self._agreed(program, chains, {}, enough_s, cutting.counts_of(cutting.start))
+        branches: list[tuple[float, int, Ranges, np.ndarray | None]] = [(least_s, next(order), {}, counts)]
+        for _ in range(most_branches):
+            least_s, _, ranges, counts = branches[0]
+            if least_s >= enough_s or counts is None or not (halves := _halves(program, ranges, counts)):
+                break
+            heappop(branches)
+            for half in halves:
+                half_s, own = self._agreed(program, chains, half, enough_s, None)
+                heappush(branches, (max(half_s, least_s), next(order), half, own))
+        return min(max(branches[0][0], cutting.least_s), enough_s)
+
+    def contenders(
+        self, cutting: Cutting, to_beat_s: float, minds_memory: bool, most: int
+    ) -> tuple[list[Pipeline], bool]:
+        """Up to `most` of the splits that could beat the time, and whether there are no others. CP-SAT lists them."""
+        if self.least_step_s(cutting, to_beat_s, minds_memory, 0) >= to_beat_s:
+            return [], True
+        chains, scale = Chains(cutting, with_copies=minds_memory), TIME_UNITS / to_beat_s
+        split, solver = SplitModel(cutting, every_split=True), split_solver(WORK_LIMIT)
+        if minds_memory:
+            split.limit_memory()
+        for layer_s, fixed_s in map(chains.length, self._first_chains(chains)):
+            split.model.add(split.total(scale * layer_s) + floor(scale * fixed_s) <= TIME_UNITS)
+        decisions = [count for count in (*split.sizes, *split.recomputed) if not isinstance(count, int)]
+        split.model.add_decision_strategy(decisions, cp_model.CHOOSE_FIRST, cp_model.SELECT_MIN_VALUE)
+        collector, parameters = _Collector(split, most), solver.parameters
+        parameters.enumerate_all_solutions, parameters.search_branching = True, cp_model.FIXED_SEARCH
+        parameters.cp_model_presolve, parameters.linearization_level = False, 0
+        status = solver.solve(split.model, collector)
+        return list(collector.splits.values()), status in (cp_model.OPTIMAL, cp_model.INFEASIBLE)
+
+    def _first_chains(self, chains: Chains) -> list[Chain]:
+        return [*chains.of_stages(), *(self._known[chains.key].values() if chains.follows_schedule else ())]
+
+    def _program(self, cutting: Cutting, chains: Chains, minds_memory: bool) -> Fractional:
+        program = Fractional(cutting, chains, minds_memory)
+        for chain in self._first_chains(chains):
+            program.add(chain)
+        return program
+
+    def _agreed(
+        self, program: Fractional, chains: Chains, ranges: Ranges, enough_s: float, start: np.ndarray | None
+    ) -> tuple[float, np.ndarray | None]:
+        """The program's bound and counts, once the chains of its proposals have little more to tell it."""
+        best_s, best, binding = inf, start, []
+        for _ in range(MOST_BRANCH_ROUNDS if ranges else MOST_ROUNDS):
+            self.proposals += 1
+            least_s, counts = program.solve(ranges)
+            if counts is None or not chains.follows_schedule:
+                break
+            binding = [] if ranges else program.binding()
+            if least_s >= enough_s:
+                break
+            # Proposals swing between extremes. Chains from near the best split so far calm them.
+            for point in [counts, *(() if best is None else (best + share * (counts - best) for share in (0.5, 0.15)))]:
+                step_s, chain = chains.longest(point)
+                program.add(chain)
+                if step_s < best_s and (point is counts or best is not start):
+                    best_s, best = step_s, point
+            if best_s <= least_s * CLOSE:
+                break
+        self._known[chains.key].update((chain.tobytes(), chain) for chain in binding)
+        return least_s, counts
 
 
-def contenders(cutting: Cutting, to_beat_s: float, minds_memory: bool, most: int) -> tuple[list[Pipeline], bool]:
-    """Up to `most` of the splits that could beat the time, and whether there are no others."""
-    model, _ = _quicker_than(cutting, to_beat_s, minds_memory, exact=True)
-    collector, solver = _Collector(model, most), split_solver(WORK_LIMIT * 10)
-    decisions = [count for count in (*model.sizes, *model.recomputed) if not isinstance(count, int)]
-    model.model.add_decision_strategy(decisions, cp_model.CHOOSE_FIRST, cp_model.SELECT_MIN_VALUE)
-    parameters = solver.parameters
-    parameters.enumerate_all_solutions, parameters.search_branching = True, cp_model.FIXED_SEARCH
-    parameters.cp_model_presolve, parameters.linearization_level = False, 0
-    status = solver.solve(model.model, collector)
-    return list(collector.splits.values()), status in (cp_model.OPTIMAL, cp_model.INFEASIBLE)
+def _halves(program: Fractional, ranges: Ranges, counts: np.ndarray) -> list[Ranges]:
+    """Either side of a sum that is not whole: of the first tier that has any, the furthest from whole."""
+    sums = np.tensordot(program.sums, counts)
+    parts, tiers = np.abs(sums - np.rint(sums)), np.repeat(np.arange(len(program.tiers)), program.tiers)
+    number = int(np.where(parts > WHOLE, tiers - parts, inf).argmin())
+    if parts[number] <= WHOLE:
+        return []
+    least, most = ranges.get(number, (-inf, inf))
+    return [{**ranges, number: half} for half in ((least, floor(sums[number])), (ceil(sums[number]), most))]
 
 
 class _Collector(cp_model.CpSolverSolutionCallback):
@@ -62,58 +125,3 @@ class _Collector(cp_model.CpSolverSolutionCallback):
         self.splits[split.stage_layers, split.recompute_layers] = split
         if len(self.splits) >= self._most:
             self.stop_search()
-
-
-def _quicker_than(cutting: Cutting, step_s: float, minds_memory: bool, exact: bool) -> tuple[SplitModel, Any]:
-    """Also a variable for the longest path. With `exact` a split is one solution; without, the model is linear."""
-    split, scale = SplitModel(cutting, every_split=True), TIME_UNITS / step_s
-    if minds_memory:
-        split.limit_memory()
-    model, probe, costs, relaxation = split.model, cutting.probe, cutting.costs, cutting.relaxation
-    rows, kinds = [probe.pieces.index(piece) for piece in split.pieces], list(probe.kinds)
-    layer, ends = scale * costs.pieces.pass_s[:, rows, 0], scale * relaxation.slots.pass_s[:, 0]
-    layer[UP] += scale * costs.pieces.weight_gradient_s[rows, 0]
-    ends[UP] += scale * relaxation.slots.weight_gradient_s[0]
-    contention = scale * relaxation.contention_s[[kinds.index(piece.block) for piece in split.pieces], 0]
-    sends, update = scale * relaxation.slots.send_s[:, 0], int(scale * relaxation.update_s[0]) * (not costs.staggered)
-
-    def work(passes: np.ndarray, sent: np.ndarray, syncing: np.ndarray) -> Any:
-        each = passes.T @ layer + syncing[:, None] * contention
-        slots = np.flatnonzero(each.any(axis=1)).tolist()
-        return split.total(each[slots], slots) + floor((passes * ends + sent * sends).sum())
-
-    def no_sooner(time: Any, times: list[Any]) -> Any:
-        if exact:
-            model.add_max_equality(time, times)
-        for each in () if exact else times:
-            model.add(time >= each)
-        return time
-
-    # More recompute leaves less to offload, so a bound for leaner recipes leaves the host's link out.
-    offloads, copy = (
-        minds_memory and cutting.workload.stack.offload.activations,
-        scale * costs.pieces.offload_s[:, rows, 0],
-    )
-    runs, slots = costs.slot_runs(0), np.arange(len(split.counts))
-    times = []
-    for stage in range(probe.pp):
-        own = np.tile(runs * (slots // probe.slots_per_stage == stage), (2, 1))
-        times.append(work(own, own * probe.schedule.blocking_sends, own[UP] > 0) + update)
-        if offloads:
-            times.append(split.total(own[UP, :, None] * copy[UP]) + update)
-    if not (probe.schedule.splits_backward or costs.flushes[0] > 1):
-        count, ended = int(runs[0]), defaultdict[Pass, Any](lambda: model.new_int_var(0, TIME_UNITS, ""))
-        ways_to = defaultdict[Pass, list[Any]](list)
-        for path in skeleton(probe, count, cutting.workload.framework.round_size(SCALARS, count, probe.pp)):
-            syncing = (slots == path.to.slot) * (path.to.way == UP and path.to.micro_batch == count - 1)
-            start = ended[path.after] if path.after else 0
-            if path.copies is None:
-                ways_to[path.to].append(start + work(path.passes, path.sends, syncing))
-            elif offloads:
-                ways_to[path.to].append(
-                    start + work(path.passes, path.sends, 0 * slots) + split.total(path.copies.T @ copy)
-                )
-        for mark, ways in ways_to.items():
-            no_sooner(ended[mark], ways)
-        times.append(ended[Pass(UP, 0, count - 1)] + int(scale * relaxation.tail_s[0]) + update)
-    return split, no_sooner(model.new_int_var(0, TIME_UNITS, ""), times)

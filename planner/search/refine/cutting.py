@@ -1,11 +1,13 @@
 """One layout, all but its split: what its layers cost, and what a given split of them comes to."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 
+from ....models.architecture.blocks import Block
 from ....models.base.arithmetic import SCALARS
 from ....models.costs.step import StepCosts
 from ....models.layout.axes import Axes, RecomputeMode
@@ -87,6 +89,31 @@ class Cutting:
     def stage_bytes(self, split: Pipeline) -> list[int]:
         terms = self._terms(split)
         return [terms.stage(stage_pieces(self.workload.setup, split, stage)).peak for stage in range(split.pp)]
+
+    def counts_of(self, split: Pipeline) -> np.ndarray:
+        """By slot and layer piece, as are the next two."""
+        return np.array([[held[piece] for piece in self.probe.layer_pieces] for held in split.contents], dtype=float)
+
+    def most_layers(self) -> np.ndarray:
+        """Under any split. Each inner chunk before and after a slot's holds a layer."""
+        probe, chunks = self.probe, np.array(self.probe.chunk_of_slot)
+        running = np.array([probe.running[piece.block] for piece in probe.layer_pieces])
+        before, after = np.maximum([chunks - 1, len(probe.stage_layers) - 2 - chunks], 0)
+        return (running[:, -1 - after] - running[:, before]).T
+
+    def layer_bytes(self, held: np.ndarray) -> np.ndarray:
+        """Of one layer, with `held` micro-batches in flight in each slot."""
+        footprint, kinds, pieces = self.footprint, list(self.probe.kinds), self.probe.layer_pieces
+        assert footprint
+        rows, recomputed = [kinds.index(piece.block) for piece in pieces], [piece.recomputed for piece in pieces]
+        kept = np.where(recomputed, footprint.kept_recomputed[rows], footprint.kept[rows])
+        return footprint.state[rows] + held[:, None] * kept
+
+    def room_bytes(self, stage: int, kinds: Iterable[Block]) -> float:
+        """For the layers of a stage that holds at least one of those kinds."""
+        assert self.footprint
+        floors = dict(zip(self.probe.kinds, self.footprint.floor[:, stage].tolist(), strict=True))
+        return max(self.limit_bytes - min(floors[kind] for kind in kinds), 0)
 
     def is_offered(self, split: Pipeline) -> bool:
         """It launches, what it offloads fits its hosts, and it is not full recompute by another name."""

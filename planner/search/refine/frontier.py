@@ -5,7 +5,6 @@ bound leaves it a chance.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
@@ -90,14 +89,6 @@ class Frontier:
     def cutting(self, number: int) -> Cutting:
         _, bounded, index = self._leaves[number]
         return self.tried.get(number) or bounded.cutting(index)
-
-    def unhindered(self, number: int) -> tuple[Hashable, Cutting]:
-        """The leaf under the quickest recipe above it, and a key that all below that share."""
-        (node, bounded, index), cutting = self._leaves[number], self.cutting(number)
-        source, axes = node.source, cutting.axes
-        axes = axes._replace(micro=axes.micro._replace(recompute=source.mode))
-        probe = node.grid.probe(bounded.shape, source.recomputing)
-        return (source, int(bounded.rows[index])), replace(cutting, recipe=source, probe=probe, axes=axes, least_s=0.0)
 
     def is_roomy(self, number: int) -> bool:
         node, bounded, index = self._leaves[number]

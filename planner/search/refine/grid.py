@@ -77,7 +77,11 @@ class Grid:
         return ((shape, np.flatnonzero(shapes == shape)) for shape in sorted(set(shapes.tolist())))
 
     def axes(self, rows: np.ndarray, mode: int) -> Axes[np.ndarray]:
-        return named_axes({name: values[rows] for name, values in self.columns.items()} | {"recompute": mode})
+        """Memory terms are worked out for every ZeRO stage unless it is a plain number."""
+        columns: dict[str, Any] = {name: values[rows] for name, values in self.columns.items()}
+        if len(rows) and (columns["zero"] == columns["zero"][0]).all():
+            columns["zero"] = int(columns["zero"][0])
+        return named_axes(columns | {"recompute": mode})
 
     def layouts(self, rows: np.ndarray, mode: int) -> list[Axes[int]]:
         if mode not in self._layouts:

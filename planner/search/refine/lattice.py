@@ -47,14 +47,20 @@ class Root:
         own, earlier = self.variant.keys | {"cp_kind": None}, self.rivals[: self.rivals.index(self)]
         return next((rival for rival in earlier if rival.variant.keys | {"cp_kind": None} == own), None)
 
-    def beaten(self, rows: np.ndarray) -> np.ndarray:
-        """Where a rival is as quick and as small, so that its leaner recipes will be too."""
-        beaten, (time_s, size) = np.zeros(len(rows), dtype=bool), self.standing[:, rows]
+    @cached_property
+    def beaten(self) -> np.ndarray:
+        """By row: a rival is as quick and as small, so that its leaner recipes will be too."""
+        beaten, (time_s, size) = np.zeros(len(self.floor), dtype=bool), self.standing
         for place, rival in enumerate(self.rivals):
-            other_s, other_size = rival.standing[:, rows]
+            other_s, other_size = rival.standing
             quicker = other_s <= time_s if place < self.rivals.index(self) else other_s < time_s
             beaten |= quicker & (other_size <= size * LIKE_SIZE)
         return beaten & np.isfinite(time_s)
+
+    def stand(self, rows: np.ndarray, standing: np.ndarray) -> None:
+        self.standing[:, rows] = standing
+        for rival in self.rivals:
+            vars(rival).pop("beaten", None)
 
 
 @dataclass(eq=False)
@@ -78,29 +84,26 @@ class Node:
     def footprints(self) -> Footprints:
         return Footprints(self.grid, self.recipe)
 
-    @property
-    def source(self) -> Recipe:
-        """The quickest recipe above it."""
-        return self.parents[0].source if self.parents else self.recipe
-
     def inherited(self, which: int, every_mode: bool) -> np.ndarray | None:
         """By row: its parents' bound, if it is still to be screened."""
+        if not all(parent.screened for parent in self.parents):
+            return None
         bounds, twin = self.root.floor, self.root.cp_twin
         if not self.parents and twin:
             unknown = twin.checked & np.isinf(twin.floor)
             bounds = np.maximum(bounds, np.where(unknown, 0, twin.without_cp))
         for parent in self.parents:
-            if not parent.screened:
-                return None
-            passed = (parent.free if self.recipe.recomputes_more_than(parent.recipe) else parent.linked)[which]
-            if not (every_mode and self.recipe.differs_only_in_mode(parent.recipe)):
+            recomputes_more = self.recipe.recomputes_more_than(parent.recipe)
+            passed = (parent.free if recomputes_more else parent.linked)[which]
+            # More recompute leaves less to offload, so it may be quicker even where memory is to spare.
+            spares_link = recomputes_more and parent.recipe.software.space.workload.stack.offload.activations
+            if not (spares_link or (every_mode and self.recipe.differs_only_in_mode(parent.recipe))):
                 passed = np.where(parent.roomy, inf, passed)
             bounds = np.maximum(bounds, passed)
         if self.screened:
             bounds = np.where(np.isfinite(self.free[which]), inf, bounds)
         if self.parents and len(self.root.rivals) > 1 and not every_mode:
-            rows = np.flatnonzero(np.isfinite(bounds))
-            bounds[rows[self.root.beaten(rows)]] = inf
+            bounds = np.where(self.root.beaten, inf, bounds)
         return bounds
 
     def screen(self, rows: np.ndarray) -> None:
@@ -129,7 +132,7 @@ class Node:
         if self._is_plainest:
             root.without_cp[rows] = grid.objective(rows, (times.even_s - times.context_s) * OTHER_CP_KIND)
             if len(root.rivals) > 1:
-                root.standing[:, rows] = np.where(grid.launch(self.recipe, rows), [times.even_s, size_bytes], inf)
+                root.stand(rows, np.where(grid.launch(self.recipe, rows), [times.even_s, size_bytes], inf))
 
     def bound(self, rows: np.ndarray) -> Iterator[tuple[Bounded, np.ndarray]]:
         """In full. With each shape's rows come the two bounds of their leaves."""

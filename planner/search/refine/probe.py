@@ -29,6 +29,11 @@ class Probe(Pipeline):
         return Counter(self.blocks.layers)
 
     @cached_property
+    def layer_pieces(self) -> list[Piece]:
+        """What a split deals out: each kind of layer, kept or recomputed."""
+        return [piece for piece in self.pieces if piece.block.role == "layer"]
+
+    @cached_property
     def common(self) -> list[Block]:
         least = min(COMMON_SHARE * len(self.blocks.layers), max(self.kinds.values()))
         return [kind for kind, count in self.kinds.items() if count >= least]

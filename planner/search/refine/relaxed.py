@@ -93,13 +93,6 @@ class Relaxation:
             self.linked_s = np.maximum(self.free_s, (link_s + self._after_s) * ROUNDING)
         if pp == 1 and not self._recomputes:
             self.linked_s = np.maximum(self.linked_s, lower_bound(whole).step_s)
-            offloads, self._copy_s = costs.workload.stack.offload.activations, None
-        if offloads and not self._recomputes:
-            # A stage's reloads begin once it has offloaded its warm-up, but for the last of that.
-            warmup = probe.by_stage(np.minimum([slot.warmup for slot in probe.in_flight], counts)).min(axis=-1)
-            whole_rounds = self._ramps & (costs.flushes == 1) & (costs.micro_batches % pp == 0)
-            copies = runs[:, None] + np.maximum(warmup - 1, 0) * whole_rounds[:, None]
-            self._copy_s = pieces.offload_s[DOWN][probe.rows_of(probe.kinds), :, None, None] * copies[..., None]
         self.free_s = self.free_s if offloads else self.linked_s
 
     def within(self, room: Room) -> np.ndarray:

@@ -35,7 +35,7 @@ class SplitModel:
         self.cutting, self.model, self._every_split = cutting, cp_model.CpModel(), every_split
         start, probe = cutting.start, cutting.probe
         self._blocks, self._kinds = start.blocks.layers, [kind for kind, _ in probe.kinds.most_common()]
-        self.pieces = [piece for piece in probe.pieces if piece.block.role == "layer"]
+        self.pieces = probe.layer_pieces
         self.sizes, edges = self._chunks()
         self.recomputed = self._recomputed_layers()
 
@@ -67,29 +67,18 @@ class SplitModel:
         """Of every stage, by its footprint."""
         cutting, footprint = self.cutting, self.cutting.footprint
         assert footprint
-        kinds = list(cutting.probe.kinds)
-        floor = footprint.floor[[kinds.index(kind) for kind in (kinds if self._every_split else cutting.probe.common)]]
+        kinds = cutting.probe.kinds if self._every_split else cutting.probe.common
         moments = [footprint.held] if self._every_split else [footprint.held, self._held(cutting.start)]
         for stage in range(cutting.start.pp):
             slots = cutting.start.slots_of(stage)
             for held in {tuple(moment[slots].tolist()) for moment in moments}:
-                self._limit(slots, self._bytes(np.array(held)), max(cutting.limit_bytes - floor[:, stage].min(), 0))
+                self._limit(slots, cutting.layer_bytes(np.array(held)), cutting.room_bytes(stage, kinds))
 
     def tighten_memory(self, split: Pipeline, stage: int, excess_bytes: int) -> None:
         """Where the split's stage peaks at another instant than the footprint's. The new limit is exact there."""
         slots = split.slots_of(stage)
-        each = np.floor(self._bytes(self._held(split)[slots]) / MIB) * MIB
-        counts = [[split.contents[slot][piece] for piece in self.pieces] for slot in slots]
-        self._limit(slots, each, (each * counts).sum() - max(excess_bytes, MIB))
-
-    def forbid(self, split: Pipeline, stage: int) -> None:
-        """What the split puts on that stage."""
-        differs = []
-        for slot in split.slots_of(stage):
-            for count, piece in zip(self.counts[slot], self.pieces, strict=True):
-                differs.append(self.model.new_bool_var(""))
-                self.model.add(count != split.contents[slot][piece]).only_enforce_if(differs[-1])
-        self.model.add_bool_or(differs)
+        each = np.floor(self.cutting.layer_bytes(self._held(split)[slots]) / MIB) * MIB
+        self._limit(slots, each, (each * self.cutting.counts_of(split)[slots]).sum() - max(excess_bytes, MIB))
 
     def split_in(self, solution: cp_model.CpSolver | cp_model.CpSolverSolutionCallback) -> Pipeline:
         start = self.cutting.start
@@ -109,15 +98,6 @@ class SplitModel:
         cutting = self.cutting
         micro_batches = cutting.costs.flush_micro_batches
         return in_flight(cutting.workload, split, micro_batches, np.array([cutting.axes.mesh.ep]))[:, 0]
-
-    def _bytes(self, held: np.ndarray) -> np.ndarray:
-        """By slot and piece: of one layer."""
-        footprint, kinds = self.cutting.footprint, list(self.cutting.probe.kinds)
-        assert footprint
-        rows = [kinds.index(piece.block) for piece in self.pieces]
-        recomputed = [piece.recomputed for piece in self.pieces]
-        kept = np.where(recomputed, footprint.kept_recomputed[rows], footprint.kept[rows])
-        return footprint.state[rows] + held[:, None] * kept
 
     def _chunks(self) -> tuple[list[Any], list[_Place]]:
         """Their sizes and edges. Only the end chunks may be empty."""
