@@ -16,7 +16,7 @@ from .comparison import Change, change_of
 from .reports import TIME_FIELDS, Report, sample_of
 from .site_fit import SiteFit, TimedRun, fit_site
 from .site_memory import fit_margin
-from .site_prior import with_logged_links
+from .site_prior import factors_of_links, with_logged_links
 from .succession import FAR_FROM_RUNS
 
 MOST_FITTED_RUNS = 48
@@ -112,7 +112,7 @@ def _conflicts(
         if abs(error) > ODD_DEVIATIONS * run_spread(run.workload):
             yield f"{report} took {np.exp(-error):.2f} times what the site's runs suggest: it counts for little"
     for link in sorted(logged_links):
-        factor = float(np.exp(fit.site.mean[SITE_FACTORS.index(link)]))
+        factor = float(np.exp(fit.site.mean @ factors_of_links([link])))
         if max(factor, 1 / factor) > FAR_FROM_RUNS:
             yield (
                 f"the {framework} runs spend {factor:.2f} times as long on {FACTOR_WORDS[link]} as the "

@@ -10,10 +10,10 @@ from ...models.hardware.table import CostTable
 from ...models.inputs.jobs import load_job
 from ...models.inputs.workloads import workload_of
 from ...models.jobs.job import Job
-from ...models.layout.layout import Layout
+from ...models.layout.layout import SWITCHES, Layout
 from ...models.workload.reported import subject_of
 from ...models.workload.resolve import layout_of_job
-from ...models.workload.workload import Workload
+from ...models.workload.workload import Workload, features_of
 from ...storage.measurements import Measurement
 
 TIME_FIELDS = {"training_step": "step_time_s", "training_compute": "compute_time_s"}  # by a measurement's op
@@ -59,7 +59,9 @@ class Report:
 
 def run_identity(workload: Workload, layout: Layout) -> Hashable:
     """Equal for two runs of one thing, however their jobs are spelt and whatever they say of price or length."""
-    return subject_of(workload), workload.train.global_batch_size, workload.framework.name, workload.stack, layout
+    software = workload.framework.name, workload.stack.without_features(), features_of(workload, layout)
+    plain = layout.model_copy(update=dict.fromkeys(SWITCHES))  # a log states those that a job leaves to its defaults
+    return subject_of(workload), workload.train.global_batch_size, software, plain
 
 
 def reports_by_framework(members: Iterable[tuple[int | None, Measurement]]) -> dict[str, list[Report]]:

@@ -18,15 +18,16 @@ LOGGED_LINK_SPREAD = 0.4  # of an unknown link's deviation: training still diffe
 _COUNT = len(SITE_FACTORS)
 
 
-def _of_links(links: Collection[str]) -> np.ndarray:
+def factors_of_links(links: Collection[str]) -> np.ndarray:
+    """A mask over SITE_FACTORS."""
     return np.isin(SITE_FACTORS, [name for link in links for name in LINK_FACTORS[link]])
 
 
-_IS_LINK = _of_links(LINKS)
+_IS_LINK = factors_of_links(LINKS)
 
 
 def with_logged_links(covariance: np.ndarray, logged: Collection[str]) -> np.ndarray:
-    scale = np.where(_of_links(logged), LOGGED_LINK_SPREAD, 1.0)
+    scale = np.where(factors_of_links(logged), LOGGED_LINK_SPREAD, 1.0)
     return covariance * np.outer(scale, scale)
 
 
@@ -56,7 +57,7 @@ class Unknowns:
 
     def summing(self, model: str | None = None, outdated: Collection[str] = ()) -> np.ndarray:
         """The matrix that gives site factors from the unknowns."""
-        matrix, earlier = np.zeros((_COUNT, self.size)), _of_links(outdated)
+        matrix, earlier = np.zeros((_COUNT, self.size)), factors_of_links(outdated)
         matrix[:, self._block(0)], matrix[:, self._block(1)] = np.diag(~earlier), np.diag(earlier)
         if model is not None:
             matrix[:, self._block(2 + self.models.index(model))] = np.eye(_COUNT)

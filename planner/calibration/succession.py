@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from math import log
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...models.catalogue.cost_tables import builtin_table
 from ...models.catalogue.fitted import VALIDATED
 from ...models.hardware.gpu import Gpu
@@ -13,11 +15,12 @@ from ...models.hardware.interpolation import families
 from ...models.hardware.kernels import Collective
 from ...models.hardware.measurements import COLLECTIVE_OPS
 from ...models.hardware.table import CostTable
-from ...models.workload.site_spread import FACTOR_WORDS, SITE_FACTORS
+from ...models.workload.site_spread import FACTOR_WORDS, rails_share
 from ...storage.measurements import Measurement
 from .comparison import FAR_FROM_MEASURED
 from .reports import MEMORY_OP, RUN_OPS, TIME_FIELDS, Report
 from .screening import measured_kernel
+from .site_prior import factors_of_links
 
 FAR_FROM_OTHER_TEST = 2.0  # two collectives, or two sizes of job, can differ by less than this on a sound link
 FAR_FROM_RUNS = 1.5  # training uses a link somewhat worse than a benchmark does
@@ -44,6 +47,9 @@ class Test(NamedTuple):
     def over(self, table: CostTable, card: Gpu) -> float:
         """Its time over the table's."""
         return sum(s for _, s in self.timed) / sum(table.timing(card, kernel).time_s for kernel, _ in self.timed)
+
+    def site_factor(self, factors: Mapping[str, float]) -> float:
+        return factors.get(self.link, 1.0) * factors.get("rails", 1.0) ** rails_share(self.timed[0][0].rails)
 
 
 @dataclass
@@ -138,7 +144,7 @@ def _weigh_links(
                 f"the newer log counts{f', and not those of {dropped}' if dropped else ''}"
             )
         for framework, factors in before.factors.items():
-            if _is_far(beside_runs := ratio / factors.get(test.link, 1.0), FAR_FROM_RUNS):
+            if _is_far(beside_runs := ratio / test.site_factor(factors), FAR_FROM_RUNS):
                 succession.changed_links.add(test.link)
                 if not others and _runs_told_of(before, framework, test.link):
                     succession.conflicts.append(
@@ -151,9 +157,9 @@ def _weigh_links(
 
 
 def _runs_told_of(table: CostTable, framework: str, link: str) -> bool:
-    """Whether they at least halved the variance of its factor."""
-    covariance, index = table.site_covariance(framework), SITE_FACTORS.index(link)
-    return covariance is not None and covariance[index][index] < VALIDATED.sites.covariance()[index, index] / 2
+    """Whether they at least halved the variance of its factors' product."""
+    covariance, own = table.site_covariance(framework), factors_of_links([link])
+    return covariance is not None and own @ np.array(covariance) @ own < own @ VALIDATED.sites.covariance() @ own / 2
 
 
 def _among_new_logs(card: Gpu, new: Collection[Measurement]) -> Iterator[str]:

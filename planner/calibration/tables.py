@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from ...models.catalogue.cost_tables import builtin_table
+from ...models.catalogue.fitted import VALIDATED
 from ...models.hardware.gpu import Gpu
 from ...models.hardware.kernels import Kernel
 from ...models.hardware.measurements import mean_times_s
@@ -42,7 +43,7 @@ def table_of_record(record: TableRecord, measurements: Collection[Measurement]) 
     models: dict[str, Any] = defaultdict(lambda: ModelSite({}, {}, {}))
     for framework, site in sites.items():
         for key, own in site.get("models", {}).items():
-            models[key].factors[framework], models[key].covariances[framework] = own["factors"], own["covariance"]
+            models[key].factors[framework], models[key].covariances[framework] = own["factors"], _covariance(own)
             models[key].noise_scales[framework] = site.get("noise_scale", 1.0)
     return CostTable(
         card,
@@ -50,12 +51,20 @@ def table_of_record(record: TableRecord, measurements: Collection[Measurement]) 
         fallback=builtin_table(card),
         cost_table_id=record.cost_table_id,
         factors=record.factors,
-        covariances={framework: site["covariance"] for framework, site in sites.items() if "covariance" in site},
+        covariances={framework: _covariance(site) for framework, site in sites.items() if "covariance" in site},
         memory={
             name: site_memory(name, margin, failed.get(name, ())) for name, margin in memory_margins(record).items()
         },
         models=models,
     )
+
+
+def _covariance(stored: Mapping[str, Any]) -> list[list[float]]:
+    """A factor that is newer than the table is as unknown as at any site."""
+    known, covariance = len(stored["covariance"]), VALIDATED.sites.covariance()
+    covariance[:known], covariance[:, :known] = 0, 0
+    covariance[:known, :known] = stored["covariance"]
+    return [list(map(float, row)) for row in covariance]
 
 
 def build_table(card: Gpu | None, measurements: Collection[Measurement]) -> CostTable:

@@ -12,6 +12,7 @@ from ...models.base.errors import InputError
 from ...models.base.limits import check_limit
 from ...models.base.messages import located
 from ...models.base.values import Objective
+from ...models.costs.step import layout_costs
 from ...models.estimates.estimate import estimate_layout
 from ...models.hardware.table import CostTable
 from ...models.inputs.jobs import JobSource, load_job
@@ -146,6 +147,14 @@ def _outline(option: Option) -> Hashable:
     return _task(option), layout.pp, layout.vpp, layout.schedule, axes_of(layout)
 
 
+def _repeats(option: Option, run: Option) -> bool:
+    """A run of the same outline stands for it, unless the option's switches or split should be clearly quicker."""
+    if _outline(option) != _outline(run):
+        return False
+    own_s, run_s = (layout_costs(it.workload, it.layout).step_times_s()[0] for it in (option, run))
+    return bool(own_s > (1 - WORTH_A_RUN) * run_s)
+
+
 def _named(
     choices: Sequence[_Choice],
     tried: Sequence[Option],
@@ -157,16 +166,20 @@ def _named(
     result: Trials,
 ) -> tuple[list[tuple[_Choice, TrialRun]], Trials]:
     """With `always`, those that are not worth a run fill the count: last of all, those that ran out of memory."""
-    key = (lambda option: run_identity(*option[:2])) if always else _outline
-    known = set(map(key, tried)) | failed
-    fresh = [choice for choice in choices if key(choice.option) not in known]
+    reported = dict.fromkeys((run_identity(*run[:2]) for run in tried), False) | dict.fromkeys(failed, True)
+    fresh, spare = [], []
+    for choice in choices:
+        ran_out = reported.get(run_identity(*choice.option[:2]))
+        if ran_out is not None:
+            spare.append((ran_out, choice))
+        elif always or not any(_repeats(choice.option, run) for run in tried):
+            fresh.append(choice)
     picks = choose([*(choice.option for choice in fresh), *tried], count, objective) if fresh else []
     least_gains = (WORTH_A_SECOND_RUN if len(tried) + place < 2 else WORTH_A_RUN for place in range(len(picks)))
     worthwhile = [pick for pick, least in zip(picks, least_gains, strict=True) if (pick.expected_gain or 0) >= least]
     rows = [(fresh[pick.index], *pick[1:]) for pick in (picks if always or not tried else worthwhile)]
     if always:
-        spare = [choice for choice in choices if key(choice.option) in known]
-        rows += [(choice, 0.0, 0.0) for choice in sorted(spare, key=lambda it: key(it.option) in failed)]
+        rows += [(choice, 0.0, 0.0) for _, choice in sorted(spare, key=lambda it: it[0])]
     named = []
     for choice, chance, gain in rows[:count]:
         estimate = estimate_layout(*choice.option[:2])

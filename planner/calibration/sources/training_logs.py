@@ -69,7 +69,8 @@ def read_training_log(path: Path, gpu: Gpu | None, job: Job | None) -> tuple[Job
     with located(file=str(path)):
         logged = run.load()
     if job and model_key(job.model) == model_key(logged.model):  # a log leaves out some of a model's details
-        logged = logged.model_copy(update={"model": job.model})
+        notes = tuple(note for note in logged.notes if not note.startswith("model: "))
+        logged = logged.model_copy(update={"model": job.model, "notes": notes})
     return logged, run.measured or measured
 
 
