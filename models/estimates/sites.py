@@ -16,7 +16,7 @@ from ..layout.layout import Layout
 from ..workload.site_spread import SITE_FACTORS
 from ..workload.workload import Workload
 
-DRAWS = 16
+DRAWS = 24
 LIKELY_SHARE = 0.8
 SEARCHED_FACTORS = np.geomspace(1 / 4, 32, 15)  # of one cause alone, when a measured time is to be explained
 _TAILS = np.array([1 - LIKELY_SHARE, 1 + LIKELY_SHARE]) / 2

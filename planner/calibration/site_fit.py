@@ -1,6 +1,6 @@
 """Site factors, and how well they are known, from a few measured training steps.
 
-Five runs cannot settle six factors, so the fit is Bayesian: it starts from how much sites differ, and the runs move
+Five runs cannot settle seven factors, so the fit is Bayesian: it starts from how much sites differ, and the runs move
 and narrow that only as far as they give reason to. A step's time has corners, as where the host becomes slower than
 the GPU, so its slopes are taken across the sites that are still plausible and not at one point.
 """

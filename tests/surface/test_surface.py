@@ -41,7 +41,7 @@ FAILURES = " ".join(
 )
 INVOCATIONS = [
     f"estimate {JOB} --num-gpus 8 --total-tokens 1B {FAILURES}",
-    f"search {JOB} --num-gpus 8 --top 1",
+    f"search {JOB} --num-gpus 8 --top 1 --no-refine",
     f"size {JOB} --top 1",
     f"sweep {JOB} --num-gpus 8 --top 1 --workers 1",
     "tune --scenarios 3 --trials 1",
@@ -59,7 +59,7 @@ INVOCATIONS = [
     "tables rollback",
     "replan",
 ]
-KEYED_BY_DATA = {"weights", "site_factors", "site_fits", "job"}
+KEYED_BY_DATA = {"weights", "site_factors", "site_fits", "job", "change"}
 
 
 def breaks(pinned, now):

@@ -113,7 +113,7 @@ class Frontier:
         return ranked[: goal.top]
 
     def ceilings(self, goal: Goal, hope: float = inf) -> np.ndarray:
-        """By mesh: the value above which a leaf cannot win, if those without a split came to `hope` times their bound."""
+        """By mesh: the value above which a leaf cannot win, if those not yet cut came to `hope` times their bound."""
         values = np.where(np.isnan(self.values), self.bounds * hope, np.maximum(self.values, self.bounds))
         values, ceilings = np.where(self._counts(goal), values, inf), np.full(len(self.gpu_of_mesh), inf)
         if goal.groups is not None:

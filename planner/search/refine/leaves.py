@@ -17,7 +17,6 @@ from .levelled import Leveller, Splits
 from .recipes import Recipe, Recomputing
 from .relaxed import Relaxation, Room
 
-
 ANY_SPLIT, LEVELLED = 0, 1  # the two bounds of a row
 SOLVER_GAIN = 0.005  # a layout is dropped only if its levelled and balanced splits are behind by more than this
 

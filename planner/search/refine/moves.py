@@ -23,9 +23,10 @@ def polished(cutting: Cutting, best: Cut) -> Cut:
     for _ in range(MOST_MOVES_TRIED):
         if best.step_s * (1 - LEAST_GAIN) <= cutting.least_s or (moved := next(untried, None)) is None:
             break
-        if (step_s := cutting.step_s(moved)) < best.step_s * (1 - LEAST_GAIN) and cutting.is_offered(moved):
-            if (peak_bytes := cutting.peak_bytes(moved)) <= cutting.limit_bytes:
-                best, untried = Cut(step_s, moved, peak_bytes, best.roomy), _neighbours(cutting, moved)
+        if (step_s := cutting.step_s(moved)) >= best.step_s * (1 - LEAST_GAIN) or not cutting.is_offered(moved):
+            continue
+        if (peak_bytes := cutting.peak_bytes(moved)) <= cutting.limit_bytes:
+            best, untried = Cut(step_s, moved, peak_bytes, best.roomy), _neighbours(cutting, moved)
     return best
 
 

@@ -117,6 +117,20 @@ def test_a_slow_network_is_named_as_the_cause_of_its_slow_step():
     assert (likeliest.factor, likeliest.times) == ("scaleout", pytest.approx(5, rel=0.05))
 
 
+@pytest.mark.parametrize(
+    ("settings", "slowed"),
+    [
+        ({"framework": "torchtitan", "zero": 3}, True),
+        ({"tp": 8}, False),  # each ring has one rank in a node
+        ({"model": "qwen3-30b-a3b", "num_gpus": 16, "tp": 2, "pp": 2, "ep": 8}, False),  # only sends leave a node
+    ],
+)
+def test_only_rings_over_several_nics_of_a_node_take_the_rails_factor(settings, slowed):
+    of, poor = job(**settings), np.log([4 if name == "rails" else 1 for name in SITE_FACTORS])
+    ratio = estimate_job(of, table_of(of, poor)).step_time_s / estimate_job(of).step_time_s
+    assert ratio > 1.1 if slowed else ratio == pytest.approx(1, abs=1e-3)
+
+
 def test_a_slightly_slower_plan_is_recommended_over_one_that_needs_a_quick_host():
     jobs = [job(num_gpus=8, train={"seq_len": 1024}, **layout) for layout in ({"tp": 8}, {"micro_batch_size": 8})]
     plans, workloads = [estimate_job(each) for each in jobs], [workload_of(each) for each in jobs]

@@ -8,6 +8,7 @@ from meshplan.models.base.errors import InputError
 from meshplan.models.inputs.jobs import job_to_dict, load_job, load_sweep
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
+EXAMPLE_JOBS = sorted(path for path in EXAMPLES.glob("*.yaml") if path.stem != "fleet")
 STORED = Path(__file__).with_name("stored_job.json")
 JOB = {
     "name": "café",
@@ -121,7 +122,7 @@ def test_defaults(tmp_path):
         (None,),
         72,
     )
-    assert tuple(dict(job.search).values()) == ("time", 10, "auto", 16384, 0.95, False, True, True, 0, 60, 0)
+    assert tuple(dict(job.search).values()) == ("time", 10, "auto", 16384, 0.95, True, True, True, 0, 60, 0)
     assert not any(dict(job.layout).values()) and job.reliability is None
 
 
@@ -230,7 +231,7 @@ def test_prices_go_by_any_name_and_a_custom_gpu_falls_back_on_its_base():
     assert load_job(job_to_dict(job)) == job
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", EXAMPLE_JOBS, ids=lambda path: path.stem)
 def test_examples_load_without_notes_and_survive_storage(path):
     for job in load_sweep(path):
         assert job.notes == ()

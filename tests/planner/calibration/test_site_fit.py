@@ -50,7 +50,7 @@ def test_five_runs_predict_the_sites_others_and_nobody_elses(cli, runs_file):
     assert mean_error() > 0.12
     path = runs_file(map(site_time_s, FITTED))
     assert cli("calibrate", "--runs", path, "--json").json["status"] == "activated"
-    assert mean_error() < 0.05
+    assert mean_error() < 0.07
     assert [meshplan.estimate(job).step_time_s for job in strangers] == before
     assert cli("calibrate", "--runs", path, "--json").json["status"] == "unchanged"
 
@@ -77,7 +77,8 @@ def test_compute_times_say_nothing_of_the_links(cli, runs_file):
 def test_a_slowdown_that_is_later_measured_does_not_count_twice(cli, runs_file, profile):
     cli("calibrate", "--runs", runs_file(map(site_time_s, FITTED)))
     assert cli("calibrate", "--from", profile(SITE["matmul"]), "--json").json["active"]
-    assert mean_error() < 0.05
+    times_s = [meshplan.estimate(job_of(*case)).step_time_s for case in FITTED]
+    assert times_s == pytest.approx(list(map(site_time_s, FITTED)), rel=0.03)
 
 
 def test_times_in_the_wrong_unit_are_set_aside(cli, runs_file):

@@ -48,7 +48,7 @@ def test_a_count_that_fits_only_with_the_searchs_own_choices_is_found():
 
 
 def test_bf16_moments_are_hinted_where_they_free_a_quicker_layout():
-    job = {"model": "llama-3.1-70b", "cluster": {"gpu": "h100", "num_gpus": 32}, "layout": {"cp": 1, "vpp": 1}}
+    job = {"model": "llama-3.1-70b", "cluster": {"gpu": "h100", "num_gpus": 24}, "layout": {"cp": 1, "vpp": 1}}
     job |= {"train": {"seq_len": 4096, "global_batch_size": 64}, "search": {"top": 1, "refine": False}}
     result = run_search(load_job(job), hints=True)
     [hint] = [hint for hint in result.hints if hint.change == {"train.optimizer_state_dtype": "bf16"}]

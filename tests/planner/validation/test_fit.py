@@ -45,7 +45,7 @@ def test_one_odd_cluster_does_not_bend_a_constant(fitting):
 
 def test_the_spread_over_sites_is_recovered(fitting):
     times, random, cases = fitting.times, np.random.default_rng(0), made_up_cases(1, 30)
-    true, evidence = np.array([0.1, 0.1, 0.4, 0.3, 0.3, 1.2]), []
+    true, evidence = np.array([0.1, 0.1, 0.4, 0.3, 0.3, 1.2, 0.6]), []
     for _ in range(150):
         site, slopes = random.normal(0, true), random.dirichlet(np.full(times.FACTORS, 0.3), len(cases))
         noise = random.logistic(0, 0.04 * 3**0.5 / np.pi, len(cases))

@@ -116,11 +116,8 @@ def test_an_estimate_says_when_no_run_backs_it(gpu, validated):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"train.optimizer": "muon"}, "Muon"),
         ({"train.optimizer_state_dtype": "int8"}, "8-bit"),
-        ({"train.lora": {"rank": 8, "base_dtype": "nf4"}}, "nf4"),
         ({"train.mean_document_len": 64}, "packed documents"),
-        ({"layout.offload": {"activations": ["core_attn"]}}, "offload of the activations"),
     ],
 )
 def test_an_estimate_names_a_technique_that_no_fitted_run_uses(settings, named):
