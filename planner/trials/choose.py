@@ -10,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.base.values import Objective
-from ...models.estimates.sites import draw_sites, site_belief, step_times_at
+from ...models.estimates.sites import draw_sites, run_spread, site_belief, step_times_at, unknown_site
 from ...models.layout.axes import AXIS_NAMES
 from ...models.layout.layout import Layout
+from ...models.workload.site_spread import SITE_FACTORS
 from ...models.workload.workload import Workload
 from ..search.candidates import objective_value
 
 SITES = 32
+WEIGHED_SITES = 512  # of which SITES are kept, as often as they would have given a measured time
 ERRORS_A_SITE = 64
 LIKENESS = 0.7  # the correlation of two layouts' errors falls by this for each choice in which they differ
 TIMING_NOISE = 0.01  # of a short run
@@ -62,10 +64,10 @@ def value_of(option: Option, step_s: np.ndarray, objective: Objective) -> np.nda
 
 def _scenarios(options: Sequence[Option], objective: Objective) -> np.ndarray:
     """The objective, by option and scenario."""
-    logs = np.log(
-        [step_times_at(it.workload, it.layout, draw_sites(site_belief(it.workload), SITES)) for it in options]
-    )
     tried = [index for index, option in enumerate(options) if option.measured_s is not None]
+    rivals = _sites_that_explain(options[tried[0]]) if len(tried) == 1 else np.empty((0, len(SITE_FACTORS)))
+    sites = (np.vstack([draw_sites(site_belief(it.workload), SITES), rivals]) for it in options)
+    logs = np.log([step_times_at(it.workload, it.layout, own) for it, own in zip(options, sites, strict=True)])
     misses = np.log([options[index].measured_s or 0.0 for index in tried])[:, None] - logs[tried]
     choices = np.array([[str(getattr(option.layout, name)) for name in _CHOICES] for option in options])
     alike = LIKENESS ** (choices[:, None] != choices).sum(axis=-1)
@@ -76,10 +78,18 @@ def _scenarios(options: Sequence[Option], objective: Objective) -> np.ndarray:
     pull = np.linalg.solve(covariance[np.ix_(tried, tried)], covariance[tried]).T
     variances, axes = np.linalg.eigh(covariance - pull @ covariance[tried])
     # NumPy keeps this generator's stream the same in every release. Mirrored draws favour no layout on average.
-    normal = np.random.RandomState(0).standard_normal((len(options), SITES, ERRORS_A_SITE // 2))
+    normal = np.random.RandomState(0).standard_normal((*logs.shape, ERRORS_A_SITE // 2))
     errors = np.tensordot(axes * np.sqrt(np.maximum(variances, 0)) @ axes.T, np.dstack([normal, -normal]), 1)
     times_s = np.exp((logs + pull @ misses)[..., None] + errors).reshape(len(options), -1)
     return np.array([value_of(option, own_s, objective) for option, own_s in zip(options, times_s, strict=True)])
+
+
+def _sites_that_explain(run: Option) -> np.ndarray:
+    """One run cannot tell a slow host from a slow network, but the site's fit settles on one. These have each cause."""
+    sites = draw_sites(unknown_site(run.workload), WEIGHED_SITES)
+    misses = np.log(step_times_at(run.workload, run.layout, sites) / (run.measured_s or 0.0)) / run_spread(run.workload)
+    reach = np.cumsum(np.exp((np.min(misses**2) - misses**2) / 2))
+    return sites[np.searchsorted(reach, (np.arange(SITES) + 0.5) / SITES * reach[-1])]
 
 
 def _layout_spread(usual: float, misses: np.ndarray) -> float:
