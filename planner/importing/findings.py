@@ -60,6 +60,10 @@ class Lacking(Exception):
         self.key = key
 
 
+class NoSettingsError(InputError):
+    """A file that may well lie beside a run's others, as its training code does, but tells nothing."""
+
+
 @dataclass
 class Findings:
     """Keys are a job's, dotted (`layout.tp`), a measurement's (`measured.step_time_s`), or the `run.` facts above."""

@@ -13,7 +13,7 @@ from ...models.base.messages import located, printable, shown
 from ...models.base.scalars import key_name, with_key_names
 from ...models.files.documents import parse_document
 from ...models.files.text import PathLike, opened, plain_text, read_text, text_blocks
-from .findings import Basis, Findings
+from .findings import Basis, Findings, NoSettingsError
 from .imported import ImportedRun, dotted, merge
 from .kinds import START_BYTES, Kind, kind_of, top_keys
 from .sources import Files, Source, on_disk
@@ -126,10 +126,13 @@ def _launch_files(texts: list[_Text], files: Files, variables: Mapping[str, str]
             except InputError as error:
                 results[source.name] = error
             named |= files.fetched - {source.name}
-    for result in (result for name, result in results.items() if name not in named):
-        if isinstance(result, InputError):
+    unnamed = {name: result for name, result in results.items() if name not in named}
+    found += [each for result in unnamed.values() if not isinstance(result, InputError) for each in result]
+    for name, result in unnamed.items():
+        if isinstance(result, NoSettingsError) and found:
+            found[0].notes.append(f"{printable(name)} was left out: {result.problem}")
+        elif isinstance(result, InputError):
             raise result
-        found += result
     return found
 
 

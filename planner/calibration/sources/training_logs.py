@@ -13,6 +13,7 @@ from ....models.inputs.jobs import job_to_dict, load_job
 from ....models.inputs.runs import Measured
 from ....models.jobs.job import Job
 from ....models.layout.axes import AXIS_NAMES
+from ....models.layout.layout import SWITCHES
 from ....models.workload.reported import model_key
 from ...importing.findings import Basis
 from ...importing.imported import IncompleteError
@@ -68,6 +69,9 @@ def read_training_log(path: Path, gpu: Gpu | None, job: Job | None) -> tuple[Job
         raise InputError(f"the log does not tell {', '.join(error.missing)}", file=str(path), fix=fix) from None
     with located(file=str(path)):
         logged = run.load()
+    if job:  # a switch that neither states is the job's tuned practice, and not its flag's default
+        untold = {name: getattr(job.software, name) for name in SWITCHES if f"software.{name}" not in told}
+        logged = logged.model_copy(update={"software": logged.software.model_copy(update=untold)})
     if job and model_key(job.model) == model_key(logged.model):  # a log leaves out some of a model's details
         notes = tuple(note for note in logged.notes if not note.startswith("model: "))
         logged = logged.model_copy(update={"model": job.model, "notes": notes})
@@ -83,5 +87,6 @@ def _settings_of(job: Job, told: Mapping[str, Any]) -> dict[str, Any]:
     if any(key in settings and key in told and told[key] != settings[key] for key in _LAYOUT_CHOICES):
         settings = {key: value for key, value in settings.items() if not key.startswith("layout.")}
     sections_told = {key.rpartition(".")[0] for key in told}  # as train.lora, where its parts are told
+    switches_told = {f"layout.{switch}" for switch in SWITCHES if f"software.{switch}" in told}
     settings["model"] = content["model"]
-    return {key: value for key, value in settings.items() if key not in told and key not in sections_told}
+    return {key: value for key, value in settings.items() if key not in {*told, *sections_told, *switches_told}}

@@ -5,7 +5,7 @@ from typing import Any
 
 from ....models.base.errors import InputError
 from ....models.base.messages import located, printable
-from ..findings import Findings
+from ..findings import Findings, NoSettingsError
 from ..kinds import kind_of
 from ..sources import Files, Source
 from .accelerate import is_accelerate, read_accelerate
@@ -54,7 +54,7 @@ def read_config(source: Source, files: Files) -> list[Findings]:
             found = read_python(source, files)
         if found is None:
             fix = "It is never run. Give the command that starts it, or a log."
-            raise InputError(
+            raise NoSettingsError(
                 "this Python holds no recipe and no TrainingArguments", file=printable(source.name), fix=fix
             )
         return found

@@ -103,7 +103,7 @@ def test_an_export_and_its_folder_read_back_as_the_plan(framework, file_name, tm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["megatron", "torchtitan", "deepspeed", "transformers"])
-@pytest.mark.parametrize(("model", "gpu"), [("llama-3.1-8b", "a100"), ("deepseek-v2-lite", "h100")])
+@pytest.mark.parametrize(("model", "gpu"), [("llama-3.1-8b", "a100"), ("qwen3-30b-a3b", "h200")])
 def test_a_searchs_plans_read_back_with_the_switches_that_it_chose(framework, model, gpu):
     job = {"model": model, "software.framework": framework, "cluster.gpu": gpu, "cluster.num_gpus": 8}
     job |= {"train.seq_len": 8192, "train.global_batch_size": 32}

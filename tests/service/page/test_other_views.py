@@ -40,7 +40,11 @@ def test_a_dropped_script_is_checked_once_its_gaps_are_filled(page, error_beside
 
 def test_long_logs_are_cut_to_one_request_and_it_says_so(page):
     page.goto("/ui#/check")
-    log = b"first line\n" + b"\x1b[0mchatter\n" * 30_000 + b"last line\n"
+    log = (
+        b"first line\n"
+        + b"\x1b[0mchatter\n" * 30_000
+        + b" iteration 1/ 9 | elapsed time per iteration (ms): 90.0 |\nlast line\n"
+    )
     page.get_by_label("Or files").set_input_files([{"name": name, "mimeType": "", "buffer": log} for name in "abc"])
     expect(page.get_by_role("button", name="Remove")).to_have_count(3)
     page.get_by_label("Script, config or log").fill(SCRIPT)
