@@ -10,4 +10,5 @@ if ! [ -x .venv/bin/pytest ]; then
     .venv/bin/pip install --quiet -e '.[dev]'
 fi
 [ $# -gt 0 ] || set -- -m "not slow"
+unset PYTHONDONTWRITEBYTECODE  # or each process that a test starts compiles meshplan anew
 PATH="$PWD/.venv/bin:$PATH" OMP_NUM_THREADS=1 exec pytest -n 2 --dist loadfile "$@"

@@ -87,11 +87,9 @@ def _precision(candidate: Candidate[N]) -> Iterator[Rule[N]]:
 def _optimizer(candidate: Candidate[N]) -> Iterator[Rule[N]]:
     math, stack, (mesh, sharding, _) = candidate.math, candidate.stack, candidate.axes
     optimizer, precision = stack.optimizer, stack.style.precision
-    if optimizer.state_dtype == "int8":
-        yield Rule("state_dtype_exists", False, "megatron has no int8 optimizer state; it has bf16")
-    elif optimizer.state_dtype == "bf16":
-        needs = "bf16 optimizer state needs the distributed optimizer: zero of 1 or more"
-        yield Rule("bf16_state_needs_zero", sharding.zero >= 1, needs, ("zero",))
+    if optimizer.state_dtype != "fp32":
+        needs = f"{optimizer.state_dtype} optimizer state needs the distributed optimizer: zero of 1 or more"
+        yield Rule("narrow_state_needs_zero", sharding.zero >= 1, needs, ("zero",))
     if not optimizer.master_weights and precision != "fp32":
         needs = "only Megatron-FSDP (zero 2 or 3) trains without master weights, and only in bf16"
         yield Rule("master_weights_are_kept", precision == "bf16" and sharding.zero >= 2, needs, ("zero",))

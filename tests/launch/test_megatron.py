@@ -92,6 +92,7 @@ FP8, BLACKWELL = {"train.precision": "fp8"}, {"cluster.gpu": "b200"}
 SETTINGS = {
     "muon": {"train.optimizer": "muon"},
     "bf16 state": {"train.optimizer_state_dtype": "bf16"},
+    "8-bit state": {"train.optimizer_state_dtype": "int8"},
     "bf16 gradients": {"train.gradient_dtype": "bf16"},
     "fp32 gradients": {"train.gradient_dtype": "fp32", "train.precision": "fp16"},
     "no master": {"train.master_weights": False, "train.precision": "bf16", "layout.zero": 3},
@@ -159,7 +160,6 @@ UNLAUNCHABLE = {
     "sinks_need_cp_by_heads": ("gpt-oss-20b", {"tp": 8, "cp": 2}, {}, "no attention backend"),
     "kv_heads_share_evenly": ("nemotron-4-340b", {"tp": 6, "dp": 2}, {"cluster.num_gpus": 12}, "num_query_groups"),
     "fp8_recipe_exists": ("llama-3.2-1b", {}, FP8 | {"software.fp8_recipe": "rowwise"}, "rowwise"),
-    "state_dtype_exists": ("llama-3.2-1b", {}, {"train.optimizer_state_dtype": "int8"}, "int8"),
     "muon_dtypes_exist": ("llama-3.2-1b", {}, SETTINGS["muon"] | SETTINGS["bf16 state"], "only supported with adam"),
     "muon_shards_by_matrix": ("llama-3.2-1b", {"zero": 3}, SETTINGS["muon"], "does not support the muon"),
     "optimizer_offload_runs": ("llama-3.2-1b", {"offload": {"optimizer": 1}}, SETTINGS["muon"], "with adam"),
@@ -424,7 +424,7 @@ def test_it_has_each_setting_that_the_job_states(accepted):
     for case in accepted:
         train, layout, settings = case.workload.train, case.estimate.layout, case.found["settings"]
         software, offload, model = case.job.get("software", {}), case.workload.stack.offload, case.workload.model
-        dtypes = {"fp32": "torch.float32", "bf16": "torch.bfloat16"}
+        dtypes = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "int8": "torch.uint8"}
         assert settings["optimizer"] == train.optimizer
         assert {settings["exp_avg_dtype"], settings["exp_avg_sq_dtype"]} == {dtypes[train.optimizer_state_dtype]}
         if train.precision != "fp32":
@@ -441,7 +441,8 @@ def test_it_has_each_setting_that_the_job_states(accepted):
         else:
             assert abs(settings["cpu_offloading_num_layers"] - offload.activations * model.num_layers) <= 0.5
         if layout.recompute == "selective" and "core_attn" in layout.recompute_modules:
-            assert settings["recompute_modules"] == list(layout.recompute_modules)
+            named = {*layout.recompute_modules}  # a model may have experts in place of every MLP
+            assert named - ({"mlp"} if model.experts else set()) <= {*settings["recompute_modules"]} <= named
         if layout.cp > 1 and (kind := software.get("cp_kind")):
             assert settings["cp_comm_type"] == {"ring": "p2p", "all_to_all": "a2a"}.get(kind, kind), case.job
         if model.experts and layout.ep > 1 and "dispatcher" in software:

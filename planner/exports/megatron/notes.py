@@ -34,6 +34,8 @@ def plan_notes(workload: Workload, layout: Layout, features: Features) -> Iterat
     yield from _packages(workload, features)
     if workload.model.experts and stack.routing == "balanced":
         yield "The plan assumes even routing. --moe-router-force-load-balancing forces it, for benchmarks only."
+    if stack.optimizer.state_dtype == "int8":
+        yield "Megatron's 8-bit moments are fp8, with one scale for each tensor."
     if stack.mean_document_len:
         yield f"Your data's documents set the masks. The plan assumes {stack.mean_document_len} tokens each on average."
     yield from _approximations(workload, layout, features)

@@ -149,7 +149,7 @@ REFUSED = [
     ),
     ("fp4_needs_blackwell", {"train.precision": "fp4", "cluster.gpu": "MI355X"}, {"cluster.gpu": "B200"}),
     ("gradient_dtype_exists", {"train.gradient_dtype": "bf16", "train.precision": "fp16"}, FP8),
-    ("bf16_state_needs_zero", {"train.optimizer_state_dtype": "bf16", "layout.zero": 0}, {"layout.zero": 1}),
+    ("narrow_state_needs_zero", {"train.optimizer_state_dtype": "bf16", "layout.zero": 0}, {"layout.zero": 1}),
     ("master_weights_are_kept", {"train.master_weights": False}, {"layout.zero": 3}),
     ("muon_shards_by_matrix", {"train.optimizer": "muon", "layout.shard_size": 8}, {"layout.shard_size": 32}),
     ("weight_offload_exists", {"layout.offload": {"weights": True}}, {"layout.offload": {"optimizer": True}}),
