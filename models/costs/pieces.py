@@ -1,6 +1,6 @@
 """What each piece costs in any number of layouts: its passes and its sync together, limited by the host."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, Generic, NamedTuple
 
@@ -79,18 +79,22 @@ class Pricer:
         self._sync_rows = cache(
             lambda pieces, pp: Rows[tuple[Mesh[int], Sharding[int]]](partial(self._sync_row, pieces, pp), self.sites)
         )
+        self._lent: dict[Hashable, Any] = {}  # rows that the borrowers share, by all that those depend on
 
     def borrow_from(self, other: "Pricer") -> None:
         """Shares the prices that switches, recomputed modules and offload leave alone. `other` is of the same job."""
         own, theirs = self.workload.stack, other.workload.stack
         if own.style._replace(loss=theirs.style.loss) != theirs.style:
             return
+        # Where the optimizer lies changes no pass, and a switch no sync.
+        by_passes = own._replace(offload=own.offload.model_copy(update={"optimizer": 0.0}), searched=frozenset())
+        self._pass_rows = other._lent.setdefault(by_passes, self._pass_rows)
+        by_sync = own.style, own.offload.optimizer, own.offload.weights, own.dp_overlap
+        self._sync_rows = other._lent.setdefault(by_sync, self._sync_rows)
         of_loss, shared = self._pass_times, other._pass_times
         self._pass_times = shared
         if own.style != theirs.style:
             self._pass_times = cache(lambda of: (of_loss if of.sections[0].block.role == "head" else shared)(of))
-        elif len({(each.offload.optimizer, each.offload.weights, each.dp_overlap) for each in (own, theirs)}) == 1:
-            self._sync_rows = other._sync_rows
 
     def collective_s(self, collective: Collective) -> float:
         return self.workload.setup.benchmark_s(collective) * self.slowdowns.link(collective.nodes, collective.rails)

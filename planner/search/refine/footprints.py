@@ -38,23 +38,24 @@ class Footprint(NamedTuple):
 
 
 class Footprints:
-    """Of one recipe, over a grid's bases. They are measured as they are needed."""
+    """Over a grid's bases, for all the recipes that have this one's `memory_key`. They are measured as needed."""
 
     def __init__(self, grid: Grid, recipe: Recipe):
         self._grid, self._recipe, self._workload = grid, recipe, recipe.software.space.workload
-        self._probes = [grid.probe(shape, recipe.recomputing) for shape in range(len(grid.shapes))]
+        self._probes = [grid.probe(shape, grid.ways[recipe.mode][-1]) for shape in range(len(grid.shapes))]
         self._measured = np.zeros(grid.base_of.max() + 1, dtype=bool)
         self._shape = len(self._probes[0].kinds), len(self._measured)
         self._slopes = np.empty((3, *self._shape))  # state, kept and kept_recomputed
         self._floors = defaultdict[_Ends, np.ndarray](lambda: np.empty(self._shape))
 
-    def of(self, probe: Probe, rows: np.ndarray) -> Footprint:
-        bases, columns = self._grid.base_of[rows], self._grid.columns
+    def of(self, recipe: Recipe, probe: Probe, rows: np.ndarray) -> Footprint:
+        bases, columns, workload = self._grid.base_of[rows], self._grid.columns, recipe.software.space.workload
+        state, kept, kept_recomputed = self._slopes[..., bases]
         floor = np.repeat(self._floors[frozenset()][:, None, bases], probe.pp, axis=1)
         for stage in {0, probe.pp - 1}:
             floor[:, stage] = self._floors[frozenset(probe.ends[stage].items())][:, bases]
-        held = in_flight(self._workload, probe, self._grid.micro_batches[rows], columns["ep"][rows])
-        return Footprint._make((floor, *self._slopes[..., bases], held))
+        held = in_flight(workload, probe, self._grid.micro_batches[rows], columns["ep"][rows])
+        return Footprint(floor, state, kept, kept_recomputed if any(probe.recompute_layers) else kept, held)
 
     def measure(self, rows: np.ndarray) -> None:
         grid = self._grid

@@ -4,7 +4,7 @@ Values are of the objective. There are two bounds: one under any split, and a hi
 balanced split.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
@@ -35,7 +35,7 @@ class Root:
     pacing: np.ndarray  # by row, shared by the rivals: the first one's even time, and what its pipeline adds to that
 
     def __post_init__(self) -> None:
-        rows = len(self.grid.pp)
+        rows, self.footprints = len(self.grid.pp), dict[Hashable, Footprints]()
         self.floor = self.grid.objective(slice(None), peak_step_s(self.grid.space.workload, self.grid.num_gpus))
         self.checked = np.zeros(rows, dtype=bool)  # where it has no business, its floor is infinite
         self.without_cp = np.full(rows, inf)
@@ -82,7 +82,9 @@ class Node:
 
     @cached_property
     def footprints(self) -> Footprints:
-        return Footprints(self.grid, self.recipe)
+        if (key := self.recipe.memory_key) not in self.root.footprints:
+            self.root.footprints[key] = Footprints(self.grid, self.recipe)
+        return self.root.footprints[key]
 
     def inherited(self, which: int, every_mode: bool) -> np.ndarray | None:
         """By row: its parents' bound, if it is still to be screened."""

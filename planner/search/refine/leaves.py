@@ -67,7 +67,7 @@ def bounded_rows(grid: Grid, recipe: Recipe, footprints: Footprints, rows: np.nd
     """One for each shape among the rows that launch."""
     for shape, own in grid.by_shape(rows := rows[grid.launch(recipe, rows)]):
         fixed, probe = grid.is_fixed(grid.shapes[shape], recipe.recomputing), grid.probe(shape, recipe.recomputing)
-        yield _bounded(grid, recipe, shape, rows[own], None if fixed else footprints.of(probe, rows[own]))
+        yield _bounded(grid, recipe, shape, rows[own], None if fixed else footprints.of(recipe, probe, rows[own]))
 
 
 def _leveller(grid: Grid, recipe: Recipe, shape: int, rows: np.ndarray) -> Leveller:

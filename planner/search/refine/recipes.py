@@ -1,5 +1,6 @@
 """The software switches and ways to recompute that a space leaves open, from the quickest to the leanest."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
@@ -50,6 +51,11 @@ class Recipe:
     mode: int  # of `recompute`
     recomputing: Recomputing
     parents: list["Recipe"] = field(default_factory=list)
+
+    @property
+    def memory_key(self) -> Hashable:
+        """Equal for recipes whose layers take the same bytes. The experts' overlap only keeps more in flight."""
+        return self.mode, *(item for item in self.software.variant.keys.items() if item[0] != "ep_overlap")
 
     def recomputes_more_than(self, parent: "Recipe") -> bool:
         own, other = (each.software.variant.keys.get("recompute_modules") for each in (self, parent))

@@ -76,7 +76,7 @@ def squeeze(
     result, limit_bytes = np.empty((len(Squeeze._fields), len(rows))), grid.space.memory_limit_bytes
     for shape, own in grid.by_shape(rows):
         probe = grid.probe(shape, recipe.recomputing)
-        floor, state, kept, kept_recomputed, held = footprints.of(probe, rows[own])
+        floor, state, kept, kept_recomputed, held = footprints.of(recipe, probe, rows[own])
         common, held = probe.common_kinds, probe.by_stage(held.T)
         floor, state, mean_held = floor[common].min(axis=0).T, state[common, :, None], held.mean(axis=-1)
         shares = RECOMPUTED_SHARES[1:] if recipe.recomputing is not Recomputing.NONE else np.zeros(1)
