@@ -71,6 +71,9 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
     except MeshplanError as error:
         print_error(str(error))
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
+    except MemoryError:
+        print_error("this machine ran out of memory. Narrow the job: pin an axis, or give fewer GPU types or counts.")
+        sys.exit(EXIT_FAILED)
     sys.exit(code or 0)
 
 

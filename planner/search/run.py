@@ -44,12 +44,14 @@ def run_search(
     rank_weights: Mapping[str, float] | None = None,
     progress: Progress | None = None,
     hints: bool = False,
+    certified: bool = True,
 ) -> SearchResult:
+    """Without `certified`, the finalists are not polished and there is no `gap_any_split`."""
     settings, out_of_time = job.search, timer(job.search.time_budget_s)
     by_gpu = [with_leeway(space) for space in spaces_of(job, tables)]
     spaces = [space for each in by_gpu for space in each]
     effort = _Effort(rank_weights or default_rank_weights(), settings.seed, out_of_time, progress or _silent)
-    ranking = _refined(job, spaces, effort) if settings.refine else _balanced(spaces, effort)
+    ranking = _refined(job, spaces, effort, certified) if settings.refine else _balanced(spaces, effort)
     entries, gap, warnings = ranking.entries, ranking.gap, list(ranking.warnings)
     hinter = Hinter(job, lambda changed: best_entry(changed, tables, out_of_time), lambda: not hints or out_of_time())
     if not entries:
@@ -114,9 +116,9 @@ def _balanced(spaces: list[Space], effort: _Effort) -> Ranking:
     return Ranking(entries, gap, len(candidates.bounds), len(candidates.simulated), trials, by_gpu, None, warnings)
 
 
-def _refined(job: Job, spaces: list[Space], effort: _Effort) -> Ranking:
+def _refined(job: Job, spaces: list[Space], effort: _Effort, certified: bool) -> Ranking:
     """If time runs out with places empty, balanced layouts fill them. Only a finished search says that nothing fits."""
-    ranking, places = Refiner(job, spaces, *effort).ranking(), min(job.search.top, ALWAYS_FILLED)
+    ranking, places = Refiner(job, spaces, *effort).ranking(certified), min(job.search.top, ALWAYS_FILLED)
     if ranking.gap is None or len(ranking.entries) >= places:
         return ranking
     plain = _balanced(spaces, effort._replace(seed=None if ranking.trials else effort.seed))

@@ -173,7 +173,8 @@ class Sizer:
             job = job.model_copy(update={"search": job.search.model_copy(update={"refine": False})})
         if save:
             return api.search(job, self._store)
-        return run_search(job, tables={self._space.workload.gpu.name: self._space.workload.setup.table})
+        tables = {self._space.workload.gpu.name: self._space.workload.setup.table}
+        return run_search(job, tables=tables, certified=top > 1)
 
     def _usable(self, counts: Sequence[int]) -> bool:
         return bool(counts) and replace(self._space, num_gpus=tuple(counts)).has_pipelines

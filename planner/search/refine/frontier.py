@@ -5,6 +5,7 @@ bound leaves it a chance.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
@@ -75,7 +76,7 @@ class Frontier:
     def release(self, number: int) -> None:
         """Memory holds the leaf back after all, so its leaner recipes are worth a look."""
         node, bounded, index = self._leaves[number]
-        node.roomy[bounded.rows[index]] = False
+        node.release(bounded.rows[index])
 
     def value_at(self, number: int, step_s: float) -> float:
         _, bounded, index = self._leaves[number]
@@ -92,7 +93,7 @@ class Frontier:
 
     def is_roomy(self, number: int) -> bool:
         node, bounded, index = self._leaves[number]
-        return bool(node.roomy[bounded.rows[index]])
+        return node.is_roomy(bounded.rows[index])
 
     def place(self, number: int) -> tuple[int, int]:
         """In a fixed order, in which the plainer recipe comes first."""
@@ -138,28 +139,30 @@ class Frontier:
 
     def least_unseen(self, which: int) -> float:
         """A bound on all that is not yet a leaf, but for the leaner recipes of roomy leaves."""
-        bounds = [node.inherited(which, every_mode=False) for node in self._places]
-        bounds += [node.waiting[which] for node in self._places if node.screened]
-        return min((float(each.min()) for each in bounds if each is not None), default=inf)
+        unseen = (each for node in self._places for each in (node.inherited(which, False), node.waiting(which)))
+        return min((float(each.bounds.min(initial=inf)) for each in unseen), default=inf)
 
     def _sweep(self, which: int, limits: Callable[[], np.ndarray], every_mode: bool, stop: Callable[[], bool]) -> bool:
         worked, ceilings = False, limits()
 
-        def under(node: Node, bounds: np.ndarray | None) -> np.ndarray:
-            if bounds is None:
-                return np.empty(0, dtype=np.int64)
-            rows = np.flatnonzero((bounds <= ceilings[self._meshes_of[node.grid]]) & np.isfinite(bounds))
-            return np.sort(rows[np.argsort(bounds[rows], kind="stable")[:SCREENED_AT_ONCE]])
+        def ceilings_of(node: Node, rows: np.ndarray) -> np.ndarray:
+            return np.asarray(ceilings[self._meshes_of[node.grid][rows]])
+
+        def under(node: Node, rows: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+            if not len(rows):
+                return rows
+            places = np.flatnonzero((bounds <= ceilings_of(node, rows)) & np.isfinite(bounds))
+            return np.sort(rows[places[np.argsort(bounds[places], kind="stable")[:SCREENED_AT_ONCE]]])
 
         for node in self._places:
             while True:
-                if len(rows := under(node, node.inherited(which, every_mode))):
+                if len(rows := under(node, *node.inherited(which, every_mode))):
                     if stop():
                         return True
                     node.screen(rows)
                 if which == ANY_SPLIT:
-                    node.sharpen(ceilings[self._meshes_of[node.grid]])
-                if len(hopeful := under(node, node.waiting[which] if node.screened else None)):
+                    node.sharpen(partial(ceilings_of, node))
+                if len(hopeful := under(node, *node.waiting(which))):
                     if stop():
                         return True
                     self._grow(node, hopeful)

@@ -4,10 +4,11 @@ Values are of the objective. There are two bounds: one under any split, and a hi
 balanced split.
 """
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -63,22 +64,23 @@ class Root:
             vars(rival).pop("beaten", None)
 
 
-@dataclass(eq=False)
+class Open(NamedTuple):
+    """Some of a grid's rows, in order, each with a bound."""
+
+    rows: np.ndarray
+    bounds: np.ndarray
+
+
 class Node:
-    """Arrays are by bound and row, and infinite until the row is screened."""
+    """It holds only the rows that were screened, which for most recipes are few. Bounds are by kind and such row."""
 
-    root: Root
-    recipe: Recipe
-    parents: list["Node"]
-    screened: bool = False
-    free: np.ndarray = field(init=False)  # minds no memory, and so holds for every leaner recipe
-    linked: np.ndarray = field(init=False)  # the same with the host's link, for those that recompute no more
-    waiting: np.ndarray = field(init=False)  # its own, until the row is bounded in full
-    roomy: np.ndarray = field(init=False)  # by row: memory does not hold its leaf back, as far as is known
-
-    @property
-    def grid(self) -> Grid:
-        return self.root.grid
+    def __init__(self, root: Root, recipe: Recipe, parents: list["Node"]):
+        self.root, self.grid, self.recipe, self.parents = root, root.grid, recipe, parents
+        self._rows = np.empty(0, dtype=np.int64)
+        self._free = np.empty((2, 0))  # minds no memory, and so holds for every leaner recipe
+        self._linked = np.empty((2, 0))  # the same with the host's link, for those that recompute no more
+        self._waiting = np.empty((2, 0))  # its own, until the row is bounded in full
+        self._roomy = np.empty(0, dtype=bool)  # memory does not hold its leaf back, as far as is known
 
     @cached_property
     def footprints(self) -> Footprints:
@@ -86,27 +88,37 @@ class Node:
             self.root.footprints[key] = Footprints(self.grid, self.recipe)
         return self.root.footprints[key]
 
-    def inherited(self, which: int, every_mode: bool) -> np.ndarray | None:
-        """By row: its parents' bound, if it is still to be screened."""
-        if not all(parent.screened for parent in self.parents):
-            return None
-        bounds, twin = self.root.floor, self.root.cp_twin
+    def is_roomy(self, row: int) -> bool:
+        return bool(self._roomy[self._rows.searchsorted(row)])
+
+    def release(self, row: int) -> None:
+        self._roomy[self._rows.searchsorted(row)] = False
+
+    def waiting(self, which: int) -> Open:
+        return Open(self._rows, self._waiting[which])
+
+    def inherited(self, which: int, every_mode: bool) -> Open:
+        """The rows that are still to be screened, with their parents' bound."""
+        root, twin = self.root, self.root.cp_twin
+        rows = min((parent._rows for parent in self.parents), key=len) if self.parents else np.arange(len(root.floor))
+        bounds = root.floor[rows]
+        if not len(rows):
+            return Open(rows, bounds)
         if not self.parents and twin:
-            unknown = twin.checked & np.isinf(twin.floor)
-            bounds = np.maximum(bounds, np.where(unknown, 0, twin.without_cp))
+            bounds = np.maximum(bounds, np.where(twin.checked & np.isinf(twin.floor), 0, twin.without_cp))
         for parent in self.parents:
+            places, passes = parent._find(rows)
             recomputes_more = self.recipe.recomputes_more_than(parent.recipe)
-            passed = (parent.free if recomputes_more else parent.linked)[which]
             # More recompute leaves less to offload, so it may be quicker even where memory is to spare.
             spares_link = recomputes_more and parent.recipe.software.space.workload.stack.offload.activations
             if not (spares_link or (every_mode and self.recipe.differs_only_in_mode(parent.recipe))):
-                passed = np.where(parent.roomy, inf, passed)
-            bounds = np.maximum(bounds, passed)
-        if self.screened:
-            bounds = np.where(np.isfinite(self.free[which]), inf, bounds)
-        if self.parents and len(self.root.rivals) > 1 and not every_mode:
-            bounds = np.where(self.root.beaten, inf, bounds)
-        return bounds
+                passes &= ~parent._roomy[places]
+            bounds = np.maximum(bounds, np.where(passes, self._passed_by(parent)[which, places], inf))
+        if len(self._rows):
+            bounds = np.where(self._find(rows)[1], inf, bounds)
+        if self.parents and len(root.rivals) > 1 and not every_mode:
+            bounds = np.where(root.beaten[rows], inf, bounds)
+        return Open(rows, bounds)
 
     def screen(self, rows: np.ndarray) -> None:
         grid, root = self.grid, self.root
@@ -115,9 +127,6 @@ class Node:
             root.floor[unchecked[~grid.within_reach(root.variant, unchecked)]] = inf
         if not len(rows := rows[np.isfinite(root.floor[rows])]):
             return
-        if not self.screened:
-            self.free, self.linked, self.waiting = np.full((3, 2, len(root.floor)), inf)
-            self.roomy, self.screened = np.zeros(len(root.floor), dtype=bool), True
         times = spread(grid, self.recipe, rows)
         promise_s = self._promise_s(rows, times)
         self.footprints.measure(rows)
@@ -125,12 +134,15 @@ class Node:
         free = grid.objective(rows, np.array([times.even_s, promise_s]))
         linked = np.maximum(free, grid.objective(rows, times.link_s + times.update_s))
         for parent in self.parents:
-            free = np.maximum(free, parent.free[:, rows])
-            passed = parent.free if self.recipe.recomputes_more_than(parent.recipe) else parent.linked
-            linked = np.maximum(linked, passed[:, rows])
-        self.free[:, rows], self.linked[:, rows] = free, linked
+            places = parent._rows.searchsorted(rows)
+            free = np.maximum(free, parent._free[:, places])
+            linked = np.maximum(linked, self._passed_by(parent)[:, places])
         own = grid.objective(rows, np.array([any_split_s, np.maximum(any_split_s, levelled_s)]))
-        self.waiting[:, rows] = np.maximum(linked, own)
+        places = self._rows.searchsorted(rows)
+        self._rows, self._roomy = np.insert(self._rows, places, rows), np.insert(self._roomy, places, False)
+        self._free = np.insert(self._free, places, free, axis=1)
+        self._linked = np.insert(self._linked, places, linked, axis=1)
+        self._waiting = np.insert(self._waiting, places, np.maximum(linked, own), axis=1)
         if self._is_plainest:
             root.without_cp[rows] = grid.objective(rows, (times.even_s - times.context_s) * OTHER_CP_KIND)
             if len(root.rivals) > 1:
@@ -138,21 +150,29 @@ class Node:
 
     def bound(self, rows: np.ndarray) -> Iterator[tuple[Bounded, np.ndarray]]:
         """In full. With each shape's rows come the two bounds of their leaves."""
-        screened, self.waiting = self.waiting, self.waiting.copy()
-        self.waiting[:, rows] = inf
+        screened, self._waiting = self._waiting, self._waiting.copy()
+        self._waiting[:, self._rows.searchsorted(rows)] = inf
         for bounded in bounded_rows(self.grid, self.recipe, self.footprints, rows):
-            own = bounded.rows
-            free, bound = self.grid.objective(own, np.array([bounded.free_s, bounded.bound_s]))
-            self.roomy[own] = (bound <= free * SAME).all(axis=0)
-            yield bounded, np.maximum(bound, screened[:, own])
+            places = self._rows.searchsorted(bounded.rows)
+            free, bound = self.grid.objective(bounded.rows, np.array([bounded.free_s, bounded.bound_s]))
+            self._roomy[places] = (bound <= free * SAME).all(axis=0)
+            yield bounded, np.maximum(bound, screened[:, places])
 
-    def sharpen(self, ceilings: np.ndarray) -> None:
+    def sharpen(self, ceilings_of: Callable[[np.ndarray], np.ndarray]) -> None:
         """Whole layers and the pipeline's ramp raise the bound under any split, here for all of a root's recipes."""
-        if self.screened and not self.parents:
-            rows = np.flatnonzero((self.free[ANY_SPLIT] <= ceilings) & np.isfinite(self.free[ANY_SPLIT]))
-            bounds = self.grid.objective(rows, roomy_any_split_s(self.grid, self.recipe, rows))
-            for each in (self.free, self.linked, self.waiting):
-                each[ANY_SPLIT, rows] = np.maximum(each[ANY_SPLIT, rows], bounds)
+        if not self.parents:
+            places = np.flatnonzero(self._free[ANY_SPLIT] <= ceilings_of(self._rows))
+            bounds = self.grid.objective(rows := self._rows[places], roomy_any_split_s(self.grid, self.recipe, rows))
+            for each in (self._free, self._linked, self._waiting):
+                each[ANY_SPLIT, places] = np.maximum(each[ANY_SPLIT, places], bounds)
+
+    def _find(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The place of each among its own, and whether it is there."""
+        places = np.minimum(self._rows.searchsorted(rows), len(self._rows) - 1)
+        return places, self._rows[places] == rows
+
+    def _passed_by(self, parent: "Node") -> np.ndarray:
+        return parent._free if self.recipe.recomputes_more_than(parent.recipe) else parent._linked
 
     @property
     def _is_plainest(self) -> bool:
