@@ -44,6 +44,7 @@ CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 _COLUMN_GAP = "  "
 _NARROWEST_WRAPPED_COLUMN = 16
+_DEEPEST_INDENT = 6
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 
@@ -111,25 +112,36 @@ def print_error(text: str) -> None:
 
 
 def print_table(
-    headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: Sequence[int] = (0,), wrap: int | None = None
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    *,
+    left: Sequence[int] = (0,),
+    wrap: int | None = None,
+    below: int | None = None,
 ) -> None:
     """Columns are right-aligned but for those in `left`. A header may hold a newline; there may be no headers.
 
-    No cell is ever cut, as Rich's tables would: column `wrap` folds at spaces, and past that the table runs wide.
+    No cell is ever cut, as Rich's tables would. In a table that is too wide, column `below` moves to a line of its own
+    under each row, and column `wrap` folds at spaces. Past that the table runs wide.
     """
     console = Console()
     head = [header.split("\n") for header in headers]
     body = [[_printable(cell).split("\n") for cell in row] for row in rows]
-    if wrap is not None:
-        widths = _widths([head, *body])
-        spare = console.width - sum(widths) - len(_COLUMN_GAP) * (len(widths) - 1)
-        for row in body if spare < 0 else ():
-            room = max(widths[wrap] + spare, _NARROWEST_WRAPPED_COLUMN)
-            row[wrap] = _wrapped(" ".join(row[wrap]), room)
+    widths, under = _widths([head, *body]), [""] * len(body)
+    spare = console.width - sum(widths) - len(_COLUMN_GAP) * (len(widths) - 1)
+    if spare < 0 and below is not None:
+        indent = " " * min(widths[0] + len(_COLUMN_GAP), _DEEPEST_INDENT)
+        lines = (_wrapped(" ".join(row.pop(below)), console.width - len(indent)) for row in body)
+        under = ["".join(f"{indent}{line}\n" for line in own) for own in lines]
+        del head[below]
+        left = [column - (column > below) for column in left if column != below]
+    elif spare < 0 and wrap is not None:
+        for row in body:
+            row[wrap] = _wrapped(" ".join(row[wrap]), max(widths[wrap] + spare, _NARROWEST_WRAPPED_COLUMN))
     widths = _widths([head, *body])
     if head:
         write(_styled(console, _aligned(head, widths, left), "bold") + "\n")
-    write("".join(_aligned(row, widths, left) + "\n" for row in body))
+    write("".join(_aligned(row, widths, left) + "\n" + more for row, more in zip(body, under, strict=True)))
 
 
 def print_facts(facts: Iterable[tuple[str, str]]) -> None:

@@ -50,8 +50,7 @@ def layout_text(row: PlanRow) -> str:
         words.append(f"shard{row['shard_size']}")
     words.append(f"mb{row['micro_batch_size']}")
     if row["recompute"] != "none":
-        modules = row["recompute_modules"] if row["recompute"] == "selective" else None
-        words.append(modules or row["recompute"])
+        words.append(row["recompute"])
     if offload_text(row):
         words.append("offload")
     if recomputed := sum(row.get("recompute_layers", ())):
@@ -68,7 +67,8 @@ def layout_text(row: PlanRow) -> str:
 def offload_text(row: PlanRow) -> str:
     parts = (part for part in ("optimizer", "weights", "activations") if row[f"offload_{part}"])
     shares = [f"{row[f'offload_{part}']:.0%} of the {part}" for part in parts]
-    return ", ".join(shares + [f"the activations of {row['offload_modules']}"] * bool(row["offload_modules"]))
+    modules = (row["offload_modules"] or "").replace(",", ", ")
+    return ", ".join(shares + [f"the activations of {modules}"] * bool(modules))
 
 
 def print_plan_table(rows: Sequence[PlanRow], stated_batch: int) -> None:
@@ -83,14 +83,16 @@ def print_plan_table(rows: Sequence[PlanRow], stated_batch: int) -> None:
     figures = {name: title for name, title in _FIGURES.items() if any(row[name] is not None for row in rows)}
 
     def cells(row: PlanRow) -> list[str]:
-        cluster = "" if one_cluster else f"{row['num_gpus']:,} GPUs: " if one_gpu else f"{cluster_text(row)}: "
+        cluster = [] if one_cluster else [f"{row['num_gpus']:,}" if one_gpu else cluster_text(row)]
         batch = "" if row["global_batch_size"] == stated_batch else f", batch {row['global_batch_size']:,}"
         plan_id = f"{'*' if row.get('stale') else ''}{row['plan_id'] or MISSING}"
         values = (percent(row[name]) if name == "mfu" else number(row[name], _digits(name)) for name in figures)
         rank = f"{RECOMMENDED_MARK * bool(row.get('recommended'))}{row['rank']}"
-        return [rank, plan_id, cluster + layout_text(row) + batch, *values]
+        return [rank, plan_id, *cluster, layout_text(row) + batch, *values]
 
-    print_table(["#", "plan", "layout", *figures.values()], map(cells, rows), left=(2,), wrap=2)
+    headers = ["#", "plan", *["GPUs"] * (not one_cluster), "layout", *figures.values()]
+    place = headers.index("layout")
+    print_table(headers, map(cells, rows), left=(place,), below=place)
     for row in rows:
         if row.get("recommended"):
             reason = row.get("recommended_because") or "the best on paper, and on average over plausible sites"

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from .common import print_table, print_text
+from .plan_table import offload_text, plan_row
 
 if TYPE_CHECKING:
     from ...models.jobs.results import Plan
@@ -30,6 +31,10 @@ def _gain(plan: "Plan") -> str:
 def _choices(plan: "Plan") -> str:
     layout = plan.layout
     parts = [" ".join(f"{name}={str(value).lower()}" for name, value in layout.switches().items())]
+    if layout.recompute == "selective" and layout.recompute_modules:
+        parts.append(f"recomputes {', '.join(layout.recompute_modules)}")
+    if offloaded := offload_text(plan_row(plan)):
+        parts.append(f"offloads {offloaded}")
     if plan.refined_from and plan.refined_from.layout.stage_layers != layout.stage_layers:
         parts.append(f"layers by chunk: {_counts(layout.stage_layers)}")
     if plan.refined_from and any(layout.recompute_layers):

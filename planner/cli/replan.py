@@ -66,7 +66,7 @@ def _print_report(report: dict[str, Any]) -> None:
         print_text("Still nothing fits.\n")
         return
     rows = [_row(label, plan) for label, plan in (("was", old), ("now", new)) if plan]
-    print_table(["", "plan", "GPUs", "layout", "step s", "days", "cost"], rows, left=(0, 2, 3), wrap=3)
+    print_table(["", "plan", "GPUs", "layout", "step s", "days", "cost"], rows, left=(0, 2, 3), below=3)
     if not (old and new):
         print_text("Nothing fits any more.\n" if old else "Nothing fitted before.\n")
     elif report["best_changed"]:

@@ -123,7 +123,7 @@ def _print_trials(result: "Trials", folder: Path | None, has_ids: bool) -> None:
         ]
         for place, (trial, plan) in enumerate(zip(result.trials, plans, strict=True), start=1)
     ]
-    print_table(["", "layout", "likely step s", "is best", "gain"], rows, left=(0, 1), wrap=1)
+    print_table(["", "layout", "likely step s", "is best", "gain"], rows, left=(0, 1), below=1)
     print_text()
     if folder is None:
         print_text(

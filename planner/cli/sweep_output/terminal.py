@@ -24,7 +24,7 @@ def print_summary(counts: Counts, summary: Summary) -> None:
         print_heading(wording.comparison_title(comparison))
         print_text(f"Pareto front of days against {wording.SPEND_NAMES[comparison.spend]}:")
         front, scaling = wording.front_table(summary, comparison), wording.scaling_table(summary, comparison)
-        print_table(front.headers, front.rows, left=front.left, wrap=1)
+        print_table(front.headers, front.rows, left=front.left, below=2)
         for line in wording.recommendations(summary, (point.cell for point in comparison.front)):
             print_text(f"- {line}")
         if scaling.rows:

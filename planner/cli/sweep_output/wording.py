@@ -53,10 +53,10 @@ def front_table(summary: Summary, comparison: Comparison) -> Table:
     priced, rows = comparison.spend == "cost", []
     for point in comparison.front:
         row = summary.rows[point.cell]
-        setup = f"{row['num_gpus']:,} x {series_text(series_of[point])}: {layout_text(row)}"
+        setup = f"{row['num_gpus']:,} x {series_text(series_of[point])}"
         figures = [percent(row["mfu"]), number(point.days), number(point.gpu_hours), *[number(point.cost)] * priced]
-        rows.append([_plan_text(row), setup, *figures])
-    return Table(["plan", "cluster and layout", "MFU", "days", "GPU-hours", *["cost"] * priced], rows, (1,))
+        rows.append([_plan_text(row), setup, layout_text(row), *figures])
+    return Table(["plan", "cluster", "layout", "MFU", "days", "GPU-hours", *["cost"] * priced], rows, (1, 2))
 
 
 def recommendations(summary: Summary, cells: Iterable[int]) -> list[str]:
