@@ -2,7 +2,7 @@
 
     python scripts/ablate_search.py [--jobs N]
 
-Writes its two tables into docs/tuning.md, whatever they show.
+Writes its two tables into docs/speed.md, whatever they show.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from meshplan.planner.search.rerank import (
 )
 from meshplan.planner.search.tuning.scenarios import SIMULATIONS, TUNING_SEED, Scenario, builtin_jobs, solved
 
-PAGE = Path(__file__).parent.parent / "docs" / "tuning.md"
+PAGE = Path(__file__).parent.parent / "docs" / "speed.md"
 SECTION = re.compile(r"(?<=<!-- ablations -->\n).*?(?=<!-- /ablations -->)", re.DOTALL)
 SEEDS = (2, 3, 4)
 LEAVES_CUT = 10  # of each job, with and without the memory constraints

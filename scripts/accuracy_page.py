@@ -1,4 +1,4 @@
-"""Rewrite the tables and the plot of docs/accuracy.md, and the README's headline, from the stored constants.
+"""Rewrite the accuracy tables and the plot of the docs and the README, from the stored constants.
 
 python scripts/accuracy_page.py
 """
@@ -55,7 +55,7 @@ def tables(predictions: list[Prediction]) -> dict[str, str]:
     columns = ["Source", "Runs", "GPUs", "Time", "First pick", "Said fits, ran out", "Said no, ran"]
     deviations = VALIDATED.sites.covariance().diagonal() ** 0.5
     spreads = [
-        [words.capitalize(), f"{exp(POOR_DEVIATIONS * deviation):.2f}"]
+        [words[0].upper() + words[1:], f"{exp(POOR_DEVIATIONS * deviation):.2f}"]
         for words, deviation in zip(FACTOR_WORDS.values(), deviations, strict=True)
     ]
     return {
@@ -70,7 +70,7 @@ def main() -> None:
     predictions = predict(builtin_runs(), {})
     draw(predictions, ROOT / "docs/images/accuracy.png")
     written = tables(predictions)
-    for page in (ROOT / "docs/accuracy.md", ROOT / "README.md"):
+    for page in (ROOT / "docs/accuracy.md", ROOT / "docs/method.md", ROOT / "README.md"):
         marked = re.compile(r"<!-- accuracy: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
         text = marked.sub(lambda at: f"<!-- accuracy: {at[1]} -->\n{written[at[1]]}\n<!-- end -->", page.read_text())
         page.write_text(text)

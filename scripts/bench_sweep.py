@@ -31,6 +31,7 @@ from meshplan.storage.store import open_store
 
 DEEPSEEK_LIMIT_S = 60
 LEAST_SPEEDUP = 1.7
+MOST_GAP_ANY_SPLIT = 0.03
 MOST_MEMORY_GROWTH = 1.15  # from the second quarter of a sweep to its last
 LIMIT_S = 1.0  # of a size, and of a query
 STORED_PLANS = 1_000_000
@@ -46,6 +47,7 @@ WIDE = {
     "model": ["llama-3.2-1b", "qwen3-4b", "llama-3.1-8b", "olmoe-1b-7b", "gemma-2-2b"],
     "cluster": {"gpu": ["A100", "H100", "H200", "B200", "MI300X"], "num_gpus": [8, 16, 32, 64, 128]},
     "train": {"seq_len": [2048, 4096], "global_batch_size": [256, 1024], "total_tokens": "1T"},
+    "search": {"refine": False},
 }
 SIZED = [
     ("llama-3.1-70b", "megatron", 8192, 2048),
@@ -55,12 +57,11 @@ SIZED = [
     ("kimi-k2", "torchtitan", 4096, 4096),
 ]
 REFINED = [
-    ("deepseek-v3", "megatron", 4096, 4096, 1024),
-    ("qwen3-235b-a22b", "megatron", 4096, 1024, 128),
-    ("gemma-3-27b", "megatron", 4096, 1024, 32),
-    ("llama-3.1-405b", "megatron", 8192, 512, 512),
-    ("llama-3.1-70b", "torchtitan", 4096, 1024, 128),
-    ("llama-3.1-8b", "deepspeed", 16384, 256, 8),
+    ("deepseek-v3", "megatron", 4096, 8192, 1024, "fp8"),
+    ("qwen3-235b-a22b", "megatron", 4096, 4096, 504, "bf16"),
+    ("llama-3.1-405b", "megatron", 131072, 128, 16384, "bf16"),
+    ("llama-3.1-70b", "transformers", 2048, 1536, 512, "bf16"),
+    ("llama-3.1-8b", "transformers", 65536, 8, 8, "bf16"),
 ]
 
 
@@ -126,17 +127,19 @@ def size(folder: Path) -> bool:
 
 
 def refine(folder: Path) -> bool:
-    gains = []
-    for model, framework, seq_len, batch, num_gpus in REFINED:
-        job, steps_s, cpu_s = h100_job(model, framework, seq_len, batch, num_gpus), [], []
+    met = True
+    for *settings, precision in REFINED:
+        job, results, words = h100_job(*settings), [], []
         for refined in (False, True):
             started = time.process_time()
-            steps_s.append(run_search(load_job(job, overrides={"search.refine": refined})).plans[0].step_time_s)
-            cpu_s.append(time.process_time() - started)
-        gains.append(steps_s[0] / steps_s[1] - 1)
-        times = f"{cpu_s[1]:.1f} s of CPU against {cpu_s[0]:.1f}"
-        print(f"{model}, {framework}, {num_gpus} H100s, {batch} x {seq_len}: {gains[-1]:.1%} faster; {times}")
-    return min(gains) >= 0
+            results.append(
+                run_search(load_job(job, overrides={"search.refine": refined, "train.precision": precision}))
+            )
+            step = f"{results[-1].plans[0].step_time_s:.2f} s a step" if results[-1].plans else "nothing fits"
+            words.append(f"{step} in {time.process_time() - started:.1f} s of CPU")
+        print(f"{settings}: unrefined, {words[0]}; refined, {words[1]}; any split {results[1].gap_any_split:.1%}")
+        met &= results[1].gap_any_split <= MOST_GAP_ANY_SPLIT
+    return met
 
 
 def queries(folder: Path) -> bool:
@@ -149,8 +152,8 @@ def queries(folder: Path) -> bool:
             connection.exec_driver_sql(replanned)
             typical = "total_tokens = 1000000000000, seq_len = 4096, global_batch_size = 1024, precision = 'bf16'"
             connection.exec_driver_sql(f"UPDATE plan_records SET {typical}")
-    page = (Path(__file__).parent.parent / "docs" / "sql.md").read_text()
-    documented = re.findall(r"^## ([^\n]+)\n(?:(?!^## ).)*?```sql\n(.*?)```", page, re.DOTALL | re.MULTILINE)
+    page = (Path(__file__).parent.parent / "docs" / "database.md").read_text()
+    documented = re.findall(r"^### ([^\n]+)\n(?:(?!^#).)*?```sql\n(.*?)```", page, re.DOTALL | re.MULTILINE)
     slowest_s = 0.0
     for title, arguments in [("plans", ["plans"]), *((title, ["sql", query]) for title, query in documented)]:
         wall_s, cpu_s = best_times([*arguments, "--db", str(db)])

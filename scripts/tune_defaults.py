@@ -1,4 +1,4 @@
-"""Tunes the rank weights that ship, starting from bound order, and writes them and the regret table in docs/tuning.md.
+"""Tunes the rank weights that ship, starting from bound order, and writes them and the regret table in docs/speed.md.
 
 python scripts/tune_defaults.py
 
@@ -16,7 +16,7 @@ from meshplan.planner.search.rerank import BOUND_ORDER, DEFAULT_WEIGHTS_FILE
 from meshplan.planner.search.tuning.fit import tune
 from meshplan.planner.search.tuning.scenarios import TUNING_SEED, builtin_jobs, solved
 
-PAGE = Path(__file__).parent.parent / "docs" / "tuning.md"
+PAGE = Path(__file__).parent.parent / "docs" / "speed.md"
 SECTION = re.compile(r"(?<=<!-- regret -->\n).*?(?=<!-- /regret -->)", re.DOTALL)
 
 

@@ -2,7 +2,7 @@
 
     python scripts/verify_accuracy.py [--write]
 
-`--write` puts the tables into docs/verify.md.
+`--write` puts the tables into docs/accuracy.md.
 """
 
 import json
@@ -17,7 +17,7 @@ from meshplan.models.inputs.jobs import load_job
 from meshplan.models.inputs.workloads import estimate_job
 
 RUNS = Path(__file__).with_name("data") / "verify_runs.jsonl"
-PAGE = Path(__file__).parents[1] / "docs" / "verify.md"
+PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
 FIGURES = "peak_allocated_gib", "compute_time_s"
 AIMS = 0.02, 0.05
 

@@ -30,25 +30,26 @@ NOT_RUN = {
     ("README.md", "pip install*"): "installs",
     ("README.md", "scripts/test.sh*"): "runs this test",
     ("README.md", "meshplan serve*"): "run for docs/service.md",
-    ("docs/accuracy.md", "meshplan validate planner/*"): "planner/validation/test_validate.py scores these runs",
     ("docs/calibration.md", "meshplan calibrate --device cuda*"): "needs a GPU",
     ("docs/calibration.md", "meshplan calibrate --if-older-than*"): "needs a GPU; test_schedule.py stands one in",
     ("docs/exports/accelerate.md", "*"): "needs a plan of its framework; tests/launch/hugging_face trains from one",
     ("docs/exports/deepspeed.md", "*"): "the same",
-    ("docs/profiler.md", "pip install*"): "installs",
-    ("docs/profiler.md", "meshplan profile --out mixers.jsonl*"): "needs a GPU",
-    ("docs/kernels.md", "python scripts/bench_kernels*"): "a benchmark; needs a GPU",
-    ("docs/kernels.md", "scripts/sanitize_kernels.sh*"): "needs a GPU",
-    ("docs/profiler.md", "meshplan profile --out mine.jsonl*"): "a 70B model's shapes need a GPU",
-    ("docs/profiler.md", "PYTHONPATH=src python -m meshplan.kernels*"): "run by kernels/test_profiler.py",
-    ("docs/profiler.md", "torchrun*"): "kernels/test_profiler.py runs the same profiler on two gloo ranks",
-    ("docs/sql.md", "meshplan sweep*"): "run for docs/sweeps.md",
-    ("docs/sweeps.md", "dask*"): "planner/sweeps/test_dask.py starts these on free ports",
-    ("docs/sweeps.md", "meshplan sweep examples/sweep.yaml --scheduler*"): "run by planner/sweeps/test_dask.py",
-    ("docs/tuning.md", "meshplan tune"): "takes a minute; the next command is a shorter one",
-    ("docs/verify.md", "meshplan verify*"): "needs a GPU; planner/verification/test_verify.py stands one in",
+    ("docs/kernels.md", "pip install*"): "installs",
+    ("docs/kernels.md", "meshplan profile --out mixers.jsonl*"): "needs a GPU",
+    ("docs/speed.md", "python scripts/bench_kernels*"): "a benchmark; needs a GPU",
+    ("docs/calibration.md", "meshplan profile --out mine.jsonl*"): "a 70B model's shapes need a GPU",
+    ("docs/calibration.md", "PYTHONPATH=src python -m meshplan.kernels*"): "run by kernels/test_profiler.py",
+    ("docs/calibration.md", "torchrun*"): "kernels/test_profiler.py runs the same profiler on two gloo ranks",
+    ("docs/sizing.md", "dask*"): "planner/sweeps/test_dask.py starts these on free ports",
+    ("docs/sizing.md", "meshplan sweep examples/sweep.yaml --scheduler*"): "run by planner/sweeps/test_dask.py",
+    ("docs/calibration.md", "meshplan verify*"): "needs a GPU; planner/verification/test_verify.py stands one in",
+    ("docs/database.md", "meshplan sweep*"): "run for docs/sizing.md",
+    ("docs/walkthroughs.md", "meshplan calibrate*"): "needs a cluster; planner/test_trials.py makes up its logs",
 }
-PYTHON_NOT_RUN = {"docs/python.md": "run by planner/test_api.py", "docs/sweeps.md": "needs Slurm"}
+# Refined searches of all the examples would take many minutes, so only the README's are.
+SEARCHES = ("search", "size", "sweep", "trials")
+DOES_NOT_FIT = ["check", "examples/out-of-memory.sh"]
+PYTHON_NOT_RUN = {"docs/commands.md": "run by planner/test_api.py", "docs/sizing.md": "needs Slurm"}
 
 
 def blocks(page, *languages):
@@ -121,8 +122,10 @@ def test_a_pages_commands_run_in_order(page, cli, tmp_path, monkeypatch):
         if words[0] == "profile":
             pytest.importorskip("torch", reason="needs the gpu extra")
             words += ["--device", "cpu"]
+        if words[0] in SEARCHES and page != "README.md":
+            words += ["--no-refine"]
         outcome = cli(*words)
-        assert outcome.code == 0, (words, outcome.err)
+        assert outcome.code == 3 * (words == DOES_NOT_FIT), (words, outcome.err)
         assert outcome.out.strip(), words
         assert "warning:" not in outcome.err, (words, outcome.err)
 

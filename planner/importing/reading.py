@@ -81,7 +81,7 @@ def _kind(source: Source, is_long: bool) -> Kind:
         return kind
     first = next((line.strip() for line in source.text[:START_BYTES].split("\n") if line.strip()), None)
     problem = f"this is no launch script, config or training log: it starts {shown(first)}" if first else "it is empty"
-    raise InputError(problem, file=printable(source.name), fix="docs/importing.md lists what can be imported.")
+    raise InputError(problem, file=printable(source.name), fix="docs/checking.md lists what can be imported.")
 
 
 def _read(

@@ -27,7 +27,7 @@ def test_every_public_name_loads():
 
 def test_the_manuals_python_runs(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", Path("docs/python.md").read_text(), re.DOTALL)), {})
+    exec("\n".join(re.findall(r"```python\n(.*?)```", Path("docs/commands.md").read_text(), re.DOTALL)), {})
     assert capsys.readouterr().out.splitlines()[-1].startswith("train.seq_len ")
 
 

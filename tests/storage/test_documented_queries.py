@@ -1,4 +1,4 @@
-"""Each query of docs/sql.md, on a real sweep that was then recalibrated, against the same question asked in Python."""
+"""Each query of the manual, on a real sweep that was then recalibrated, against the same question asked in Python."""
 
 import json
 import re
@@ -11,8 +11,8 @@ from meshplan.planner.sweeps.tasks import run_task
 from meshplan.storage.cost_tables import save_table, set_active_table
 from meshplan.storage.store import open_store
 
-PAGE = Path(__file__).parents[2] / "docs" / "sql.md"
-QUERIES = dict(re.findall(r"^## ([^\n]+)\n(?:(?!^## ).)*?```sql\n(.*?)```", PAGE.read_text(), re.DOTALL | re.MULTILINE))
+PAGE = Path(__file__).parents[2] / "docs" / "database.md"
+QUERIES = dict(re.findall(r"^### ([^\n]+)\n(?:(?!^#).)*?```sql\n(.*?)```", PAGE.read_text(), re.DOTALL | re.MULTILINE))
 MODEL, H100, A100 = "llama-3.1-8b", "H100_80G_SXM", "A100_80G_SXM"
 SWEEP = {
     "model": MODEL,

@@ -28,7 +28,7 @@ def read_logs(logs: list[tuple[Source, Iterable[str]]], files: Files) -> list[Fi
         own[0].notes += scan.notes
         found += [*own, *(() if scan.arguments else _echoed_launch(source, files))]
     if not any(each.settings.keys() - {"software.year"} for each in found) and not any(map(_measures, scans)):
-        fix = "Give a log with the run's settings, steps or memory; docs/importing.md lists the lines that are read."
+        fix = "Give a log with the run's settings, steps or memory; docs/checking.md lists the lines that are read."
         raise InputError(
             "this was read as a log, and no line of it is a known trainer's", file=printable(logs[0][0].name), fix=fix
         )

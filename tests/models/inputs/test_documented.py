@@ -25,14 +25,14 @@ def blocks(name, language):
 
 def test_every_field_and_family_is_documented():
     assert [path for path in key_paths(JobFile) if f"`{'.'.join(path[1:] or path)}`" not in page("job-file.md")] == []
-    assert [name for name in (*Gpu.model_fields, *FAMILIES) if f"`{name}`" not in page("catalogues.md")] == []
+    assert [name for name in (*Gpu.model_fields, *FAMILIES) if f"`{name}`" not in page("models.md")] == []
 
 
 def test_the_samples_load(tmp_path):
     least = parse_document(blocks("job-file.md", "yaml")[0])
-    names = [load_job(least | parse_document(text)).cluster.gpus[0].name for text in blocks("catalogues.md", "yaml")]
+    names = [load_job(least | parse_document(text)).cluster.gpus[0].name for text in blocks("models.md", "yaml")]
     assert names == ["H100_80G_SXM (memory_gib=95, hbm_gb_per_s=2400)", "X1"]
-    (tmp_path / "runs.jsonl").write_text(blocks("input-files.md", "json")[0])
+    (tmp_path / "runs.jsonl").write_text(blocks("job-file.md", "json")[0])
     assert read_runs(tmp_path / "runs.jsonl")[0].job.layout.cp == (2,)
 
 
@@ -40,7 +40,7 @@ def test_the_stated_limits_are_the_real_ones():
     rows = {
         "a job file": f"{limits.MAX_JOB_BYTES // 2**10} KiB",
         "a model config": f"{limits.MAX_CONFIG_BYTES // 2**20} MiB",
-        "a log": f"{limits.MAX_DATA_BYTES // 2**20} MiB",
+        "an nccl-tests log": f"{limits.MAX_DATA_BYTES // 2**20} MiB",
         "nesting": f"{limits.MAX_NESTING} levels",
         "YAML": f"{limits.MAX_YAML_ALIASES} aliases, and {limits.MAX_YAML_VALUES:,} values",
         "`pp`": f"{limits.MAX_LAYERS:,}",
@@ -48,6 +48,6 @@ def test_the_stated_limits_are_the_real_ones():
         "`seq_len`": f"{limits.MAX_SEQ_LEN:,}",
         "`global_batch_size`": f"{limits.MAX_GLOBAL_BATCH_SIZE:,}",
         "`vpp`": f"{limits.MAX_VPP}",
-        "a sweep": f"{limits.MAX_SWEEP_CELLS:,}",
+        "searches for an allocation": f"{limits.MAX_SWEEP_CELLS:,}",
     }
-    assert [what for what, most in rows.items() if f"{what} | {most} " not in page("limits.md")] == []
+    assert [what for what, most in rows.items() if not re.search(rf"{what} \| {most}\b", page("job-file.md"))] == []

@@ -166,6 +166,6 @@ def test_a_bad_file_names_its_field_and_stores_nothing(cli, fleet_file, db, fiel
 def test_the_manual_names_every_key():
     from meshplan.models.jobs import fleet
 
-    manual = (Path(__file__).parents[3] / "docs" / "allocation.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "commands.md").read_text()
     kinds = (fleet.Allocation, fleet.Booking, fleet.PoolUse, fleet.Clash)
     assert [key for kind in kinds for key in kind.model_fields if f"`{key}`" not in manual] == []
