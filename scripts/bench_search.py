@@ -34,10 +34,10 @@ class Usage(NamedTuple):
     memory_mb: float
 
 
-def measure(code: str, arguments: Sequence[object], repeats: int, cold: bool = False) -> Usage:
+def measure(code: str, arguments: Sequence[object], repeats: int, cold: bool = False, cut_short: bool = False) -> Usage:
     """Every run gets a new database, and if `cold`, an empty cache for numba."""
     usages = []
-    is_unlimited_search = arguments[:1] == ["search"] and "time_budget_s" not in Path(str(arguments[1])).read_text()
+    must_prove = arguments[:1] == ["search"] and not cut_short
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
             settings = {"MESHPLAN_DB": f"{folder}/plans.db"} | ({"NUMBA_CACHE_DIR": folder} if cold else {})
@@ -46,7 +46,7 @@ def measure(code: str, arguments: Sequence[object], repeats: int, cold: bool = F
             assert process.stdout
             output = process.stdout.read()
             _, status, usage = os.wait4(process.pid, 0)
-            if status or b'"error"' in output or (is_unlimited_search and b"Ranking proven" not in output):
+            if status or b'"error"' in output or (must_prove and b"Ranking proven" not in output):
                 sys.exit(f"{' '.join(command)} failed:\n{output[-2000:].decode()}")
             usages.append(Usage(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000))
     return Usage(*map(min, zip(*usages, strict=True)))
@@ -101,17 +101,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "job.json")
         unrefined = job(2048) | {"search": {"refine": False}}
+        hurried = job(2048) | {"search": {"top": 1000, "time_budget_s": 1}}
+        generic = job(2048, framework="generic") | {"search": {"time_budget_s": 600}}
         for name, searched, cold, most_s in (
             ("DeepSeek-V3 on 2,048 GPUs", job(2048), False, MOST_IMPORT_TIMES * imports.wall_s),
             ("  --no-refine", unrefined, False, MOST_IMPORT_TIMES_UNREFINED * imports.wall_s),
             ("  the same, compiling the timeline first", unrefined, True, inf),
             ("  on 8, 16, ... 131,072 GPUs", job(None) | {"search": {"max_gpus": 131072}}, False, MOST_WIDE_SEARCH_S),
-            ("  --top 1000 --time-budget-s 1", job(2048) | {"search": {"top": 1000, "time_budget_s": 1}}, False, inf),
-            ("  generic: every schedule and ZeRO stage", job(2048, framework="generic"), False, inf),
+            ("  --top 1000 --time-budget-s 1", hurried, False, inf),
+            ("  generic: every schedule and ZeRO stage", generic, False, inf),
             ("Llama 3.1 70B on 512 GPUs", job(512, 1024) | {"model": "llama-3.1-70b"}, False, inf),
         ):
             path.write_text(json.dumps(searched))
-            usage = measure(MESHPLAN, ["search", path], repeats, cold)
+            usage = measure(MESHPLAN, ["search", path], repeats, cold, searched is hurried)
             report(name, usage)
             met += [usage.wall_s <= most_s, usage.memory_mb < MOST_MEMORY_MB]
         lines = batch_lines()

@@ -16,9 +16,9 @@ from .cut import Cut, cut
 from .cutting import Cutting
 from .grid import Grid
 from .lattice import Node, nodes_of
-from .leaves import ANY_SPLIT, LEVELLED, SOLVER_GAIN, Bounded
+from .leaves import ANY_SPLIT, LEVELLED, SOLVER_GAIN, Bounded, Ceilings
 
-HOPE = 1.03  # what a leaf is expected to come to, over its bound. It only saves work: no result depends on it
+HOPE = 1.08  # what a leaf is expected to come to, over its bound. It only saves work: no result depends on it
 SCREENED_AT_ONCE = 8000  # rows
 
 
@@ -165,16 +165,16 @@ class Frontier:
                 if len(hopeful := under(node, *node.waiting(which))):
                     if stop():
                         return True
-                    self._grow(node, hopeful)
+                    self._grow(node, hopeful, partial(ceilings_of, node))
                     ceilings = limits()
                 worked = worked or bool(len(rows) or len(hopeful))
                 if max(len(rows), len(hopeful)) < SCREENED_AT_ONCE:
                     break
         return worked
 
-    def _grow(self, node: Node, rows: np.ndarray) -> None:
+    def _grow(self, node: Node, rows: np.ndarray, ceilings_of: Ceilings) -> None:
         columns = [(self.floors, self.bounds, self.sizes, self.meshes, self.features)]
-        for bounded, bounds in node.bound(rows):
+        for bounded, bounds in node.bound(rows, ceilings_of):
             kept = np.flatnonzero(np.isfinite(bounds[ANY_SPLIT]))
             self._leaves += [(node, bounded, index) for index in kept.tolist()]
             meshes = self._meshes_of[node.grid][bounded.rows[kept]]

@@ -4,7 +4,7 @@ Values are of the objective. There are two bounds: one under any split, and a hi
 balanced split.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
@@ -17,7 +17,7 @@ from ..candidates import peak_step_s
 from ..choices import Variant
 from .footprints import Footprints
 from .grid import Grid
-from .leaves import ANY_SPLIT, SOLVER_GAIN, Bounded, bounded_rows, roomy_any_split_s, roomy_s
+from .leaves import ANY_SPLIT, SOLVER_GAIN, Behind, Bounded, Ceilings, bounded_rows, roomy_any_split_s, roomy_s
 from .recipes import Recipe, recipes_of
 from .screen import SURE_SHARE, Spread, spread, squeeze
 
@@ -148,17 +148,22 @@ class Node:
             if len(root.rivals) > 1:
                 root.stand(rows, np.where(grid.launch(self.recipe, rows), [times.even_s, size_bytes], inf))
 
-    def bound(self, rows: np.ndarray) -> Iterator[tuple[Bounded, np.ndarray]]:
+    def bound(self, rows: np.ndarray, ceilings_of: Ceilings) -> Iterator[tuple[Bounded, np.ndarray]]:
         """In full. With each shape's rows come the two bounds of their leaves."""
         screened, self._waiting = self._waiting, self._waiting.copy()
         self._waiting[:, self._rows.searchsorted(rows)] = inf
-        for bounded in bounded_rows(self.grid, self.recipe, self.footprints, rows):
+        for bounded in bounded_rows(self.grid, self.recipe, self.footprints, rows, ceilings_of):
             places = self._rows.searchsorted(bounded.rows)
             free, bound = self.grid.objective(bounded.rows, np.array([bounded.free_s, bounded.bound_s]))
-            self._roomy[places] = (bound <= free * SAME).all(axis=0)
-            yield bounded, np.maximum(bound, screened[:, places])
+            if isinstance(bounded, Behind):
+                self._waiting[:, places] = np.maximum(bound, screened[:, places])
+                for each in (self._free, self._linked):
+                    each[:, places] = np.maximum(each[:, places], free)
+            else:
+                self._roomy[places] = (bound <= free * SAME).all(axis=0)
+                yield bounded, np.maximum(bound, screened[:, places])
 
-    def sharpen(self, ceilings_of: Callable[[np.ndarray], np.ndarray]) -> None:
+    def sharpen(self, ceilings_of: Ceilings) -> None:
         """Whole layers and the pipeline's ramp raise the bound under any split, here for all of a root's recipes."""
         if not self.parents:
             places = np.flatnonzero(self._free[ANY_SPLIT] <= ceilings_of(self._rows))

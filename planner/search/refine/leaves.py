@@ -1,6 +1,6 @@
 """A recipe's rows, bounded: those that could fit become leaves, which wait for their split."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ from .relaxed import Relaxation, Room
 
 ANY_SPLIT, LEVELLED = 0, 1  # the two bounds of a row
 SOLVER_GAIN = 0.005  # a layout is dropped only if its levelled and balanced splits are behind by more than this
+
+Ceilings = Callable[[np.ndarray], np.ndarray]  # of the objective, for the given rows
 
 
 class Bounded(NamedTuple):
@@ -45,11 +47,19 @@ class Bounded(NamedTuple):
         return Cutting(grid, self.recipe, start, probe, self.layouts[index], limit_bytes, footprint, hint, least_s)
 
 
+class Behind(NamedTuple):
+    """Rows of one shape that no split brings under their ceilings, so that none was worked out."""
+
+    rows: np.ndarray
+    free_s: np.ndarray
+    bound_s: np.ndarray
+
+
 def roomy_s(grid: Grid, recipe: Recipe, rows: np.ndarray) -> np.ndarray:
     """A bound on the better of the levelled and the balanced split, with all the memory that they want."""
     times_s = np.empty(len(rows))
     for shape, own in grid.by_shape(rows):
-        leveller = _leveller(grid, recipe, shape, rows[own])
+        leveller = _leveller(grid, recipe, shape, _costs(grid, recipe, shape, rows[own]))
         times_s[own] = np.minimum(leveller.bound_s(leveller.balanced), leveller.bound_s(leveller.levelled(None)[0]))
     return times_s
 
@@ -57,31 +67,42 @@ def roomy_s(grid: Grid, recipe: Recipe, rows: np.ndarray) -> np.ndarray:
 def roomy_any_split_s(grid: Grid, recipe: Recipe, rows: np.ndarray) -> np.ndarray:
     times_s = np.empty(len(rows))
     for shape, own in grid.by_shape(rows):
-        probe = grid.probe(shape, recipe.recomputing)
-        costs = StepCosts(recipe.software.prices, probe, grid.layouts(rows[own], recipe.mode))
+        probe, costs = grid.probe(shape, recipe.recomputing), _costs(grid, recipe, shape, rows[own])
         times_s[own] = Relaxation(costs, probe, recipe.recomputing is Recomputing.ALIKE).free_s
     return times_s
 
 
-def bounded_rows(grid: Grid, recipe: Recipe, footprints: Footprints, rows: np.ndarray) -> Iterator[Bounded]:
+def bounded_rows(
+    grid: Grid, recipe: Recipe, footprints: Footprints, rows: np.ndarray, ceilings_of: Ceilings
+) -> Iterator[Bounded | Behind]:
     """One for each shape among the rows that launch."""
     for shape, own in grid.by_shape(rows := rows[grid.launch(recipe, rows)]):
         fixed, probe = grid.is_fixed(grid.shapes[shape], recipe.recomputing), grid.probe(shape, recipe.recomputing)
-        yield _bounded(grid, recipe, shape, rows[own], None if fixed else footprints.of(recipe, probe, rows[own]))
+        footprint = None if fixed else footprints.of(recipe, probe, rows[own])
+        yield _bounded(grid, recipe, shape, rows[own], footprint, ceilings_of(rows[own]))
 
 
-def _leveller(grid: Grid, recipe: Recipe, shape: int, rows: np.ndarray) -> Leveller:
+def _costs(grid: Grid, recipe: Recipe, shape: int, rows: np.ndarray) -> StepCosts:
+    return StepCosts(recipe.software.prices, grid.probe(shape, recipe.recomputing), grid.layouts(rows, recipe.mode))
+
+
+def _leveller(grid: Grid, recipe: Recipe, shape: int, costs: StepCosts) -> Leveller:
     probe = grid.probe(shape, recipe.recomputing)
-    costs = StepCosts(recipe.software.prices, probe, grid.layouts(rows, recipe.mode))
     return Leveller(costs, probe, grid.shapes[shape], recipe.recomputing, movable=not grid.space.pins.stage_layers)
 
 
-def _bounded(grid: Grid, recipe: Recipe, shape: int, rows: np.ndarray, footprint: Footprint | None) -> Bounded:
-    space, start, leveller = recipe.software.space, grid.shapes[shape], _leveller(grid, recipe, shape, rows)
+def _bounded(
+    grid: Grid, recipe: Recipe, shape: int, rows: np.ndarray, footprint: Footprint | None, ceilings: np.ndarray
+) -> Bounded | Behind:
+    space, start, costs = recipe.software.space, grid.shapes[shape], _costs(grid, recipe, shape, rows)
     limit_bytes, alike = grid.limit_bytes(rows, recipe.mode), recipe.recomputing is Recomputing.ALIKE
-    relaxation = Relaxation(leveller.costs, grid.probe(shape, recipe.recomputing), alike)
+    relaxation = Relaxation(costs, grid.probe(shape, recipe.recomputing), alike)
     if footprint:
-        any_s, levelled = relaxation.within(room := Room(footprint, limit_bytes)), leveller.levelled(room)
+        any_s = relaxation.within(room := Room(footprint, limit_bytes))
+        if (grid.objective(rows, any_s) > ceilings).all():
+            return Behind(rows, relaxation.free_s, any_s)
+        leveller = _leveller(grid, recipe, shape, costs)
+        levelled = leveller.levelled(room)
         size_bytes, fitting_s = _fitting(leveller, room, *levelled)
         bound_s = np.array([any_s, np.maximum(any_s, fitting_s * (1 - SOLVER_GAIN))])
         pairs = zip(levelled[0], leveller.levelled(None)[0], strict=True)
@@ -102,7 +123,7 @@ def _bounded(grid: Grid, recipe: Recipe, shape: int, rows: np.ndarray, footprint
     }
     table = np.column_stack([np.broadcast_to(features.get(name, 0.0), len(rows)) for name in FEATURES])
     memory = size_bytes, limit_bytes, footprint, splits
-    return Bounded(grid, recipe, shape, rows, list(leveller.costs.layouts), free_s, bound_s, table, *memory)
+    return Bounded(grid, recipe, shape, rows, list(costs.layouts), free_s, bound_s, table, *memory)
 
 
 def _fitting(leveller: Leveller, room: Room, levelled: Splits, fits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
