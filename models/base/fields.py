@@ -114,7 +114,7 @@ def listed(value: object, note: Note | None = None) -> list[Any]:
 
 def _comma_separated(text: str) -> list[str]:
     """Where spaces follow the commas that separate, as in "8,192, 16,384", the other commas may group thousands."""
-    spaced, parts = re.split(r",\s", text), []
+    spaced, parts = re.split(r",\s", text), list[str]()
     for part in spaced:
         parts += [part] if len(spaced) > 1 and _GROUPED_THOUSANDS.fullmatch(part.strip()) else part.split(",")
     return [part for part in parts if part.strip()]

@@ -175,7 +175,7 @@ def _fleet_job(
 def _job(source: Any, pools: list[Pool], folder: Path | None, allow_files: bool) -> tuple[Job, bool]:
     """Also whether it is complete as it stands. If not, it is read on the first pool that has its precision."""
     for pool in (None, *pools):
-        on_the_pool = pool and {"cluster.gpu": pool.gpu, "search.objective": "time"}
+        on_the_pool = {"cluster.gpu": pool.gpu, "search.objective": "time"} if pool else None
         try:
             return load_job(source, overrides=on_the_pool, allow_files=allow_files, folder=folder), pool is None
         except InputError as error:
@@ -186,7 +186,7 @@ def _job(source: Any, pools: list[Pool], folder: Path | None, allow_files: bool)
 
 def _named_pools(names: Sequence[str], pools: list[Pool]) -> list[Pool]:
     """By a pool's own name, or else by its GPU's."""
-    chosen = set()
+    chosen: set[str] = set()
     for name in names:
         gpu = known_gpu(name)
         found = [pool for pool in pools if pool.name == name] or [

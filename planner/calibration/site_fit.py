@@ -91,7 +91,7 @@ def fit_site(runs: Sequence[TimedRun], logged_links: Collection[str] = ()) -> Si
     for iteration in range(ITERATIONS):
         if iteration:
             line = _Line(errors, np.einsum("rf,rfu->ru", _slopes(runs, sums, fitted), sums), noise)
-        bounds = tuple(np.full(unknowns.size, np.log(end)) for end in FACTOR_RANGE)
+        bounds = nothing + np.log(FACTOR_RANGE[0]), nothing + np.log(FACTOR_RANGE[1])
         step = best_point(loss, fitted.mean, errors / noise, line.slopes / noise[:, None], bounds) - fitted.mean
         points = fitted.mean + np.outer([0.0, *STEPS], step)
         tried = errors_at(points)

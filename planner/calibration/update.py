@@ -67,7 +67,7 @@ class _Pending:
             return
         # A folder of logs is often given again with one more. What has been replaced since does not come back.
         known = old.keys() | self._replaced()
-        known = old.keys() if known >= set(ids) and accept else known
+        known = set(old) if known >= set(ids) and accept else known
         unknown = (measurement for key, measurement in zip(ids, self.usable, strict=True) if key not in known)
         self.new = list({(it.subject, it.time_us, it.measured_at): it for it in unknown}.values())
         if self.new:

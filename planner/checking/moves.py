@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import isqrt
 from typing import Any, NamedTuple, get_args
 
-from ...models.base.values import CudaGraphs, Dispatcher
+from ...models.base.values import CudaGraphs, Dispatcher, Precision
 from ...models.jobs.changes import Change, offload_change
 from ...models.jobs.job import Job
 from ...models.layout.savings import Offload
@@ -22,6 +22,8 @@ _ON = {
     "ep_overlap": "overlap ep traffic",
     "fused_loss": "fuse the loss",
 }
+
+_LOWER_PRECISION: dict[Precision, Precision] = {"fp32": "bf16", "bf16": "fp8"}
 
 
 class Move(NamedTuple):
@@ -59,8 +61,7 @@ def numeric_moves(job: Job, workload: Workload) -> Iterator[Move]:
             yield Move("state", f"{dtype} optimizer state", {"train.optimizer_state_dtype": dtype})
     if train.precision == "bf16" and train.gradient_dtype != "bf16":
         yield Move("gradients", "bf16 gradients", {"train.gradient_dtype": "bf16"})
-    lower = {"fp32": "bf16", "bf16": "fp8"}.get(train.precision)
-    if lower and workload.gpu.peak_tflops(lower):
+    if (lower := _LOWER_PRECISION.get(train.precision)) and workload.gpu.peak_tflops(lower):
         yield Move("precision", f"train in {lower}", {"train.precision": lower})
     whole = replicas * (pinned(job, "pp") if pinned(job, "vpp") > 1 else 1)
     if train.global_batch_size % whole:

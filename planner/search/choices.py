@@ -157,7 +157,7 @@ def _stated(job: Job, workload: Workload) -> set[str]:
 
 def always_broken(workload: Workload) -> set[str]:
     """A rule that reads no axis gives a plain truth, where any other gives an array."""
-    axes = named_axes(dict.fromkeys(AXIS_NAMES, np.ones(1, dtype=np.int64)))
+    axes: Axes[np.ndarray] = named_axes({name: np.ones(1, dtype=np.int64) for name in AXIS_NAMES})
     pipeline = workload.setup.pipeline("1f1b", 1, 1, None, None)
     return {rule.name for rule in launch_rules(ARRAYS, workload, pipeline, axes) if rule.holds is False}
 

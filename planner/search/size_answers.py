@@ -123,7 +123,7 @@ class Sizer:
                 count = count if count == plan.num_gpus else self._bettered(count, goal)
                 result = self._plans_on(count)
                 met = next(filter(goal.is_met_by, (recommended_plan(result), *result.plans)), None)
-                return met and self._answer(met, "proven", goal)
+                return self._answer(met, "proven", goal) if met else None
             slowdown = max(1.02 * slowdown, plans[0].step_time_interval_s[1] / plans[0].step_time_s)
             others = [n for n in self._plain if (n < count if goal.max_cost else n > count)]
             if not (tries_left and self._usable(others) and (found := self._balanced(goal, others, slowdown).num_gpus)):

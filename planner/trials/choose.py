@@ -37,7 +37,7 @@ class Option(NamedTuple):
 
 
 class Pick(NamedTuple):
-    index: int
+    option: int  # its place among those that were given
     chance_best: float
     expected_gain: float | None
 

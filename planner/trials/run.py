@@ -61,6 +61,7 @@ def trials(
     most = MOST_TRIALS if among is None else MOST_CHOICES
     if not isinstance(count, int) or not 1 <= count <= most:
         raise InputError(f"must be from 1 to {most:,}", field="count")
+    objective: Objective
     with api.opened(db) as store:
         if job is None:
             choices, objective, result = _given(among or (), store), "time", Trials(status="try")
@@ -177,7 +178,7 @@ def _named(
     picks = choose([*(choice.option for choice in fresh), *tried], count, objective) if fresh else []
     least_gains = (WORTH_A_SECOND_RUN if len(tried) + place < 2 else WORTH_A_RUN for place in range(len(picks)))
     worthwhile = [pick for pick, least in zip(picks, least_gains, strict=True) if (pick.expected_gain or 0) >= least]
-    rows = [(fresh[pick.index], *pick[1:]) for pick in (picks if always or not tried else worthwhile)]
+    rows = [(fresh[pick.option], *pick[1:]) for pick in (picks if always or not tried else worthwhile)]
     if always:
         rows += [(choice, 0.0, 0.0) for _, choice in sorted(spare, key=lambda it: it[0])]
     named = []

@@ -94,7 +94,7 @@ def test_the_gain_is_the_normal_laws_and_a_layout_that_is_unlike_comes_before_a_
     first, second = choose.choose(options, 2)
     own = choose.LAYOUT_ERROR_SHARE * workload.validated.sites.dense_run
     apart = np.sqrt(2 * own**2 * (1 - choose.LIKENESS**3) + 2 * choose.TIMING_NOISE**2)
-    assert (first.index, second.index) == (1, 0)
+    assert (first.option, second.option) == (1, 0)
     assert first.expected_gain == pytest.approx(apart * norm.pdf(0), rel=0.15)
 
 

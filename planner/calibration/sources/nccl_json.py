@@ -64,6 +64,7 @@ def parse_nccl_json(text: str) -> list[NcclTest]:
         if not timings or not (first := timings[0]).time:
             test.cut_rows += 1
             continue
-        in_place_us, wrong = result.in_place and result.in_place.time, any(timing.nwrong for timing in timings)
+        in_place_us = result.in_place.time if result.in_place else None
+        wrong = any(timing.nwrong for timing in timings)
         test.rows.append(Row(result.size, result.type, first.time, first.alg_bw, first.bus_bw, in_place_us, wrong))
     return [test] if test.rows else []

@@ -152,7 +152,8 @@ def _arguments(options: Options, sections: Sequence[str]) -> Entries:
         if (switch := arguments.pop(name, None)) and is_on(switch.value):
             arguments[name] = switch._replace(value=kind)
     for name in ("fp8_hybrid", "fp8_e4m3"):  # beside `fp8` they only say which format it would turn on
-        if "fp8" in leaves and arguments.pop(name, None):
+        if "fp8" in leaves and name in arguments:
+            del arguments[name]
             options.ignore(f"model.{name}")
     if not is_on((arguments.get("recompute_granularity") or Entry(None, "")).value):
         arguments = {name: it for name, it in arguments.items() if not name.startswith("recompute_")}

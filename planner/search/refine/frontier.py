@@ -173,7 +173,7 @@ class Frontier:
         return worked
 
     def _grow(self, node: Node, rows: np.ndarray, ceilings_of: Ceilings) -> None:
-        columns = [(self.floors, self.bounds, self.sizes, self.meshes, self.features)]
+        columns: list[tuple[np.ndarray, ...]] = [(self.floors, self.bounds, self.sizes, self.meshes, self.features)]
         for bounded, bounds in node.bound(rows, ceilings_of):
             kept = np.flatnonzero(np.isfinite(bounds[ANY_SPLIT]))
             self._leaves += [(node, bounded, index) for index in kept.tolist()]

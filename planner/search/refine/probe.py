@@ -7,7 +7,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from ....models.architecture.blocks import Block
+from ....models.architecture.blocks import Block, Blocks
+from ....models.base.values import ScheduleName
 from ....models.pipeline.shape import Piece, Pipeline
 
 COMMON_SHARE = 0.1  # of the layers. Rarer kinds, such as a MoE model's first dense layers, are bounded more loosely
@@ -91,5 +92,5 @@ def probe_of(shape: Pipeline, recomputes: bool) -> Probe:
     return Probe(*_shape(shape), (1,) * chunks, (int(recomputes),) * shape.pp, filled)
 
 
-def _shape(pipeline: Pipeline) -> tuple:  # type: ignore[type-arg]
+def _shape(pipeline: Pipeline) -> tuple[Blocks, int, ScheduleName, int, int]:
     return pipeline.blocks, pipeline.mtp_layers, pipeline.schedule_name, pipeline.pp, pipeline.vpp

@@ -118,9 +118,10 @@ def _ids(sweep_id: str) -> list[str]:
 def _cells_of(job: Job) -> list[Job]:
     """Without counts, a GPU type's one search tries them all."""
     cluster = job.cluster
+    each_count: list[tuple[int, ...]] = [(count,) for count in cluster.num_gpus]
     clusters = [
         Cluster(gpus=(gpu,), num_gpus=counts, prices_per_gpu_hour=(price,))
-        for counts in [(count,) for count in cluster.num_gpus] or [()]
+        for counts in each_count or [()]
         for gpu, price in zip(cluster.gpus, cluster.prices_per_gpu_hour, strict=True)
     ]
     check_limit(len(clusters), MAX_SEARCHES, "GPU types times counts", field="cluster.num_gpus")
@@ -145,6 +146,7 @@ def _ranking(ids: list[str], context: Context) -> Ranking:
     store, cells, jobs, ended = context.store, [], [], {}
     for each in ids:
         found = context.tasks.find("search", each)
+        outcome: dict[str, Any]
         if isinstance(found, SearchWithoutResult):
             job, outcome = context.tasks.job(each), {"status": found.status, "error": found.error}
         else:
@@ -153,7 +155,7 @@ def _ranking(ids: list[str], context: Context) -> Ranking:
             outcome = {"status": result.status, "result": outline, "covered": covered(job) * job.search.refine}
         jobs.append(job)
         cells.append(
-            Cell(id=each, gpus=[gpu.name for gpu in job.cluster.gpus], num_gpus=job.cluster.num_gpus, **outcome)
+            Cell(id=each, gpus=tuple(gpu.name for gpu in job.cluster.gpus), num_gpus=job.cluster.num_gpus, **outcome)
         )
     whole, active_ids = _whole_job(jobs), active_cost_table_ids(store)
     table_ids = {plan.cost_table_id for _, result in ended.values() for plan in (*result.plans, *result.best_by_gpu)}
@@ -187,8 +189,10 @@ def _compared(estimate: Estimate, workload: Workload) -> Compared:
 def _ranked(contender: Contender, rank: int, active_ids: dict[str, int]) -> RankedPlan:
     plan, search, workload = contender
     expected = expected_outlook(plan)
+    own: dict[str, Any] = dict(plan) | dict(_compared(plan, workload)) | {"rank": rank}
+    assert search.search_id is not None
     return RankedPlan(
-        **dict(plan) | dict(_compared(plan, workload)) | {"rank": rank},
+        **own,
         search_id=search.search_id,
         stale=plan.cost_table_id != active_ids.get(plan.gpu),
         roomy=plan.rank == search.roomy_rank,
