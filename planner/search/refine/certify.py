@@ -5,7 +5,7 @@ until the two agree. Where fractions of layers then promise too much, it branche
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from heapq import heappop, heappush
 from itertools import count
 from math import ceil, floor, inf
@@ -30,7 +30,8 @@ WHOLE = 1e-6
 class Certifier:
     """Remembers the chains that decided a bound, since they serve other layouts of the same pipeline."""
 
-    def __init__(self) -> None:
+    def __init__(self, out_of_time: Callable[[], bool]):
+        self._out_of_time = out_of_time  # a bound that is cut short still holds
         self._known = defaultdict[Hashable, dict[bytes, Chain]](dict)
         self.proposals = 0  # so far
 
@@ -42,7 +43,9 @@ class Certifier:
         branches: list[tuple[float, int, Ranges, np.ndarray | None]] = [(least_s, next(order), {}, counts)]
         for _ in range(most_branches):
             least_s, _, ranges, counts = branches[0]
-            if least_s >= enough_s or counts is None or not (halves := _halves(program, ranges, counts)):
+            if least_s >= enough_s or counts is None or self._out_of_time():
+                break
+            if not (halves := _halves(program, ranges, counts)):
                 break
             heappop(branches)
             for half in halves:
@@ -90,7 +93,7 @@ class Certifier:
             if counts is None or not chains.follows_schedule:
                 break
             binding = [] if ranges else program.binding()
-            if least_s >= enough_s:
+            if least_s >= enough_s or self._out_of_time():
                 break
             # Proposals swing between extremes. Chains from near the best split so far calm them.
             for point in [counts, *(() if best is None else (best + share * (counts - best) for share in (0.5, 0.15)))]:

@@ -13,6 +13,7 @@ from .paths import Chain, Chains
 from .recipes import Recomputing
 
 TOLERANCE = 1 - 1e-6  # of the solver
+SETTINGS = "use_preprocessing: false, use_dual_simplex: true, max_number_of_iterations: 5000"
 
 Ranges = Mapping[int, tuple[float, float]]  # by the number of a sum in `Fractional.sums`
 
@@ -23,7 +24,7 @@ class Fractional:
     def __init__(self, cutting: Cutting, chains: Chains, minds_memory: bool):
         probe, most = cutting.probe, cutting.most_layers()
         self._chains, self._solver = chains, pywraplp.Solver.CreateSolver("GLOP")
-        self._solver.SetSolverSpecificParametersAsString("use_preprocessing: false, use_dual_simplex: true")
+        self._solver.SetSolverSpecificParametersAsString(SETTINGS)
         self._free, self._step = most > 0, self._solver.NumVar(0, inf, "step_s")
         self._counts = [self._solver.NumVar(0, count, "") for count in most[self._free].tolist()]
         self._chain_rows: dict[bytes, tuple[Chain, Any]] = {}

@@ -22,7 +22,7 @@ SLOWEST = 100  # times the bound, where there is no time to beat
 
 class Sharpener:
     def __init__(self, frontier: Frontier, layers: int, out_of_time: Callable[[], bool]):
-        self._frontier, self._out_of_time, self._certifier = frontier, out_of_time, Certifier()
+        self._frontier, self._out_of_time, self._certifier = frontier, out_of_time, Certifier(out_of_time)
         self._effort, self._tried = MOST_SPLITS_TRIED * (layers <= FEW_LAYERS), set[int]()
         self._floors: dict[int, float] = {}  # of the leaves whose every split is accounted for
 

@@ -179,7 +179,10 @@ def test_no_split_beats_either_bound(random_job, seed):
         ]
         if fitting:
             best_s = min(map(cutting.step_s, fitting))
-            assert cutting.least_s <= certify.Certifier().least_step_s(cutting, 2 * best_s, True, 20) <= best_s
+            patient, hurried = certify.Certifier(lambda: False), certify.Certifier(lambda: True)
+            for certifier in (patient, hurried):
+                assert cutting.least_s <= certifier.least_step_s(cutting, 2 * best_s, True, 20) <= best_s
+            assert hurried.proposals == 1
 
 
 def test_the_solver_s_own_constraints_keep_each_stage_within_memory(monkeypatch):
