@@ -58,8 +58,12 @@ INVOCATIONS = [
     "tables activate 1",
     "tables rollback",
     "replan",
+    "import examples/pretrain-llama-8b.sh",
+    f"check {JOB} --num-gpus 8",
+    f"trials {JOB} --num-gpus 8 --no-refine",
+    "allocate examples/fleet.yaml --workers 1",
 ]
-KEYED_BY_DATA = {"weights", "site_factors", "site_fits", "job", "change"}
+KEYED_BY_DATA = {"weights", "site_factors", "site_fits", "job", "change", "sources", "observed"}
 
 
 def breaks(pinned, now):
@@ -191,6 +195,7 @@ def test_commands_and_flags():
     check("command", dict(command_facts("meshplan", typer.main.get_command(build_app(names)))))
 
 
+@pytest.mark.slow
 def test_json_keys(cli, db, monkeypatch):
     monkeypatch.chdir(ROOT)
     found = {}
