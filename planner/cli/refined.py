@@ -23,7 +23,7 @@ def print_refinements(plans: Sequence["Plan"]) -> None:
 
 def _gain(plan: "Plan") -> str:
     if not (origin := plan.refined_from):
-        return ""
+        return "same"
     gain, freed_gib = origin.step_time_s / plan.step_time_s - 1, origin.peak_memory_gib - plan.peak_memory_gib
     return f"{gain:.1%} faster" if gain > 0 else f"{freed_gib:.1f} GiB less"
 

@@ -63,7 +63,7 @@ INVOCATIONS = [
     f"trials {JOB} --num-gpus 8 --no-refine",
     "allocate examples/fleet.yaml --workers 1",
 ]
-KEYED_BY_DATA = {"weights", "site_factors", "site_fits", "job", "change", "sources", "observed"}
+KEYED_BY_DATA = {"weights", "site_factors", "site_fits", "job", "change", "observed"}
 
 
 def breaks(pinned, now):
@@ -132,7 +132,8 @@ def key_paths(value, prefix=""):
         for key, item in value.items():
             if not (inner_estimate and key in meshplan.Estimate.model_fields):
                 yield prefix + key
-                yield from () if key in KEYED_BY_DATA else key_paths(item, f"{prefix}{key}.")
+                by_data = key in KEYED_BY_DATA or (key == "sources" and isinstance(item, dict))
+                yield from () if by_data else key_paths(item, f"{prefix}{key}.")
 
 
 def schema_facts(schema, components, *, request, prefix=""):
