@@ -132,8 +132,8 @@ def key_paths(value, prefix=""):
         for key, item in value.items():
             if not (inner_estimate and key in meshplan.Estimate.model_fields):
                 yield prefix + key
-                by_data = key in KEYED_BY_DATA or (key == "sources" and isinstance(item, dict))
-                yield from () if by_data else key_paths(item, f"{prefix}{key}.")
+                by_job_keys = isinstance(item, dict) and "train.seq_len" in item
+                yield from () if key in KEYED_BY_DATA or by_job_keys else key_paths(item, f"{prefix}{key}.")
 
 
 def schema_facts(schema, components, *, request, prefix=""):
