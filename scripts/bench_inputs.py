@@ -14,7 +14,7 @@ from meshplan.models.base.errors import InputError
 from meshplan.models.inputs.jobs import load_job, load_sweep
 from meshplan.models.inputs.runs import read_runs
 from meshplan.models.inputs.workloads import estimate_job
-from meshplan.models.jobs.job import LayoutPins
+from meshplan.models.jobs.job import LayoutPins, SearchSettings
 from meshplan.planner.search.run import run_search
 
 Task = Callable[[], object]
@@ -41,14 +41,14 @@ def scaled_tasks(folder: Path, scale: int) -> dict[str, Task]:
     table = "model,gpu,seq_len,global_batch_size,tp,step_time_s\n" + "qwen3-8b,H100,8192,2048,4,2.5\n" * 1000 * scale
     sweep = job(gpus=list(range(8, 88, 8)), seq_len=list(range(1024, 1024 + 50 * scale)))
     scaled = load_job(job(layers=80 * scale, gpus=1024 * scale), overrides={"train.global_batch_size": 2048 * scale})
-    unpinned = scaled.model_copy(update={"layout": LayoutPins()})
+    unpinned = scaled.model_copy(update={"layout": LayoutPins(), "search": SearchSettings(refine=False)})
     return {
         "a job with an inline config of 80 layers": partial(load_job, job(layers=80 * scale)),
         "1,000 runs as JSON lines": partial(read_runs, written(folder / f"{scale}.jsonl", lines)),
         "1,000 runs as CSV": partial(read_runs, written(folder / f"{scale}.csv", table)),
         "a sweep of 500 cells": partial(load_sweep, sweep),
         "an estimate: 80 layers, 1,024 GPUs": partial(estimate_job, scaled),
-        "a search: 80 layers, 1,024 GPUs": partial(run_search, unpinned),
+        "an unrefined search: 80 layers, 1,024 GPUs": partial(run_search, unpinned),
     }
 
 
