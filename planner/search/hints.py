@@ -50,6 +50,12 @@ _SMALLEST: tuple[Change, ...] = (
     {"layout.offload.optimizer": True, "layout.offload.weights": True},
     {"layout.offload.activations": True},
 )
+_PLAINER: tuple[Change, ...] = (  # for a job that its framework refuses in every layout
+    {"train.precision": "bf16"},
+    {"train.optimizer": "adam"},
+    {"train.optimizer_state_dtype": "fp32"},
+    {"train.master_weights": False},
+)
 _PINS = (*AXIS_NAMES, "pp", "vpp", "schedule", "stage_layers", "recompute_layers")
 
 
@@ -78,7 +84,10 @@ class Hinter(NamedTuple):
         changes = [own for change in (*_SMALLER, *_SMALLEST) if (own := self._outside(change))]
         refused = always_broken(workload)
         changes = [each for each in changes if always_broken(_changed(workload, job, each)) <= refused]
-        tried = [*self._unpinned(), *(self._tried(job, change) for change in changes), *self._other_sizes()]
+        plainer = [*_PLAINER, *[{"train.lora.targets": "attention"}] * bool(job.train.lora)] * bool(refused)
+        changes = [each for each in plainer if always_broken(_changed(workload, job, each)) < refused] + changes
+        sizes = self._other_sizes(any_distance=True)
+        tried = [*self._unpinned(), *sizes, *(self._tried(job, change) for change in changes)]
         found: list[Found] = list(filter(None, tried))
         if not found:
             pairs = (first | second for first, second in combinations(changes, 2) if first.keys().isdisjoint(second))
@@ -129,7 +138,7 @@ class Hinter(NamedTuple):
                     found[1],
                 )
 
-    def _other_sizes(self) -> Iterator[Found | None]:
+    def _other_sizes(self, any_distance: bool = False) -> Iterator[Found | None]:
         """For a GPU count whose odd factor the batch does not have, as when a node is lost."""
         job = self.job
         if (
@@ -138,12 +147,18 @@ class Hinter(NamedTuple):
         ):
             return
         fewer = sorted(factor << (count // factor).bit_length() - 1 for factor in PLAIN_ODD_FACTORS if factor < count)
-        if job.search.use_all_gpus and odd_factor(count) not in PLAIN_ODD_FACTORS:
-            found = self._tried(job, {"cluster.num_gpus": fewer[-2:]})
+        if job.search.use_all_gpus and (any_distance or odd_factor(count) not in PLAIN_ODD_FACTORS):
+            counts = (
+                sorted({*fewer, *(2**power for power in range(count.bit_length()))}) if any_distance else fewer[-2:]
+            )
+            found = self._tried(job, {"cluster.num_gpus": counts})
             yield found and ({"cluster.num_gpus": found[1].layout.held_gpus}, found[1])
         if not job.search.batch_tolerance:
             found = self._tried(job, {"search.batch_tolerance": NEARBY_BATCH})
             yield found and ({"train.global_batch_size": found[1].workload.train.global_batch_size}, found[1])
+            if any_distance and not found:
+                sequences_a_gpu = max(round(job.train.global_batch_size / count), 1)
+                yield self._tried(job, {"train.global_batch_size": sequences_a_gpu * count})
 
     def _tried(self, job: Job, change: Change) -> Found | None:
         """A balanced search is quick, so it picks the mesh, and only that one is refined."""
@@ -190,7 +205,8 @@ def _pins_of(layout: Layout) -> Change:
 
 def _changed(workload: Workload, job: Job, change: Change) -> Workload:
     changed = changed_job(job, change)
-    return replace(workload, setup=workload.setup.variant(workload.framework.stack(changed, workload.gpu)))
+    setup = workload.setup.variant(workload.framework.stack(changed, workload.gpu))
+    return replace(workload, setup=setup, train=changed.train)
 
 
 def _peak_gib(workload: Workload, layout: Layout) -> float:

@@ -61,6 +61,22 @@ def test_following_a_hint_gives_what_it_promised(job, tmp_path):
         assert not result.plans or followed.tokens_per_s > 1.03 * result.plans[0].tokens_per_s
 
 
+@pytest.mark.parametrize(
+    ("overrides", "changes"),
+    [
+        ({"cluster.num_gpus": 56}, [{"cluster.num_gpus": 48}, {"train.global_batch_size": 112}]),
+        ({"train.precision": "fp8", "software.framework": "deepspeed"}, [{"train.precision": "bf16"}]),
+        ({"model": "olmoe-1b-7b", "train.lora.rank": 8}, [{"train.lora.targets": "attention"}]),
+    ],
+)
+def test_a_job_that_cannot_launch_gets_the_nearest_that_can(overrides, changes):
+    job = load_job(TOO_LONG, overrides={"train.seq_len": 2048, "train.global_batch_size": 96} | overrides)
+    result = run_search(job, hints=True)
+    assert result.status == "infeasible"
+    assert sorted((hint.change for hint in result.hints), key=str) == changes
+    assert all(run_search(load_job(job, overrides=change)).plans for change in changes)
+
+
 def test_the_hints_name_the_cause():
     def keys(job):
         return {key for hint in run_search(load_job(job), hints=True).hints for key in hint.change}
