@@ -55,6 +55,7 @@ _PLAINER: tuple[Change, ...] = (  # for a job that its framework refuses in ever
     {"train.optimizer": "adam"},
     {"train.optimizer_state_dtype": "fp32"},
     {"train.master_weights": False},
+    {"train.master_weights": True},
 )
 _PINS = (*AXIS_NAMES, "pp", "vpp", "schedule", "stage_layers", "recompute_layers")
 
