@@ -47,13 +47,18 @@ class Footprints:
         self._shape = len(self._probes[0].kinds), len(self._measured)
         self._slopes = np.empty((3, *self._shape))  # state, kept and kept_recomputed
         self._floors = defaultdict[_Ends, np.ndarray](lambda: np.empty(self._shape))
+        self._bare = defaultdict[_Ends, np.ndarray](lambda: np.zeros(len(self._measured)))  # the peak with no layer
 
     def of(self, recipe: Recipe, probe: Probe, rows: np.ndarray) -> Footprint:
         bases, columns, workload = self._grid.base_of[rows], self._grid.columns, recipe.software.space.workload
         state, kept, kept_recomputed = self._slopes[..., bases]
         floor = np.repeat(self._floors[frozenset()][:, None, bases], probe.pp, axis=1)
-        for stage in {0, probe.pp - 1}:
-            floor[:, stage] = self._floors[frozenset(probe.ends[stage].items())][:, bases]
+        ends = {stage: frozenset(probe.ends[stage].items()) for stage in (0, probe.pp - 1)}
+        for stage, pieces in ends.items():
+            floor[:, stage] = self._floors[pieces][:, bases]
+        # Where the logits alone are too large, no split helps: every stage is then given as full.
+        bare = np.maximum(*(self._bare[ends[stage]][bases] for stage in (0, probe.pp - 1)))
+        floor = np.where(bare > self._grid.space.memory_limit_bytes, np.maximum(floor, bare), floor)
         held = in_flight(workload, probe, self._grid.micro_batches[rows], columns["ep"][rows])
         return Footprint(floor, state, kept, kept_recomputed if any(probe.recompute_layers) else kept, held)
 
@@ -95,6 +100,9 @@ class Footprints:
         self._slopes[..., bases] = state, kept, kept_recomputed
         for ends in {frozenset(), *(frozenset(probe.ends[stage].items()) for probe in probes for stage in (0, -1))}:
             self._floors[ends][:, bases] = (peaks(ends, layers, MANY) if ends else alone) - layers * state - MANY * kept
+            if ends:
+                bare = StagePieces({(piece, _ONCE): count for piece, count in ends})
+                self._bare[ends][bases] = terms.stage(bare, with_cached=False).peak
 
 
 def in_flight(workload: Workload, pipeline: Pipeline, micro_batches: np.ndarray, ep: np.ndarray) -> np.ndarray:

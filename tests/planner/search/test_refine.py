@@ -280,3 +280,16 @@ def test_the_command_shows_the_split_and_what_the_proof_covers(cli):
     assert plan["refined_from"]["layout"]["stage_layers"] == [4, 4, 4, 4]
     assert "layers by chunk: " in out
     assert all(words in out for words in ("CUDA graphs", "Any other split could gain nothing", ">1", "> recommended"))
+
+
+def test_no_layout_is_cut_whose_logits_alone_are_too_large(monkeypatch):
+    """131,072 tokens of 128,256 logits take 31 GiB in bf16."""
+    monkeypatch.setattr("meshplan.planner.search.refine.frontier.cut", lambda cutting: pytest.fail(str(cutting.axes)))
+    job = {
+        "model": "llama-3.2-1b",
+        "cluster": {"gpu": {"base": "h100", "memory_gib": 30}, "num_gpus": 4},
+        "train": {"seq_len": 131072, "global_batch_size": 4},
+        "software": OLD_SOFTWARE,
+        "layout": {"tp": 1, "cp": 1, "pp": 4, "vpp": 1, "offload": False},
+    }
+    assert run_search(load_job(job)).status == "infeasible"
