@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .planner.api import estimate, search
     from .planner.checking.results import Check
     from .planner.checking.run import check
-    from .planner.exports.run import export_plan, write_plan_folder
+    from .planner.exports.stored import export_plan, write_plan_folder
     from .planner.importing.run import import_run
     from .planner.trials.results import Trials
     from .planner.trials.run import trials
@@ -66,8 +66,8 @@ _MODULES = {
     "load_job": "models.inputs.jobs",
     "search": "planner.api",
     "trials": "planner.trials.run",
-    "export_plan": "planner.exports.run",
-    "write_plan_folder": "planner.exports.run",
+    "export_plan": "planner.exports.stored",
+    "write_plan_folder": "planner.exports.stored",
 }
 
 

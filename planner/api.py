@@ -154,6 +154,7 @@ def _search(
 ) -> SearchResult:
     from ..storage.searches import save_search
     from ..storage.settings import latest_rank_weights
+    from .exports.run import why_unbuildable
     from .search.run import run_search
 
     tables, caveats = _tables_for(job, database)
@@ -161,6 +162,8 @@ def _search(
     result = run_search(
         job, tables=tables, rank_weights=tuned.weights if tuned else None, progress=progress, hints=True
     )
+    for best in result.plans[:1]:
+        caveats += tuple(why_unbuildable(active_workload(job_of_plan(job, best), database), best.layout))
     result = result.model_copy(update={"warnings": (*result.warnings, *caveats)})
     if not save:
         return result

@@ -29,7 +29,7 @@ from meshplan.planner.search.run import run_search, spaces_of
 from meshplan.planner.search.size import counts_to_try, fewest_that_fit
 from meshplan.storage.store import open_store
 
-DEEPSEEK_LIMIT_S = 60
+DEEPSEEK_LIMIT_S = 30
 LEAST_SPEEDUP = 1.7
 MOST_GAP_ANY_SPLIT = 0.03
 MOST_MEMORY_GROWTH = 1.15  # from the second quarter of a sweep to its last

@@ -26,7 +26,8 @@ def command(
     With --dir, write a folder whose launch.sh runs a few steps on mock data. What the settings cannot say, and is left
     for you to do, goes to stderr.
     """
-    from ..exports.run import Export, export_plan, write_plan_folder
+    from ..exports.run import Export
+    from ..exports.stored import export_plan, write_plan_folder
 
     export = export_plan(plan_id, to, db) if folder is None else write_plan_folder(plan_id, folder, to, db)
     if as_json:

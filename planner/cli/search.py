@@ -62,22 +62,6 @@ def command(
     print_search(result, job, as_json=as_json)
     if result.status == "infeasible":
         raise typer.Exit(EXIT_NOTHING_FITS)
-    if result.plans:
-        _warn_if_unbuildable(job, result.plans[0])
-
-
-def _warn_if_unbuildable(job: "Job", best: "Plan") -> None:
-    """Launch rules judge the layout. Only the export knows whether the framework can build the model."""
-    from ...models.base.errors import InputError
-    from ...models.inputs.workloads import workload_of
-    from ..api import job_of_plan
-    from ..exports.run import export_layout
-
-    try:
-        export_layout(workload_of(job_of_plan(job, best)), best.layout, None)
-    except InputError as error:
-        if error.field == "model":
-            print_warning(f"these plans cannot be exported. {error}")
 
 
 def print_search(result: "SearchResult", job: "Job", *, as_json: bool) -> None:

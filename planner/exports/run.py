@@ -1,9 +1,7 @@
 """Picks the writer for a target, and refuses what that framework could not launch."""
 
-import os
 from base64 import b64encode
 from collections.abc import Iterator
-from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
@@ -14,10 +12,9 @@ from ...models.base.values import CURRENT_YEAR, FrameworkName, Frozen
 from ...models.estimates.estimate import estimate_layout
 from ...models.layout.layout import Layout
 from ...models.workload.workload import Workload
-from .. import api
 from . import accelerate, deepspeed, megatron, torchtitan, trace
 from .common import Target, allocator_environment, nodes
-from .folder import launch_scripts, save_folder, zipped
+from .folder import launch_scripts, zipped
 from .seats import host_order, rack_environment, seat_notes
 
 
@@ -94,34 +91,13 @@ def launch_folder(workload: Workload, layout: Layout, to: Target | None, *, stor
     return LaunchFolder(to=export.to, files=files, notes=export.notes)
 
 
-def export_plan(plan_id: int, to: Target | None = None, db: api.Database = None) -> Export:
-    """A stored plan, by default for its framework. Its trace is simulated anew, with the cost table active now."""
-    workload, layout, notes = _stored_plan(plan_id, db)
-    export = export_layout(workload, layout, to, stored=True)
-    return export.model_copy(update={"notes": (*notes, *export.notes)})
-
-
-def plan_folder(plan_id: int, to: Target | None = None, db: api.Database = None) -> LaunchFolder:
-    workload, layout, notes = _stored_plan(plan_id, db)
-    folder = launch_folder(workload, layout, to, stored=True)
-    return folder.model_copy(update={"notes": (*notes, *folder.notes)})
-
-
-def write_plan_folder(
-    plan_id: int, folder: str | os.PathLike[str], to: Target | None = None, db: api.Database = None
-) -> WrittenFolder:
-    """Writes all that launches a stored plan. It replaces no file that has other content."""
-    launch = plan_folder(plan_id, to, db)
-    return WrittenFolder(
-        to=launch.to, files=tuple(map(str, save_folder(launch.files, Path(folder)))), notes=launch.notes
-    )
-
-
-def _stored_plan(plan_id: int, db: api.Database) -> tuple[Workload, Layout, list[str]]:
-    with api.opened(db) as store:
-        job, stored = api.load_plan(plan_id, store)
-        stale = "This plan is stale: its GPU has another cost table now. `meshplan replan` searches again."
-        return api.active_workload(job, store), stored.plan.layout, [stale] * stored.stale
+def why_unbuildable(workload: Workload, layout: Layout) -> Iterator[str]:
+    """Launch rules judge the layout. Only the export knows whether the framework can build the model."""
+    try:
+        export_layout(workload, layout, None)
+    except InputError as error:
+        if error.field == "model":
+            yield f"these plans cannot be exported. {error}"
 
 
 def _warnings(workload: Workload, layout: Layout, to: Target, stored: bool) -> Iterator[str]:

@@ -5,7 +5,7 @@ import pytest
 import meshplan
 from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import load_model
-from meshplan.planner.exports.run import export_plan
+from meshplan.planner.exports.stored import export_plan
 
 TARGETS = {"megatron": "megatron", "torchtitan": "torchtitan", "deepspeed": "deepspeed", "transformers": "accelerate"}
 

@@ -16,7 +16,8 @@ from ....models.layout.layout import Layout
 from ....storage.plans import PlanFilter, PlanOrder, count_plans, layouts_of_plans, list_plans, with_stored_names
 from ... import api
 from ...exports.common import Target
-from ...exports.run import Export, LaunchFolder, export_plan, plan_folder, targets_for
+from ...exports.run import Export, LaunchFolder, targets_for
+from ...exports.stored import export_plan, plan_folder
 from ..context import ContextDep
 from ..errors import documented
 

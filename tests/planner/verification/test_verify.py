@@ -10,7 +10,7 @@ from meshplan.models.base.errors import InputError
 from meshplan.models.catalogue import builtin_models, load_model
 from meshplan.models.catalogue.huggingface.writer import transformers_config
 from meshplan.planner.calibration.local_gpu import LocalDevice
-from meshplan.planner.exports.run import plan_folder
+from meshplan.planner.exports.stored import plan_folder
 from meshplan.planner.verification import run
 
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 256}
