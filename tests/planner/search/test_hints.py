@@ -54,3 +54,26 @@ def test_bf16_moments_are_hinted_where_they_free_a_quicker_layout():
     [hint] = [hint for hint in result.hints if hint.change == {"train.optimizer_state_dtype": "bf16"}]
     followed = run_search(load_job(job, overrides=hint.change)).plans[0]
     assert followed.step_time_s <= hint.step_time_s * (1 + 1e-9) <= 0.97 * result.plans[0].step_time_s
+
+
+def test_an_unrefined_search_hints_at_the_fused_loss():
+    hints = searched({"search.refine": False}, hints=True).hints
+    assert {"software.fused_loss": True} in [hint.change for hint in hints]
+    for hint in hints:
+        assert searched({"search.refine": False} | hint.change).plans[0].step_time_s <= hint.step_time_s * (1 + 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "changes"),
+    [
+        ({"cluster.num_gpus": 56}, [{"cluster.num_gpus": 48}, {"train.global_batch_size": 112}]),
+        ({"train.precision": "fp8", "software.framework": "deepspeed"}, [{"train.precision": "bf16"}]),
+        ({"model": "olmoe-1b-7b", "train.lora.rank": 8}, [{"train.lora.targets": "attention"}]),
+    ],
+)
+def test_a_job_that_cannot_launch_gets_the_nearest_that_can(overrides, changes):
+    stated = {"train.seq_len": 2048, "train.global_batch_size": 96, "search.refine": False} | overrides
+    result = searched(stated, hints=True)
+    assert result.status == "infeasible"
+    assert sorted((hint.change for hint in result.hints), key=str) == changes
+    assert all(searched(stated | change).plans for change in changes)
