@@ -165,6 +165,7 @@ def test_what_torchtitan_cannot_build_is_refused_by_name(exported, model, featur
 
 
 def test_a_family_that_was_read_from_transformers_is_refused(exported):
+    pytest.importorskip("torch")
     pytest.importorskip("transformers")
     with pytest.raises(InputError, match="read from transformers' modules"):
         exported("torchtitan", {"model_type": "exaone4", "num_hidden_layers": 4}, 8, {})
