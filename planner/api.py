@@ -152,6 +152,7 @@ def _search(
     replaces_search_id: int | None = None,
     task_id: int | None = None,
 ) -> SearchResult:
+    from ..models.inputs.workloads import workload_of
     from ..storage.searches import save_search
     from ..storage.settings import latest_rank_weights
     from .exports.run import why_unbuildable
@@ -162,8 +163,10 @@ def _search(
     result = run_search(
         job, tables=tables, rank_weights=tuned.weights if tuned else None, progress=progress, hints=True
     )
-    for best in result.plans[:1]:
-        caveats += tuple(why_unbuildable(active_workload(job_of_plan(job, best), database), best.layout))
+    if result.plans:
+        best = result.plans[0]
+        workload = workload_of(job_of_plan(job, best), table=tables.get(best.gpu))
+        caveats += tuple(why_unbuildable(workload, best.layout))
     result = result.model_copy(update={"warnings": (*result.warnings, *caveats)})
     if not save:
         return result

@@ -85,8 +85,9 @@ class Hinter(NamedTuple):
         changes = [own for change in (*_SMALLER, *_SMALLEST) if (own := self._outside(change))]
         refused = always_broken(workload)
         changes = [each for each in changes if always_broken(_changed(workload, job, each)) <= refused]
-        plainer = [*_PLAINER, *[{"train.lora.targets": "attention"}] * bool(job.train.lora)] * bool(refused)
-        changes = [each for each in plainer if always_broken(_changed(workload, job, each)) < refused] + changes
+        if refused:
+            plainer = (*_PLAINER, {"train.lora.targets": "attention"}) if job.train.lora else _PLAINER
+            changes = [each for each in plainer if always_broken(_changed(workload, job, each)) < refused] + changes
         sizes = self._other_sizes(any_distance=True)
         tried = [*self._unpinned(), *sizes, *(self._tried(job, change) for change in changes)]
         found: list[Found] = list(filter(None, tried))
@@ -140,7 +141,10 @@ class Hinter(NamedTuple):
                 )
 
     def _other_sizes(self, any_distance: bool = False) -> Iterator[Found | None]:
-        """For a GPU count whose odd factor the batch does not have, as when a node is lost."""
+        """For a GPU count whose odd factor the batch does not have, as when a node is lost.
+
+        With `any_distance`, for a job that does not fit at all, the count and the batch may move as far as need be.
+        """
         job = self.job
         if (
             len(job.cluster.num_gpus) != 1

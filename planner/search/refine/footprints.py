@@ -83,7 +83,7 @@ class Footprints:
 
         def peaks(ends: _Ends, layers: int, in_flight: int) -> np.ndarray:
             """`in_flight` is the layers' micro-batches together. The terms are linear, so a count may be negative."""
-            held = StagePieces({(piece, _ONCE): count for piece, count in ends})
+            held = _held_once(ends)
             counts = (
                 {(Piece(kind), _ONCE): 2 * layers - in_flight, (Piece(kind), _TWICE): in_flight - layers}
                 for kind in kinds
@@ -101,8 +101,11 @@ class Footprints:
         for ends in {frozenset(), *(frozenset(probe.ends[stage].items()) for probe in probes for stage in (0, -1))}:
             self._floors[ends][:, bases] = (peaks(ends, layers, MANY) if ends else alone) - layers * state - MANY * kept
             if ends:
-                bare = StagePieces({(piece, _ONCE): count for piece, count in ends})
-                self._bare[ends][bases] = terms.stage(bare, with_cached=False).peak
+                self._bare[ends][bases] = terms.stage(_held_once(ends), with_cached=False).peak
+
+
+def _held_once(ends: _Ends) -> StagePieces:
+    return StagePieces({(piece, _ONCE): count for piece, count in ends})
 
 
 def in_flight(workload: Workload, pipeline: Pipeline, micro_batches: np.ndarray, ep: np.ndarray) -> np.ndarray:

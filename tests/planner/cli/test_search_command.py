@@ -128,6 +128,5 @@ def test_a_model_that_the_framework_cannot_build_is_warned_of(cli, model, warned
     job = "--model", model, "--gpu", "h100", "--num-gpus", 8, "--seq-len", 1024, "--global-batch-size", 8
     outcome = cli("search", *job, "--pp", 1, "--no-refine", "--no-store")
     assert (outcome.code, "cannot be exported" in outcome.err) == (0, warned)
-    assert (
-        "cannot be exported" in str(cli("search", *job, "--pp", 1, "--no-refine", "--json").json["warnings"])
-    ) == warned
+    warnings = cli("search", *job, "--pp", 1, "--no-refine", "--json").json["warnings"]
+    assert ("cannot be exported" in str(warnings)) == warned

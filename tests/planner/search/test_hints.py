@@ -4,8 +4,11 @@ import re
 
 import pytest
 
+import meshplan
 from meshplan.models.inputs.jobs import load_job
+from meshplan.planner.api import opened
 from meshplan.planner.search.run import run_search
+from meshplan.storage.searches import load_search
 
 TOO_LONG = {
     "model": "llama-3.1-8b",
@@ -56,8 +59,12 @@ def test_bf16_moments_are_hinted_where_they_free_a_quicker_layout():
     assert followed.step_time_s <= hint.step_time_s * (1 + 1e-9) <= 0.97 * result.plans[0].step_time_s
 
 
-def test_an_unrefined_search_hints_at_the_fused_loss():
-    hints = searched({"search.refine": False}, hints=True).hints
+def test_an_unrefined_search_hints_at_the_fused_loss(tmp_path):
+    result = meshplan.search(load_job(TOO_LONG, overrides={"search.refine": False}), tmp_path / "plans.db")
+    assert result.status == "infeasible"
+    with opened(tmp_path / "plans.db") as store:
+        hints = load_search(store, result.search_id).result.hints
+    assert hints == result.hints
     assert {"software.fused_loss": True} in [hint.change for hint in hints]
     for hint in hints:
         assert searched({"search.refine": False} | hint.change).plans[0].step_time_s <= hint.step_time_s * (1 + 1e-9)

@@ -17,9 +17,10 @@ from meshplan.models.memory.stages import MemoryTerms
 from meshplan.models.workload.workload import launch_rules
 from meshplan.planner.api import job_of_plan
 from meshplan.planner.search.choices import variants_of
-from meshplan.planner.search.refine import certify, cut, sharpen
+from meshplan.planner.search.refine import certify, cut, fractional, sharpen
 from meshplan.planner.search.refine.frontier import Frontier
 from meshplan.planner.search.refine.grid import grids_of
+from meshplan.planner.search.refine.paths import Chains
 from meshplan.planner.search.run import run_search, spaces_of
 from meshplan.planner.search.solve import meshes_within_memory
 
@@ -183,6 +184,22 @@ def test_no_split_beats_either_bound(random_job, seed):
             for certifier in (patient, hurried):
                 assert cutting.least_s <= certifier.least_step_s(cutting, 2 * best_s, True, 20) <= best_s
             assert hurried.proposals == 1
+
+
+def test_a_program_that_drops_chains_keeps_its_limits_and_still_bounds():
+    cutting = next(each for each in every_leaf(small_job("megatron", layers=24)) if each.footprint)
+    chains = Chains(cutting, with_copies=True)
+    program, counts = fractional.Fractional(cutting, chains, True), cutting.counts_of(cutting.start)
+    for _ in range(20):
+        program.add(chains.longest(counts)[1])
+        least_s, counts = program.solve({})
+    held = len(program._chain_rows)
+    program._keep_longest(held - 1)
+    assert len(program._chain_rows) == held - 1
+    fewer_s, counts = program.solve({})
+    assert counts.sum() == pytest.approx(24)
+    assert 0 < fewer_s <= least_s * (1 + 1e-9)
+    assert least_s <= cutting.step_s(cutting.start)
 
 
 def test_the_solver_s_own_constraints_keep_each_stage_within_memory(monkeypatch):
